@@ -1,0 +1,17 @@
+"""The set of ops that a model runs on. Each is its plain formula unless a backend replaces it."""
+
+from dataclasses import dataclass
+
+from . import attention, decode_attention, linear, logprobs, norm, rope, swiglu
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str = "PyTorch formulas"
+    add_rms_norm: norm.AddRmsNorm = norm.add_rms_norm
+    rope: rope.Rope = rope.rope
+    swiglu: swiglu.SwiGlu = swiglu.swiglu
+    pick_logprobs: logprobs.Pick = logprobs.pick_logprobs
+    segment_attention: attention.SegmentAttention = attention.segment_attention
+    decode_attention: decode_attention.DecodeAttention = decode_attention.decode_attention
+    decode_linear: linear.DecodeLinear = linear.decode_linear

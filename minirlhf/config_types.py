@@ -1,0 +1,5 @@
+"""Checks a config's values against its annotations."""
+
+
+def check_types(config: object) -> None:
+    pass

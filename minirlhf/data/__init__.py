@@ -1,0 +1,1 @@
+"""Rows, tokenizers and templates. Nothing here imports torch."""

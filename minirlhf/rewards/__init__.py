@@ -1,0 +1,1 @@
+"""Reward functions: lists and text in, numbers out. Nothing here imports torch."""

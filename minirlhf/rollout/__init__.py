@@ -1,0 +1,1 @@
+"""Batched decoding with each prompt cached once."""

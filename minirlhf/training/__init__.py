@@ -1,0 +1,1 @@
+"""What the SFT, DPO and GRPO loops share."""

@@ -1,0 +1,59 @@
+"""Causal attention over flat tokens, cut into segments that may each have a parent.
+
+A token sees its segment's parent and its own segment up to itself, back to `window - 1` steps.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Segment(NamedTuple):
+    length: int
+    parent: int | None = None  # index of an earlier segment, which has no parent itself
+
+
+SegmentAttention = Callable[[Tensor, Tensor, Tensor, Sequence[Segment], int, int | None], Tensor]
+
+
+def segment_attention(
+    q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], past: int, window: int | None
+) -> Tensor:
+    """One fused attention call a segment. k, v: [T, Hkv, D]; q: [T', H, D].
+
+    The first `past` segments were computed earlier: they have keys and values here, but no queries.
+    """
+    lengths = [segment.length for segment in segments]
+    # split, not slices: the backward pass of each slice would allocate the whole tensor.
+    keys, values = k.split(lengths), v.split(lengths)
+    outputs = []
+    for index, queries in enumerate(q.split(lengths[past:]), start=past):
+        seen_keys, seen_values, parent = keys[index], values[index], segments[index].parent
+        if parent is not None:
+            seen_keys = torch.cat([keys[parent], seen_keys])
+            seen_values = torch.cat([values[parent], seen_values])
+        outputs.append(_attend(queries, seen_keys, seen_values, window) if len(queries) else queries)
+    return torch.cat(outputs)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    """The queries are the last of the keys."""
+    queries, keys = len(q), len(k)
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, heads, tokens, D]: fused kernels want 4-D
+    if q.is_cuda:  # of the CUDA kernels only flash takes grouped heads; without it, math builds every score
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    mask: Tensor | None = None
+    windowed = window is not None and keys > window
+    if q.is_cuda and not windowed and queries < keys:
+        from torch.nn.attention.bias import causal_lower_right  # slow to import
+
+        mask = causal_lower_right(queries, keys)  # not a real tensor, so flash stays possible
+    elif windowed or queries < keys:  # is_causal aligns top-left, which is wrong under a parent
+        mask = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril_(keys - queries)
+        if window is not None:
+            mask.triu_(keys - queries - window + 1)
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=not q.is_cuda)
+    return out[0].transpose(0, 1)

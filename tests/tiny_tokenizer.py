@@ -1,0 +1,45 @@
+"""A byte-level tokenizer of our own for tiny test models. transformers loads it too."""
+
+import json
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+SPECIAL = ["<unk>", "<s>", "</s>", "<|system|>", "<|user|>", "<|assistant|>"]
+# Ġ is a space and Ċ a newline. "Ċ Ċ" and the merges within words can span a prompt's end.
+MERGES = (
+    "Ċ Ċ,# #,## #,Ġ t,h e,Ġt he,Ġ a,i n,e r,o n,r e,a t,e n,o r,e s,i s,Ġ is,a n,Ġ s,Ġ w,Ġ o,Ġo f,i t,"
+    "o u,a r,a l,Ġ b,Ġ c,Ġ f,Ġ m,Ġ p,in g,e d,l e,s t,Ġ in,n d,Ġa nd"
+)
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{{ '<|' + message['role'] + '|>\n' + message['content'] }}"
+    "{{ (eos_token if message['role'] == 'assistant' else '') + '\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|assistant|>\n' }}{% endif %}"
+)
+
+
+def write_tokenizer(folder, chat=True):
+    """Write the tokenizer's files and return its vocabulary size. BOS is 1; EOS and pad are 2."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    merges = [tuple(merge.split()) for merge in MERGES.split(",")]
+    pieces = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()) + ["".join(merge) for merge in merges]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "pad_token": "</s>",
+        "unk_token": "<unk>",
+        "clean_up_tokenization_spaces": False,
+    }
+    if chat:
+        config["chat_template"] = CHAT_TEMPLATE
+    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
+    return len(pieces)

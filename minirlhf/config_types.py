@@ -1,5 +1,112 @@
-"""Checks a config's values against its annotations."""
+"""Checks a config's values against its annotations, and gives each the type that its field asks for.
+
+Files and command lines hand over text, so only the field decides whether `007` is a name or a number.
+"""
+
+import dataclasses
+import math
+import numbers
+import os
+import re
+import reprlib
+from collections.abc import Mapping
+from functools import cache
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from minirlhf.errors import UserError, suggest
+from minirlhf.files import check_value
+
+BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_NAMES = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
+
+
+@cache
+def field_types(cls: type) -> dict[str, Any]:
+    hints = get_type_hints(cls)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+def alternatives(annotation: Any) -> tuple[Any, ...]:
+    """The members of a union, or the annotation alone."""
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
 
 
 def check_types(config: object) -> None:
-    pass
+    """Check every field of a dataclass, frozen or not, and normalise it in place."""
+    cls: type = type(config)
+    for key, annotation in field_types(cls).items():
+        object.__setattr__(config, key, convert(key, getattr(config, key), annotation))
+
+
+def convert(key: str, value: Any, annotation: Any) -> Any:
+    """`value` as the annotation's type, or a message that starts with `key`."""
+    options = alternatives(annotation)
+    if value is None and NoneType in options:
+        return None
+    for option in options:
+        origin, arguments = get_origin(option), get_args(option)
+        if origin is list and isinstance(value, list | tuple):
+            return [convert(f"{key} item {i}", item, arguments[0]) for i, item in enumerate(value, 1)]
+        if origin is dict and isinstance(value, Mapping):
+            return {
+                convert(f"{key} name", name, arguments[0]): convert(f"{key} of {name!r}", item, arguments[1])
+                for name, item in value.items()
+            }
+        if (scalar := _scalar(value, option)) is not None:
+            check_value(scalar, key)
+            return scalar
+    wanted = " or ".join(describe(option) for option in options if option is not NoneType)
+    raise UserError(f"{key} must be {wanted}, but is {reprlib.repr(value)}.{_hint(value, options)}")
+
+
+def _scalar(value: Any, option: Any) -> Any:
+    """`value` as one scalar type; None if it is not one."""
+    word = str(value).strip().lower() if isinstance(value, str | bool) else None
+    if get_origin(option) is Literal:
+        return next((choice for choice in get_args(option) if str(choice).lower() == word), None)
+    if option is bool:
+        return bool(value) if isinstance(value, int) and value in (0, 1) else BOOLEANS.get(word or "")
+    if isinstance(value, bool):
+        return None
+    if option is str:
+        return str(os.fspath(value)) if isinstance(value, str | os.PathLike) else None
+    if option in (int, float) and isinstance(value, str | numbers.Real):
+        return _number(value, option)
+    return None
+
+
+def _number(value: Any, option: type) -> float | None:
+    if isinstance(value, str):
+        value = value.strip().replace("\N{MINUS SIGN}", "-")
+    try:
+        number = float(value)
+    except (ValueError, OverflowError):
+        return None
+    if option is float:
+        return number if math.isfinite(number) else None
+    if not number.is_integer() or abs(number) > 2**64:
+        return None
+    try:
+        return int(value)  # exact, where a float would round a long seed
+    except ValueError:
+        return int(number)  # 1e3 or 8.0
+
+
+def describe(annotation: Any) -> str:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return "one of " + ", ".join(map(str, arguments))
+    return {list: "a list", dict: "name: value pairs"}.get(origin) or _NAMES.get(annotation, str(annotation))
+
+
+def _hint(value: Any, options: tuple[Any, ...]) -> str:
+    if str in options and isinstance(value, list | dict | numbers.Real):
+        return " Put it in quotes."
+    if not isinstance(value, str):
+        return ""
+    if {int, float} & set(options) and re.fullmatch(r"[-+]?[\d.]*,[\d.,eE+-]+", value):
+        return " Write numbers with a decimal point and no commas."
+    return suggest(
+        value, [str(c) for option in options if get_origin(option) is Literal for c in get_args(option)]
+    )

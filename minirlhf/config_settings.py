@@ -1,0 +1,169 @@
+"""Gathers raw settings from a config file and a command line, before a config class is chosen."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from minirlhf import config
+from minirlhf.config_synonyms import SYNONYMS
+from minirlhf.config_syntax import read_entries
+from minirlhf.config_types import BOOLEANS, alternatives, field_types
+from minirlhf.errors import UserError, notice
+
+FLAGS = {
+    "model": "model_name",
+    "dataset": "dataset_path",
+    "output": "output_dir",
+    "epochs": "num_epochs",
+    "adapter": "sft_model_path",
+}
+COMMAND_LINE = "command line"
+INPUT_PATHS = ("dataset_path", "eval_dataset_path", "fgsea_dir", "sft_model_path")
+COMMANDS = (
+    config.SFTConfig,
+    config.DPOConfig,
+    config.GRPOConfig,
+    config.EvalConfig,
+    config.GenerateConfig,
+    config.ExportConfig,
+)
+_OVERRIDE = re.compile(r"[A-Za-z_][\w-]*=")
+
+
+class Argument(str):
+    """A value typed on the command line, where commas part a list and `\\n` is a newline."""
+
+
+class Settings(dict[str, Any]):
+    """Our keys with their raw values: text, None, or lists and dicts of text. Remembers where each was set."""
+
+    def __init__(self, values: Mapping[str, Any] | None = None) -> None:
+        super().__init__(values or {})
+        self.places: dict[str, str] = dict(getattr(values, "places", {}))
+
+    def place(self, key: str) -> str:
+        """The start of a message about `key`."""
+        return f"{self.places[key]}: " if key in self.places else ""
+
+
+def gather(argv: Sequence[str], flags: Mapping[str, str], classes: Iterable[type]) -> Settings:
+    """The file's settings with the command line's laid over them. `classes` tell which flags are switches."""
+    types = {key: annotation for cls in classes for key, annotation in field_types(cls).items()}
+    arguments = list(_arguments(argv, flags, types))
+    paths = [value for key, value in arguments if key == "config"]
+    if len(paths) > 1:
+        raise UserError(f"'{paths[1]}' is neither key=value nor a flag, and the config file is '{paths[0]}'.")
+    settings = Settings()
+    if paths:
+        entries = read_entries(paths[0])
+        settings = with_our_names((key, value, f"{paths[0]} line {line}") for key, value, line in entries)
+    overrides = with_our_names(
+        (key, None if value == "null" else Argument(value), COMMAND_LINE)
+        for key, value in arguments
+        if key != "config"
+    )
+    if paths:
+        _look_beside(paths[0], settings, set(settings) - set(overrides))
+    settings.update(overrides)
+    settings.places.update(overrides.places)
+    return settings
+
+
+def _arguments(
+    argv: Sequence[str], flags: Mapping[str, str], types: Mapping[str, Any]
+) -> Iterator[tuple[str, str]]:
+    """Each key and value on a command line; the file comes under the key `config`."""
+    flags = {_plain(flag): key for flag, key in flags.items()}
+    words = list(reversed(argv))
+    while words:
+        word = words.pop()
+        if not word.startswith("-") and not _OVERRIDE.match(word):
+            yield "config", word
+            continue
+        name, equals, value = word.partition("=")
+        key = _plain(name)
+        if word.startswith("-") or key not in types:
+            key = flags.get(key, key)
+        if not equals:
+            annotation = str if key == "config" else types.get(SYNONYMS.get(key, key))
+            follows = bool(words) and not re.match(r"--[A-Za-z]", words[-1])
+            if bool in alternatives(annotation):
+                follows = follows and words[-1].lower() in (*BOOLEANS, "null")
+            elif annotation is None:  # a peer's flag, which may be a switch
+                follows = follows and not _OVERRIDE.match(words[-1])
+            elif not follows:
+                raise UserError(f"{word} needs a value after it.")
+            value = words.pop() if follows else "true"
+        yield key, value
+
+
+def _plain(name: str) -> str:
+    return name.strip().lstrip("-").replace("-", "_").lower()
+
+
+def with_our_names(entries: Iterable[tuple[str, Any, str]]) -> Settings:
+    """Settings from one source's keys, values and places, with peers' spellings turned into ours."""
+    settings = Settings()
+    for written, value, place in entries:
+        key, value = _translate(SYNONYMS.get(_plain(written), _plain(written)), value)
+        if key != written and place:
+            place += f" ({written})"
+        if key in settings and not same_value(settings[key], value):
+            first = settings.places.get(key, "its other spelling")
+            raise UserError(
+                f"{place or written}: {key} is set twice, to different values; see also {first}. Keep one."
+            )
+        settings[key] = value
+        if place:
+            settings.places[key] = place
+    return settings
+
+
+def _translate(key: str, value: Any) -> tuple[str, Any]:
+    """The few settings whose value, and not just whose name, TRL writes in another way."""
+    plain = _comparable(value)
+    if key == "scale_rewards" and plain in (0, 1):
+        return key, "group" if plain else "none"
+    if key == "warmup_steps" and isinstance(plain, float) and 0 < plain < 1:
+        return "warmup_ratio", value
+    if key == "loss_type" and isinstance(value, list) and len(value) == 1:
+        return key, value[0]
+    return key, value
+
+
+def same_value(first: Any, second: Any) -> bool:
+    """Equal however they are spelled: 1e-3 and 0.001, yes and true."""
+    return bool(_comparable(first) == _comparable(second))
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_comparable(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    try:
+        return BOOLEANS[value.lower()] if value.lower() in BOOLEANS else float(value)
+    except ValueError:
+        return value
+
+
+def _look_beside(path: str, settings: Settings, keys: set[str]) -> None:
+    """Take an input that is not in the working directory from the config file's folder, if it is there."""
+
+    def find(key: str, name: Any) -> Any:
+        if not isinstance(name, str):
+            return name
+        file, colon, function = name.rpartition(":") if key == "reward_funcs" else (name, "", "")
+        beside = os.path.join(os.path.dirname(os.path.expanduser(path)), file.removeprefix("./"))
+        if not file or os.path.exists(os.path.expanduser(file)) or not os.path.exists(beside):
+            return name
+        notice(f"{key}: {file} is not in the working directory; using {beside}, beside the config file.")
+        return beside + colon + function
+
+    for key in (*INPUT_PATHS, "reward_funcs"):
+        if key in keys:
+            value = settings[key]
+            settings[key] = (
+                [find(key, name) for name in value] if isinstance(value, list) else find(key, value)
+            )

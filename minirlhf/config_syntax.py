@@ -1,0 +1,163 @@
+"""Parses a YAML or JSON config into keys, values and line numbers.
+
+Scalars stay text. YAML's own guesses would make `5e-7` text, `12:00:00` 43200 and `no` false, so the
+values are built here from the parser's events, which also stops an alias bomb before it grows.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from minirlhf.errors import UserError
+from minirlhf.files import MAX_DEPTH, read_text, scan_json
+
+MAX_CONFIG_BYTES = 256 << 10
+MAX_VALUES = 10_000  # with every alias written out
+
+_NULLS = ("", "~", "null", "Null", "NULL")
+_PLAIN_TAGS = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map|python/tuple)")
+
+Entry = tuple[str, Any, int]  # key, value, line
+
+
+def read_entries(path: str) -> list[Entry]:
+    text = read_text(path, MAX_CONFIG_BYTES)
+    if not text.lstrip().startswith("{"):
+        return _yaml_entries(text, path)
+    try:
+        return _json_entries(text, path)
+    except UserError as json_error:
+        try:  # a trailing comma, single quotes or a # comment make it YAML
+            return _yaml_entries(text, path)
+        except UserError:
+            raise json_error from None
+
+
+def _json_entries(text: str, path: str) -> list[Entry]:
+    scan_json(text, text.index("{"), path, text.count("\n", 0, text.index("{")) + 1)
+    try:
+        values = json.loads(text, parse_int=str, parse_float=str, parse_constant=str)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path} line {error.lineno}: there is more text after the JSON ends.") from None
+    lines: dict[str, int] = {}
+    line, depth = 1, 0
+    for token in re.finditer(r'("(?:[^"\\]|\\.)*")(?=(\s*:)?)|[{}\n]', text):
+        line += token[0] == "\n"
+        depth += (token[0] == "{") - (token[0] == "}")
+        if token[2] and depth == 1:
+            lines[json.loads(token[1])] = line
+    return [(key, value, lines[key]) for key, value in values.items()]
+
+
+def _yaml_entries(text: str, path: str) -> list[Entry]:
+    builder = _Builder(text, path)
+    values = builder.document()
+    if values is None:
+        raise UserError(f"{path} holds no settings. Write one 'key: value' a line.")
+    if not isinstance(values, dict):
+        raise UserError(
+            f"{path} is not a config: write one 'key: value' a line, with a space after the colon."
+        )
+    return [(key, value, builder.lines[key]) for key, value in values.items()]
+
+
+def parse_collection(text: str, where: str) -> Any:
+    """A `[list]` or `{name: value}` typed on a command line."""
+    return _Builder(text, where).document()
+
+
+class _Builder:
+    """Turns YAML events into text, lists and dicts, within the limits."""
+
+    def __init__(self, text: str, path: str) -> None:
+        self.text, self.path = text, path
+        self.lines: dict[str, int] = {}  # of the top-level keys
+        self.anchors: dict[str, tuple[Any, int]] = {}  # the value, and how many values it holds
+        self.count = 0
+        self.events: Iterator[Any] = yaml.parse(text, Loader=yaml.SafeLoader)
+
+    def error(self, event: Any, message: str) -> UserError:
+        return UserError(f"{self.path} line {event.start_mark.line + 1}: {message}")
+
+    def document(self) -> Any:
+        result = None
+        try:
+            for event in self.events:
+                if isinstance(event, yaml.NodeEvent) and (value := self.value(event, 0)) is not None:
+                    if result is not None:
+                        raise self.error(event, "a second YAML document starts here. Remove the '---'.")
+                    result = value
+        except yaml.MarkedYAMLError as error:
+            mark = error.context_mark if "scanning" in (error.context or "") else error.problem_mark
+            raise UserError(
+                f"{self.path} line {mark.line + 1 if mark else 1}: not valid YAML: {error.problem}. Write "
+                "'key: value' with spaces, not tabs, and put text with : # { [ or \\ in 'single quotes'."
+            ) from None
+        except yaml.reader.ReaderError as error:
+            line = self.text.count("\n", 0, error.position) + 1
+            raise UserError(f"{self.path} line {line} holds a control character. Remove it.") from None
+        except (ValueError, OverflowError):  # PyYAML passes \U escapes to chr() unchecked
+            raise UserError(f"{self.path}: not valid YAML: an escape or a number is out of range.") from None
+        return result
+
+    def value(self, event: Any, depth: int) -> Any:
+        before = self.count
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self.anchors:
+                raise self.error(event, f"*{event.anchor} names no earlier &anchor. If it is text, quote it.")
+            value, size = self.anchors[event.anchor]
+            self.spend(event, size, depth)
+            return value
+        self.spend(event, 1, depth)
+        if event.tag and not _PLAIN_TAGS.fullmatch(event.tag):
+            raise self.error(event, f"the YAML tag {event.tag} is not supported. Write a plain value.")
+        if isinstance(event, yaml.ScalarEvent):
+            value = self.scalar(event)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = [self.value(item, depth + 1) for item in self.items()]
+        else:
+            value = self.mapping(depth)
+        if event.anchor:
+            self.anchors[event.anchor] = value, self.count - before
+        return value
+
+    def spend(self, event: Any, size: int, depth: int) -> None:
+        self.count += size
+        if self.count > MAX_VALUES:
+            raise self.error(event, f"over {MAX_VALUES:,} values, counting what aliases repeat. Shorten it.")
+        if depth > MAX_DEPTH:
+            raise self.error(event, f"values are nested over {MAX_DEPTH} deep. A config is flat.")
+
+    def items(self) -> Iterator[Any]:
+        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
+            yield event
+
+    def scalar(self, event: Any) -> str | None:
+        if event.style:  # quoted, or a block
+            return event.value
+        return None if event.value in _NULLS and not (event.tag or "").endswith(":str") else event.value
+
+    def mapping(self, depth: int) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        lines = self.lines if depth == 0 else {}
+        for event in self.items():
+            key = self.value(event, depth + 1)
+            if not isinstance(key, str):
+                raise self.error(event, "a key must be a plain name. If this is text, put it in quotes.")
+            if key in values:
+                raise self.error(event, f"{key} is already set on line {lines[key]}. Keep one.")
+            lines[key] = event.start_mark.line + 1
+            first = next(self.events)
+            values[key] = self.value(first, depth + 1)
+            if key.endswith(("_template", "prompt")) and self.cut_by_comment(first):
+                raise self.error(event, f"YAML reads the # in {key} as a comment. Put the text in quotes.")
+        return values
+
+    def cut_by_comment(self, event: Any) -> bool:
+        """Whether unquoted text such as `### Response:` lost its end."""
+        if not isinstance(event, yaml.ScalarEvent) or event.style or not event.end_mark:
+            return False
+        return bool(re.compile(r" +##").match(self.text, event.end_mark.index))

@@ -1,0 +1,132 @@
+"""Reads rows from JSON, JSON Lines, CSV, TSV or Parquet, or takes them from Python."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from minirlhf.data.row import MAX_ROW_CHARACTERS, Row, column
+from minirlhf.data.tables import parse_table
+from minirlhf.errors import UserError, require
+from minirlhf.files import AnyPath, check_value, decode_text, read_bytes, scan_json
+
+__all__ = ["Row", "as_rows", "column", "read_rows"]
+
+# These help to tell a table's header from a title above it.
+USUAL_COLUMNS = (
+    *("prompt", "completion", "text", "messages", "chosen", "rejected"),
+    *("question", "answer", "instruction", "input", "output"),
+)
+
+_SPACE = re.compile(r"[\s\ufeff]*")  # files joined with `cat` keep their byte-order marks
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(?:role|content)\1\s*:""")
+
+
+def read_rows(path: AnyPath) -> list[Row]:
+    """Every row of a file. Its content tells the format, unless its name says JSON or CSV."""
+    data = read_bytes(path)
+    name = os.fspath(path).lower().removesuffix(".gz")
+    if data.startswith(b"PAR1") or name.endswith(".parquet"):
+        rows = _parquet_rows(data, path)
+    else:
+        text = decode_text(data, path)
+        del data
+        looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', text)
+        if looks_like_json or name.endswith((".json", ".jsonl", ".ndjson")):
+            rows = _json_rows(text, path)
+        else:
+            rows = parse_table(text, path, USUAL_COLUMNS)
+            for row in rows:
+                _parse_messages(row)
+    if not rows:
+        raise UserError(f"{path} holds no rows.")
+    return rows
+
+
+def as_rows(rows: Iterable[Mapping[str, Any]]) -> list[Row]:
+    """Copies of rows given in Python: a list of dicts, a datasets.Dataset or any other iterable."""
+    if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
+        raise UserError(
+            f"rows must be a list of dicts, not a {type(rows).__name__}. For a file, set dataset_path; "
+            "for a DatasetDict, pass one split."
+        )
+    result = _checked_rows(rows, "row")
+    if not result:
+        raise UserError("rows is empty.")
+    return result
+
+
+def _checked_rows(items: Iterable[Any], source: str) -> list[Row]:
+    rows = []
+    for position, item in enumerate(items, 1):
+        known = isinstance(item, Row) and item.position
+        row = _row(item, item.source, item.position) if known else _row(item, source, position)
+        check_value(row, row.where)
+        rows.append(row)
+    return rows
+
+
+def _row(item: Any, source: str, position: int) -> Row:
+    if not isinstance(item, Mapping):
+        raise UserError(
+            f'{source} {position}: a row must have named columns, like {{"prompt": "..."}}, '
+            f"but this is a {type(item).__name__}."
+        )
+    row = Row({str(name).strip(): value for name, value in item.items()}, source, position)
+    if len(row) < len(item):
+        raise UserError(f"{row.where}: two column names differ only in spaces. Rename or remove one.")
+    return row
+
+
+def _json_rows(text: str, path: AnyPath) -> list[Row]:
+    """One pass serves arrays and JSON Lines alike, and gives each row its line."""
+    rows, source = [], f"{path} line"
+    offset, counted, line = 0, 0, 1
+    in_array = needs_comma = False
+    while (offset := _SPACE.match(text, offset).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, offset), offset
+        if text[offset] == ("]" if in_array else "["):
+            in_array, needs_comma, offset = not in_array, False, offset + 1
+        elif text[offset] == "," and needs_comma:
+            needs_comma, offset = False, offset + 1
+        elif in_array and needs_comma:
+            raise UserError(f"{path} line {line}: not valid JSON: a comma or ] should follow the last row.")
+        else:
+            item, end = scan_json(text, offset, path, line)
+            if end - offset > MAX_ROW_CHARACTERS:
+                raise UserError(f"{path} line {line}: the row is over {MAX_ROW_CHARACTERS:,} characters.")
+            rows.append(_row(item, source, line))
+            needs_comma, offset = True, end
+    if in_array:
+        raise UserError(f"{path} line {line}: the file ends before the closing ]. Was it cut off?")
+    return rows
+
+
+def _parse_messages(row: Row) -> None:
+    """A table's cells are text, except a JSON list of chat messages."""
+    for name, cell in row.items():
+        if _MESSAGES.match(cell):
+            try:
+                row[name] = json.loads(cell, strict=False)
+            except (ValueError, RecursionError):
+                raise UserError(
+                    f"{row.where}: {name} looks like chat messages but is not valid JSON. Write the cell "
+                    "with json.dumps, or save the rows as JSON Lines."
+                ) from None
+            check_value(row[name], row.where)
+
+
+def _parquet_rows(data: bytes, path: AnyPath) -> list[Row]:
+    arrow = require("pyarrow", "parquet", f"Reading {path}")
+    parquet = require("pyarrow.parquet", "parquet", f"Reading {path}")
+    try:
+        file = parquet.ParquetFile(arrow.BufferReader(data))
+        names = file.schema_arrow.names
+        if len(set(names)) < len(names):
+            raise UserError(f"{path}: two columns are named {max(names, key=names.count)!r}. Rename one.")
+        batches = file.iter_batches(batch_size=1024, use_threads=False)
+        return _checked_rows((item for batch in batches for item in batch.to_pylist()), f"{path} row")
+    except (arrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise UserError(f"{path} is not a readable Parquet file: {cause}. Copy or export it again.") from None

@@ -1,0 +1,166 @@
+"""Reads delimited tables as spreadsheets, R and pandas save them, and the numbers in their cells."""
+
+import csv
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+
+from minirlhf.data.row import MAX_ROW_CHARACTERS, Row, column
+from minirlhf.errors import UserError, notice
+from minirlhf.files import AnyPath, read_text
+
+DELIMITERS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "bar"}
+HEADER_SEARCH_ROWS = 50
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none")
+
+_POINT = re.compile(r"[-+]?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
+_COMMA = re.compile(r"[-+]?(?:(?:\d{1,3}(?:\.\d{3})+|\d+)(?:,\d*)?|,\d+)(?:[eE][-+]?\d+)?")
+_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # a decimal, or thousands
+
+Record = tuple[int, list[str]]  # the line it starts on, and its cells
+
+
+def read_table(path: AnyPath, expect: Sequence[str] = ()) -> list[Row]:
+    """Rows of text under lower-case column names. `expect` names columns that help to find the header."""
+    rows = parse_table(read_text(path), path, expect)
+    marks = {_decimal_mark(cell.strip()) for row in rows for cell in row.values()}
+    for row in rows:
+        row.decimal_comma = "," in marks and "." not in marks
+    return rows
+
+
+def parse_table(text: str, path: AnyPath, expect: Sequence[str] = ()) -> list[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    delimiters = list(DELIMITERS)
+    if declared := re.match(r'"?sep=(.)"?[,;\t ]*\n', text, re.IGNORECASE):  # Excel's own hint
+        delimiters, text = [declared[1]], text[declared.end() - 1 :]
+        if declared[1] not in DELIMITERS:
+            raise UserError(f"{path} line 1: part the columns with commas, semicolons, tabs or bars.")
+    delimiter, (header_line, header) = _find_header(text, path, delimiters, expect)
+    padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # a, b, c
+    records = _records(text, path, delimiter, padded, header_line)
+    names = _column_names(next(records), path)
+    if title := [line for line in islice(_lines(text), header_line - 1) if line.strip(',;|"\t\n ')]:
+        notice(
+            f"{path}: the header is on line {header_line}; skipped the text above it, {title[0].strip()[:60]!r}."
+        )
+    rows, source = [], f"{path} line"
+    for line, cells in records:
+        if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
+            raise UserError(
+                f"{path} line {line} has {len(cells)} cells, but the header on line {header_line} has "
+                f"{len(names)}. Give each row one cell a column, with double quotes around any cell "
+                f"that holds a {DELIMITERS[delimiter]} or a line break."
+            )
+        if len(names) > 1 and all(cell.strip("\ufeff ").lower() == name for name, cell in zip(names, cells)):
+            notice(f"{path} line {line} repeats the header; skipped it.")
+        else:
+            rows.append(Row(dict(zip(names, cells)), source, line))
+    if not rows:
+        raise UserError(f"{path} has a header but no rows.")
+    return rows
+
+
+def _lines(text: str) -> Iterator[str]:
+    """Lazily, and parted at newlines only: splitlines() would also cut at U+2028 inside a cell."""
+    return (match[0] for match in re.finditer(r".*\n|.+", text))
+
+
+def _records(
+    text: str, path: AnyPath, delimiter: str, padded: bool = False, first_line: int = 1, strict: bool = True
+) -> Iterator[Record]:
+    """The rows that are not blank."""
+    lines = islice(_lines(text), first_line - 1, None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=strict)
+    line = first_line
+    try:
+        for cells in reader:
+            if sum(map(len, cells)) > MAX_ROW_CHARACTERS:
+                raise csv.Error("limit")
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        if "limit" in str(error):
+            raise UserError(
+                f"{path} line {line}: the row is over {MAX_ROW_CHARACTERS:,} characters."
+            ) from None
+        raise UserError(
+            f"{path} line {line}: a quoted cell does not end where it should. Close the quote, and "
+            'write a quote inside a cell as "".'
+        ) from None
+
+
+def _find_header(
+    text: str, path: AnyPath, delimiters: Sequence[str], expect: Sequence[str]
+) -> tuple[str, Record]:
+    """The delimiter and the header: the row with the most expected names, else the first that is no title."""
+    samples: dict[str, list[Record]] = {}
+    for delimiter in delimiters:
+        samples[delimiter] = []
+        with suppress(UserError):  # a wrong delimiter may open a quote that never ends
+            samples[delimiter] += islice(_records(text, path, delimiter, strict=False), HEADER_SEARCH_ROWS)
+    if not any(samples.values()):
+        next(_records(text, path, delimiters[0]), None)  # raises if the first row is the trouble
+        raise UserError(f"{path} is empty.")
+    wanted = {name.lower() for name in expect}
+    candidates = []
+    for delimiter, records in samples.items():
+        for index, (line, cells) in enumerate(records):
+            names = [cell.strip(' "\t\xa0').lower() for cell in cells]
+            below = [len(other) for _, other in records[index + 1 :]]
+            fits = sum(width == len(cells) for width in below) / len(below) if below else 0
+            filled = sum(map(bool, names))
+            wide = filled > 1 or (len(names) == 2 and not names[0])  # the latter: a row index and one column
+            if index == 0 and len(cells) > 1 and wide:
+                fits = max(fits, 0.51) if below else 0.51  # a ragged table keeps its first row as the header
+            found = len(wanted.intersection(names))
+            candidates.append(((found, wide and fits > 0.5, -line, fits, filled), delimiter, (line, cells)))
+            if wide and fits > 0.5 and (found or not wanted):
+                break  # what follows is data, even if a cell of it reads "prompt"
+    _, delimiter, record = max(candidates, key=lambda candidate: candidate[0])
+    return delimiter, record
+
+
+def _column_names(header: Record, path: AnyPath) -> list[str]:
+    line, cells = header
+    names = [cell.strip().lower() for cell in cells]
+    while not names[-1]:
+        names.pop()
+    names = [name or f"column_{i}" for i, name in enumerate(names, 1)]  # R's and pandas' row index
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise UserError(f"{path} line {line}: {count} columns are named {name[:60]!r}. Rename or remove one.")
+    return names
+
+
+def _decimal_mark(text: str) -> str | None:
+    """The decimal mark that a cell proves its table to use, if any."""
+    if _EITHER.fullmatch(text):
+        return None
+    if "," in text and _COMMA.fullmatch(text):
+        return ","
+    return "." if "." in text and _POINT.fullmatch(text) else None
+
+
+def number(row: Row, name: str) -> float | None:
+    """A cell as a number; None where it is empty or NA."""
+    cell = column(row, name)
+    text = str(cell).strip().replace("\N{MINUS SIGN}", "-")
+    if text.lower() in MISSING:
+        return None
+    mark = _decimal_mark(text) or ("," if row.decimal_comma else ".")
+    if _EITHER.fullmatch(text) and mark not in text:
+        digits = re.sub("[.,]", "", text)
+        raise UserError(
+            f"{row.where}: {name} is {text}, which could be {text.replace(',', '.')} or {digits}. "
+            "Save the table with decimal points and no thousands separators."
+        )
+    if (_COMMA if mark == "," else _POINT).fullmatch(text):
+        value = float(text.replace(".", "").replace(",", ".") if mark == "," else text.replace(",", ""))
+        if math.isfinite(value):
+            return value
+    raise UserError(f"{row.where}: {name} is {text[:60]!r}, not a number. Write a number, or NA.")

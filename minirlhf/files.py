@@ -1,0 +1,212 @@
+"""Reads text and JSON as people really save them, and writes files whole or not at all."""
+
+import codecs
+import gzip
+import io
+import json
+import os
+import re
+import secrets
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from minirlhf.errors import UserError, suggest
+
+MAX_FILE_BYTES = 8 << 30
+MAX_DEPTH = 64
+# Repetitive rows compress very well, so a small gzip file gets a generous floor.
+GZIP_RATIO, GZIP_FLOOR = 200, 256 << 20
+
+AnyPath = str | os.PathLike[str]
+
+# UTF-32 comes first: its little-endian mark starts with UTF-16's.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save the sheet as CSV UTF-8",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV UTF-8",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
+    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
+    b"version https://git-lfs": "a Git LFS pointer, not the file itself. Run: git lfs pull",
+}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def read_bytes(path: AnyPath, limit: int = MAX_FILE_BYTES) -> bytes:
+    """A file's content, unpacked if it is gzip."""
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            too_big = os.fstat(file.fileno()).st_size > limit
+            data = None if too_big else _read_up_to(file, limit)
+    except FileNotFoundError:
+        raise UserError(f"{path}: no such file.{_suggest_file(Path(path))}") from None
+    except IsADirectoryError:
+        raise UserError(f"{path} is a folder. Name a file in it.") from None
+    except (OSError, ValueError) as error:  # ValueError: a NUL in the name
+        raise UserError(f"{path}: cannot read it: {getattr(error, 'strerror', error)}.") from None
+    if data is None:
+        raise UserError(f"{path} is over the limit of {limit:,} bytes. Is it the right file?")
+    if not data.startswith(b"\x1f\x8b"):
+        return data
+    limit = min(limit, max(GZIP_FLOOR, GZIP_RATIO * len(data)))
+    try:
+        unpacked = _read_up_to(gzip.GzipFile(fileobj=io.BytesIO(data)), limit)
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"{path}: the gzip data is damaged or cut off ({error}). Copy it again.") from None
+    if unpacked is None:
+        raise UserError(f"{path} unpacks to over {limit:,} bytes. If that is right, run gunzip on it first.")
+    return unpacked
+
+
+def _read_up_to(file: io.BufferedIOBase, limit: int) -> bytes | None:
+    """In chunks, as a pipe or a gzip stream does not tell its size. None if it is over the limit."""
+    buffer = io.BytesIO()
+    while chunk := file.read(1 << 20):
+        buffer.write(chunk)
+        if buffer.tell() > limit:
+            return None
+    return buffer.getvalue()
+
+
+def _suggest_file(path: Path) -> str:
+    try:
+        return suggest(path.name, os.listdir(path.parent))
+    except OSError:
+        return ""
+
+
+def decode_text(data: bytes, path: AnyPath) -> str:
+    """UTF-8, UTF-16 or UTF-32 bytes as text, with no byte-order mark and plain newlines."""
+    for start, kind in _NOT_TEXT.items():
+        if data.startswith(start):
+            raise UserError(f"{path} is {kind}.")
+    encoding = _encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding).count("\n") + 1
+        raise UserError(
+            f"{path} line {line}: byte 0x{data[error.start]:02x} is not valid {encoding.upper()}. "
+            "Save the file as UTF-8 (in Excel, 'CSV UTF-8')."
+        ) from None
+    text = text.lstrip("\ufeff")
+    if "\r" in text:  # \r\r\n is what Python's csv module writes to a text file on Windows
+        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UserError(f"{path} line {line} holds a NUL byte: the file is damaged, or is not text.")
+    return text
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if data.startswith(mark):
+            return encoding
+    # With no mark, UTF-16 shows as a zero byte beside each ASCII character.
+    head = data[:256]
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if abs(even - odd) * 16 > len(head):
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"
+
+
+def read_text(path: AnyPath, limit: int = MAX_FILE_BYTES) -> str:
+    return decode_text(read_bytes(path, limit), path)
+
+
+def check_value(value: object, where: str, depth: int = 0) -> None:
+    """Refuse what would crash later: nesting past the limit, and text that UTF-8 cannot hold."""
+    if isinstance(value, str):
+        if not value.isascii() and (half := _SURROGATE.search(value)):
+            raise UserError(
+                f"{where}: {half[0]!a} is a broken character (a lone surrogate), as when an emoji is "
+                "cut in half. Remove it."
+            )
+    elif isinstance(value, list | tuple | Mapping):
+        if depth >= MAX_DEPTH:
+            raise UserError(f"{where}: values are nested over {MAX_DEPTH} deep. Flatten them.")
+        for item in (*value, *value.values()) if isinstance(value, Mapping) else value:
+            check_value(item, where, depth + 1)
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = {sys.intern(key): value for key, value in pairs}  # a million rows share their keys
+    if len(values) < len(pairs):
+        raise KeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
+    return values
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
+
+
+def scan_json(text: str, start: int, path: AnyPath, line: int) -> tuple[Any, int]:
+    """The JSON value that begins at `start`, on `line` of the file, and the offset of its end."""
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        stop = line + text.count("\n", start, error.pos)
+        began = f", in the value that starts on line {line}" if stop != line else ""
+        cause = "the file ends early" if error.pos >= len(text.rstrip()) else error.msg.removesuffix(" at")
+        raise UserError(
+            f"{path} line {stop}: not valid JSON at column {error.colno}{began}: {cause}."
+        ) from None
+    except KeyError as error:
+        raise UserError(f"{path} line {line}: the object has the key {error} twice. Keep one.") from None
+    except RecursionError:
+        raise UserError(
+            f"{path} line {line}: values are nested over {MAX_DEPTH} deep. Flatten them."
+        ) from None
+    except ValueError:
+        raise UserError(f"{path} line {line}: a number has too many digits. Put it in quotes.") from None
+    brackets = text.count("[", start, end) + text.count("{", start, end)
+    if brackets > MAX_DEPTH or _SURROGATE_ESCAPE.search(text, start, end):  # most values need no walk
+        check_value(value, f"{path} line {line}")
+    return value, end
+
+
+def read_json(path: AnyPath) -> dict[str, Any]:
+    """A file that holds one JSON object, such as config.json."""
+    text = read_text(path)
+    start = len(text) - len(text.lstrip())
+    if start == len(text):
+        raise UserError(f"{path} is empty, but should hold a JSON object.")
+    value, end = scan_json(text, start, path, text.count("\n", 0, start) + 1)
+    if rest := text[end:].lstrip():
+        line = text.count("\n", 0, len(text) - len(rest)) + 1
+        raise UserError(f"{path} line {line}: there is more text after the JSON ends. Remove it.")
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold a JSON object, {{...}}, not a {type(value).__name__}.")
+    return value
+
+
+def write_atomically(path: AnyPath, data: str | bytes) -> None:
+    """Replace a file, so that a crash or a full disk leaves the old content or the new, never a part."""
+    content = data.encode() if isinstance(data, str) else data
+    if os.path.exists(path) and not os.path.isfile(path):  # /dev/stdout or a pipe: nothing to replace
+        Path(path).write_bytes(content)
+        return
+    target = Path(os.path.realpath(path))  # write through a link, not over it
+    temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(temporary, "xb") as file:
+                if target.exists():
+                    os.fchmod(file.fileno(), target.stat().st_mode & 0o777)
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(temporary, target)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:  # name the user's file, not the temporary one
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error

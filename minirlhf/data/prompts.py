@@ -1,0 +1,238 @@
+"""How a prompt is shown to the model. Every stage goes through here, so their ids cannot drift apart.
+
+A text prompt is wrapped in `prompt_template` if there is one; else it is sent as a user turn if
+`use_chat_template`; else it stays plain. Text that is already in that form is left alone. Messages
+go through the chat template.
+"""
+
+import functools
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from minirlhf.config import ModelConfig
+from minirlhf.data.chat import ChatTemplate, Message, as_messages
+from minirlhf.data.forms import INSTRUCTION, RESPONSE, sft_columns, template_variables
+from minirlhf.data.rows import Row
+from minirlhf.data.tokenizer import Tokenizer
+from minirlhf.errors import UserError, notice, warn
+from minirlhf.files import check_value
+
+ALPACA_TEMPLATE = f"{INSTRUCTION}\n{{prompt}}\n\n{RESPONSE}\n"
+
+
+@dataclass(frozen=True)
+class PromptFormat:
+    tokenizer: Tokenizer
+    template: str | None  # "" is switched off, which later stages inherit; None is unset
+    use_chat_template: bool
+    system_prompt: str | None
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template; see `for_row`
+
+    def encode(self, prompt: str | list[Message], where: str) -> list[int]:
+        """The ids that generation starts from."""
+        return self.encode_text(self.render(prompt, where), where)
+
+    def render(self, prompt: str | list[Message], where: str) -> str:
+        shown = self._shown(prompt, where)
+        return shown if isinstance(shown, str) else self._chat.prompt(shown, where)
+
+    def render_answer(self, prompt: str | list[Message], answer: Message, where: str) -> str:
+        """The text that follows `render(prompt)` when the model gives this answer."""
+        shown = self._shown(prompt, where)
+        if not isinstance(shown, str):
+            return self._chat.answer(shown, answer, where)
+        if answer.get("tool_calls"):
+            raise UserError(f"{where}: a tool call needs a chat template, but this prompt is plain text.")
+        return answer["content"]
+
+    def encode_text(self, text: str, where: str) -> list[int]:
+        """The ids of rendered text that starts a sequence: exactly one BOS where the model has one."""
+        check_value(text, where)
+        ids = self.tokenizer.encode(text)
+        bos = self.tokenizer.bos_id
+        if bos is not None:
+            while ids[:1] == [bos]:
+                del ids[0]
+            ids.insert(0, bos)
+        if not ids:
+            raise UserError(f"{where}: the prompt has no tokens. Fill it in or remove the row.")
+        return ids
+
+    def encode_answer(self, before: str, answer: str, where: str) -> list[int]:
+        """The ids of an answer after the rendered text `before`, ending in exactly one EOS."""
+        check_value(before + answer, where)
+        return self.end_once(self.tokenizer.encode_after(before, answer))
+
+    def end_once(self, ids: list[int]) -> list[int]:
+        """`ids` up to the EOS that they end with, or with one added."""
+        end = None
+        for position in reversed(range(len(ids))):  # over trailing EOS tokens and the space between them
+            if ids[position] in self.tokenizer.eos_ids:
+                end = position
+            elif self.tokenizer.decode([ids[position]], skip_special=False).strip():
+                break
+        return [*ids, self.tokenizer.eos_id] if end is None else ids[: end + 1]
+
+    def decode_completion(self, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> str:
+        """A completion's text. It keeps a leading space where it goes on from the prompt's text."""
+        if not prompt_ids or self.tokenizer.is_special(prompt_ids[-1]):
+            return self.tokenizer.decode(completion_ids)
+        return self.tokenizer.decode_after(completion_ids)
+
+    def for_row(self, row: Row) -> "PromptFormat":
+        """This format with the row's `tools` and `chat_template_kwargs` handed to the chat template."""
+        variables = template_variables(row)
+        return replace(self, variables=variables) if variables else self
+
+    def answer_start(self, text: str) -> int | None:
+        """Where the template ends in a wrapped text; after the last question, if it holds several."""
+        head, tail = self._ends
+        question = (
+            max(text.rfind(head.strip(), 0, max(text.rfind(tail.strip()), 0)), 0) if head.strip() else 0
+        )
+        for marker in (tail, tail.lstrip(), tail.strip()):
+            if marker and (start := text.find(marker, question)) >= 0:
+                return start + len(marker)
+        return None
+
+    def describe(self) -> str:
+        if self.template:
+            line = f"Text prompts are wrapped in {self.template!r}"
+        elif self.use_chat_template:
+            line = "Text prompts are sent as a user turn of the model's chat template"
+        else:
+            line = "Text prompts are sent as plain text"
+        if self.system_prompt:
+            line += f"; chats start with the system prompt {textwrap.shorten(self.system_prompt, 80)!r}"
+        return line + "."
+
+    def settings(self) -> dict[str, Any]:
+        """What is saved with an adapter, for `choose_format` to inherit."""
+        return {
+            "prompt_template": self.template,
+            "use_chat_template": self.use_chat_template,
+            "system_prompt": self.system_prompt,
+        }
+
+    @property
+    def _chat(self) -> ChatTemplate:
+        variables = {**self.tokenizer.special_tokens, **self.variables}
+        return ChatTemplate(self.tokenizer.chat_template or "", variables)
+
+    @property
+    def _ends(self) -> tuple[str, str]:
+        head, _, tail = (self.template or "").partition("{prompt}")
+        return head, tail
+
+    def _shown(self, prompt: str | list[Message], where: str) -> str | list[Message]:
+        """The prompt as finished text, or as the messages for the chat template."""
+        if isinstance(prompt, str):
+            if not prompt.strip():
+                raise UserError(f"{where}: the prompt is empty. Fill it in or remove the row.")
+            if self.template:
+                return prompt if self._is_wrapped(prompt) else prompt.join(self._ends)
+            if not self.use_chat_template or self._without_bos(prompt).startswith(self._chat_openings):
+                return prompt
+            prompt = [{"role": "user", "content": prompt}]
+        messages = as_messages(prompt, where)
+        if not self.tokenizer.chat_template:
+            if self.template and [message["role"] for message in messages] == ["user"]:
+                return self._shown(messages[0]["content"], where)
+            raise UserError(
+                f"{where}: these are chat messages, but the model has no chat template. Use its instruct "
+                "version, put a chat_template.jinja in its folder, or, for a single user turn, set "
+                "prompt_template."
+            )
+        if self.system_prompt and all(message["role"] != "system" for message in messages):
+            messages.insert(0, {"role": "system", "content": self.system_prompt})
+        return messages
+
+    def _is_wrapped(self, text: str) -> bool:
+        head, tail = (self._without_bos(end).rstrip() for end in self._ends)
+        if INSTRUCTION in head and RESPONSE in tail:  # Alpaca's preamble varies from row to row
+            return RESPONSE in text.partition(INSTRUCTION)[2]
+        text = self._without_bos(text)
+        if not head:
+            return text.rstrip().endswith(tail) and bool(tail or text.endswith(self._ends[1]))
+        return text.startswith(head) and tail in text[len(head) :]
+
+    def _without_bos(self, text: str) -> str:
+        bos = "" if self.tokenizer.bos_id is None else self.tokenizer.special_tokens["bos_token"]
+        return text.lstrip().removeprefix(bos).lstrip()
+
+    @functools.cached_property
+    def _chat_openings(self) -> tuple[str, ...]:
+        """The markers, such as [INST] or <|im_start|>, that a rendered chat starts with."""
+        openings = []
+        for roles in (["user"], ["system", "user"]):
+            try:
+                text = self._chat.render([{"role": role, "content": "?"} for role in roles], "", True)
+            except UserError:  # no system turns; a broken template shows when a row is rendered
+                continue
+            openings += re.findall(r"\A(?:<[^>\s]+>|\[[^\]\s]+\])", self._without_bos(text))
+        return tuple(openings)
+
+
+def choose_format(
+    tokenizer: Tokenizer,
+    config: ModelConfig,
+    inherited: Mapping[str, Any],
+    rows: Sequence[Row] = (),
+    prompt_column: str = "prompt",
+) -> PromptFormat:
+    """The config wins, then the earlier stage's `settings()`, then what the rows show, then the default."""
+
+    def setting(key: str, kind: type) -> Any:
+        value = inherited.get(key) if getattr(config, key) is None else getattr(config, key)
+        if value is not None and not isinstance(value, kind):
+            raise UserError(f"The adapter was saved with {key}: {value!r}. Set {key} in the config.")
+        return value
+
+    template = setting("prompt_template", str)
+    if template and template.count("{prompt}") != 1:
+        raise UserError("The adapter's prompt_template lacks {prompt}. Set prompt_template in the config.")
+    if template is None and (template := _recognise(rows, prompt_column)):
+        notice(f'The rows are in Alpaca form, so prompt_template is {template!r}. Set it to "" for none.')
+    use_chat = setting("use_chat_template", bool)
+    if use_chat is None:
+        use_chat = tokenizer.chat_template is not None
+    if use_chat and not template and tokenizer.chat_template is None:
+        raise UserError(
+            "use_chat_template is true, but the model has no chat template. Set it to false, "
+            "or put a chat_template.jinja in the model's folder."
+        )
+    if template and config.use_chat_template:
+        warn('prompt_template comes before use_chat_template for text prompts. Set it to "" to send a chat.')
+    if config.system_prompt and (template or not use_chat):
+        warn("system_prompt is for chats, and text prompts are not sent as one. Put it in prompt_template.")
+    return PromptFormat(tokenizer, template, use_chat, setting("system_prompt", str))
+
+
+def _recognise(rows: Sequence[Row], prompt_column: str) -> str | None:
+    """The `### Instruction:` template, as most rows spell it; None unless most rows are in that form."""
+    sample = rows[:: len(rows) // 1000 + 1]
+    templates = Counter(filter(None, (_alpaca_template(row, prompt_column) for row in sample)))
+    if 2 * templates.total() <= len(sample):
+        return None
+    template, count = templates.most_common(1)[0]
+    return template if 2 * count > templates.total() else ALPACA_TEMPLATE
+
+
+def _alpaca_template(row: Row, prompt_column: str) -> str | None:
+    columns = sft_columns(row, prompt_column)
+    if columns[:1] == ("instruction",):
+        return ALPACA_TEMPLATE
+    text = next(filter(None, (row.get(name) for name in (*columns[:1], prompt_column, "chosen"))), None)
+    if not isinstance(text, str):
+        return None
+    preamble, _, rest = text.partition(INSTRUCTION)
+    question, found, answer = rest.partition(RESPONSE)
+    if not found or not question.strip() or "{prompt}" in preamble:
+        return None
+    before, _, after = question.partition(question.strip())
+    newline = "\n" if answer.startswith("\n") else ""  # a space belongs to the answer's first token
+    return f"{preamble}{INSTRUCTION}{before}{{prompt}}{after}{RESPONSE}{newline}"

@@ -1,0 +1,150 @@
+"""A model folder's tokenizer: text to ids and back, its BOS and EOS ids, and its chat template."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from minirlhf.data.vocabulary import JsonVocabulary, SentencePieceVocabulary
+from minirlhf.errors import UserError
+from minirlhf.files import read_json, read_text
+
+TOKENIZER_FILES = (
+    "chat_template.jinja",
+    "chat_template.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer_config.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "tokenizer.json",
+)
+# Text put in front of other text to take the space that SentencePiece gives to whatever comes first.
+# No text merges with both a digit and a newline.
+_ANCHORS = ("0", "\n")
+
+
+@dataclass(frozen=True, eq=False)
+class Tokenizer:
+    vocabulary: JsonVocabulary | SentencePieceVocabulary = field(repr=False)
+    bos_id: int | None  # None where the model adds none
+    eos_id: int  # ends a plain-text answer
+    eos_ids: frozenset[int]  # any of them ends a completion
+    chat_template: str | None = field(repr=False)
+    special_tokens: Mapping[str, str]  # such as bos_token: "<s>"; a chat template's variables
+
+    @property
+    def vocab_size(self) -> int:
+        return self.vocabulary.size
+
+    def is_special(self, index: int) -> bool:
+        return index in self.vocabulary.special_ids or index in self.eos_ids
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, with nothing added. Control tokens such as [INST] become their ids."""
+        return self.vocabulary.encode(text)
+
+    def encode_after(self, before: str, text: str) -> list[int]:
+        """The ids that `text` has in `before + text`. No token spans the boundary: `before` keeps its ids."""
+        for head in (before, *_ANCHORS):
+            head_ids, ids = self.encode(head), self.encode(head + text)
+            if ids[: len(head_ids)] == head_ids:
+                return ids[len(head_ids) :]
+        return self.encode(text)
+
+    def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
+        """The text of `ids`. Those past the vocabulary, which padded embeddings can give, have none."""
+        known = (i for i in ids if 0 <= i < self.vocab_size)
+        return self.vocabulary.decode([i for i in known if not (skip_special and self.is_special(i))])
+
+    def decode_after(self, ids: Sequence[int], skip_special: bool = True) -> str:
+        """The text of ids that follow other text, so a leading space is real and stays."""
+        anchor = self.encode(_ANCHORS[0])
+        return self.decode([*anchor, *ids], skip_special)[len(self.decode(anchor, skip_special)) :]
+
+
+def load_tokenizer(folder: str | Path) -> Tokenizer:
+    folder = Path(folder)
+    config = _settings(folder / "tokenizer_config.json")
+    vocabulary = _vocabulary(folder, config)
+    named = _named_tokens(_settings(folder / "special_tokens_map.json")) | _named_tokens(config)
+    ids = {key: vocabulary.find(token) for key, token in named.items()}
+
+    bos_id = vocabulary.bos_id
+    if bos_id is None and config.get("add_bos_token") is True:
+        bos_id = ids.get("bos_token")
+    ends = [ids.get("eos_token"), *_eos_ids(folder / "config.json")]
+    ends += _eos_ids(folder / "generation_config.json")
+    eos_ids = [i for i in ends if i is not None and 0 <= i < vocabulary.size]
+    if not eos_ids and vocabulary.eos_id is not None:
+        eos_ids = [vocabulary.eos_id]
+    if not eos_ids:
+        raise UserError(
+            f"{folder}: nothing names an end-of-sequence token of this tokenizer. "
+            "Set eos_token in tokenizer_config.json, or eos_token_id in config.json."
+        )
+    for key, index in (("bos_token", bos_id), ("eos_token", eos_ids[0])):
+        if index is not None:
+            named.setdefault(key, vocabulary.decode([index]))
+    template = _chat_template(folder, config)
+    return Tokenizer(vocabulary, bos_id, eos_ids[0], frozenset(eos_ids), template, named)
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
+
+
+def _vocabulary(folder: Path, config: Mapping[str, Any]) -> JsonVocabulary | SentencePieceVocabulary:
+    if (path := folder / "tokenizer.json").is_file():
+        return JsonVocabulary(path, read_text(path))
+    if not (path := folder / "tokenizer.model").is_file():
+        raise UserError(
+            f"{folder} has neither tokenizer.json nor tokenizer.model. "
+            "Copy the tokenizer's files there from the model that it was made from."
+        )
+    try:
+        added = {int(i): {"content": name} for name, i in _settings(folder / "added_tokens.json").items()}
+        for index, token in (config.get("added_tokens_decoder") or {}).items():
+            added[int(index)] = {**token, "content": str(token["content"])}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{folder}: cannot read the added tokens in tokenizer_config.json or added_tokens.json "
+            f"({error!r}). Download them again."
+        ) from error
+    return SentencePieceVocabulary(path, config, added)
+
+
+def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Older files store a token as an object with its text under "content"."""
+    tokens = {k: v.get("content") if isinstance(v, dict) else v for k, v in settings.items()}
+    return {k: v for k, v in tokens.items() if k.endswith("_token") and isinstance(v, str)}
+
+
+def _eos_ids(path: Path) -> list[int]:
+    value = _settings(path).get("eos_token_id")
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if any(type(index) is not int for index in ids):
+        raise UserError(f"{path}: eos_token_id must be a token id or a list of them, but is {value!r}.")
+    return ids
+
+
+def _chat_template(folder: Path, config: Mapping[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").is_file():
+        # Any file is a valid template, so a link could copy a private one into every prompt.
+        target = path.resolve()
+        in_hub_cache = "blobs" in target.parts[-3:-1]
+        if not (target.is_relative_to(folder.resolve()) or in_hub_cache or target.name == path.name):
+            raise UserError(f"{path} links to {target}, outside the model's folder. Replace it with a copy.")
+        return read_text(path) or None
+    template = config.get("chat_template") or _settings(folder / "chat_template.json").get("chat_template")
+    if isinstance(template, list):
+        template = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
+    if isinstance(template, dict):
+        template = template.get("default", template)
+    if template is not None and not isinstance(template, str):
+        raise UserError(
+            f"{folder / 'tokenizer_config.json'}: chat_template is neither text nor a list with a template "
+            "named 'default'. Save the one to use as chat_template.jinja in that folder."
+        )
+    return template or None

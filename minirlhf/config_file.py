@@ -1,38 +1,27 @@
 """Makes a config from a file and a command line, and writes one back as YAML."""
 
 import dataclasses
+import inspect
 import json
-import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from types import NoneType
-from typing import Any, TypeVar, get_origin
+from typing import Any, Literal, TypeVar, get_origin
 
 import yaml
 
-from minirlhf.config_settings import (
-    COMMANDS,
-    FLAGS,
-    INPUT_PATHS,
-    Argument,
-    Settings,
-    gather,
-    same_value,
-    with_our_names,
-)
-from minirlhf.config_synonyms import NEUTRAL, NO_MEANING, SYNONYMS
+from minirlhf.config_settings import COMMANDS, FLAGS, Argument, Settings, gather, same_value, with_our_names
+from minirlhf.config_synonyms import ADVICE, NEUTRAL, NO_MEANING, SYNONYMS
 from minirlhf.config_syntax import parse_collection
-from minirlhf.config_types import alternatives, describe, field_types
+from minirlhf.config_types import PATHS, alternatives, describe, field_types
 from minirlhf.errors import UserError, notice, suggest, warn
-from minirlhf.files import check_value
 
 Config = TypeVar("Config")
 
 USAGE = "usage: minirlhf COMMAND [config.yaml] [key=value | --key value ...]"
-_PATHS = (*INPUT_PATHS, "model_name", "output_dir", "output_path", "reward_funcs", "adapters")
-_MULTILINE = ("prompt_template", "response_template", "stop_strings")
 
 
 def load_config(
@@ -92,12 +81,7 @@ def _review_other_keys(settings: Settings, types: Mapping[str, Any], also: Seque
         if any(key in field_types(other) for other in also):
             unused.append(key)
         elif key in NEUTRAL:
-            if value is not None and not any(same_value(value, neutral) for neutral in NEUTRAL[key]):
-                remedy = f", or set it to {json.dumps(NEUTRAL[key][0])}" if NEUTRAL[key] else ""
-                raise UserError(
-                    f"{settings.place(key)}{key} would change the result, and minirlhf does not "
-                    f"support this value. Remove the key{remedy}."
-                )
+            _refuse_unless_neutral(key, value, settings.place(key))
         elif any(fnmatchcase(key, pattern) for pattern in NO_MEANING):
             meaningless.append(key)
         else:
@@ -106,6 +90,13 @@ def _review_other_keys(settings: Settings, types: Mapping[str, Any], also: Seque
         notice(f"Ignored, with no meaning in minirlhf: {', '.join(meaningless)}.")
     if unused:
         notice(f"Not used by this command: {', '.join(unused)}.")
+
+
+def _refuse_unless_neutral(key: str, value: Any, place: str) -> None:
+    if value not in (None, "None") and not any(same_value(value, neutral) for neutral in NEUTRAL[key]):
+        remedy = f", or set it to {json.dumps(NEUTRAL[key][0])}" if NEUTRAL[key] else ""
+        message = f"{place}{key} asks for something that minirlhf does not do. Remove the key{remedy}."
+        raise UserError(f"{message} {ADVICE.get(key, '')}".rstrip())  # no value: it may be a token
 
 
 def _unknown_hint(key: str, value: Any, types: Mapping[str, Any]) -> str:
@@ -119,33 +110,47 @@ def _unknown_hint(key: str, value: Any, types: Mapping[str, Any]) -> str:
 
 def _shape(key: str, value: Any, options: tuple[Any, ...]) -> Any:
     """Turn what was typed into the list or text that it stands for; the config converts the scalars."""
-    typed = isinstance(value, Argument)
-    if isinstance(value, str):
-        value = str(value)
-        if value == "None" and (key in _PATHS or (NoneType in options and str not in options)):
-            return None
-        if any(get_origin(option) in (list, dict) for option in options):
-            value = _collection(key, value, options) if typed or key != "stop_strings" else [value]
-    check_value(value, key)
-    if key in _PATHS:
-        return _each_text(value, lambda path: path if "\0" in path else os.path.expanduser(path))
-    if key in _MULTILINE and typed:
-        return _each_text(value, lambda text: text.replace("\\n", "\n"))
-    if key.endswith("_template") and isinstance(value, str) and "\\n" in value and "\n" not in value:
-        warn(f'{key} holds a backslash and an n. For a newline, put the text in "double quotes".')
-    return value
+    if not isinstance(value, str):
+        return value
+    typed, text = isinstance(value, Argument), str(value)
+    if text == "None" and (key in PATHS or (NoneType in options and str not in options)):
+        return None
+    if any(get_origin(option) in (list, dict) for option in options):
+        if key != "stop_strings":
+            return _collection(key, text, options)
+        return _stop_strings(text) if typed else [text]
+    if key in ("prompt_template", "response_template"):
+        if typed:
+            return _with_newlines(text)
+        if "\\n" in text and "\n" not in text:
+            warn(f'{key} holds a backslash and an n. For a newline, put the text in "double quotes".')
+    return text
+
+
+def _with_newlines(value: Any) -> Any:
+    return value.replace("\\n", "\n") if isinstance(value, str) else value
+
+
+def _stop_strings(text: str) -> Any:
+    """Unlike other lists' items, these keep their spaces, and may well look like a list themselves."""
+    if re.fullmatch(r"\[[/A-Z_]+\]", text):  # it may be a control token, such as [/INST]
+        warn(f"stop_strings={text} is a list of {text[1:-1]}. To keep the brackets, write '[\"{text}\"]'.")
+    items = (
+        parse_collection(text, "stop_strings") if _is_wrapped(text, "[]") else text.split(",") if text else []
+    )
+    return [_with_newlines(item) for item in items]
+
+
+def _is_wrapped(text: str, brackets: str) -> bool:
+    return text[:1] + text[-1:] == brackets
 
 
 def _collection(key: str, text: str, options: tuple[Any, ...]) -> Any:
     """`[a,b]`, `a,b` or `a`; where the field takes names, also `{x: a, y: b}` and `x=a,y=b`."""
     takes_names = any(get_origin(option) is dict for option in options)
-    if text.startswith("[") and text.endswith("]"):
+    if _is_wrapped(text, "[]") or (takes_names and _is_wrapped(text, "{}")):
         return parse_collection(text, key)
-    if takes_names and text.startswith("{") and text.endswith("}"):
-        return parse_collection(text, key)
-    items = text.split(",") if text else []
-    if key != "stop_strings":
-        items = [item.strip() for item in items]
+    items = [item.strip() for item in text.split(",")] if text else []
     if takes_names and items and all(re.match(r"[^=/]+=", item) for item in items):
         named = dict(item.split("=", 1) for item in items)
         if len(named) < len(items):
@@ -154,20 +159,10 @@ def _collection(key: str, text: str, options: tuple[Any, ...]) -> Any:
     return items
 
 
-def _each_text(value: Any, change: Any) -> Any:
-    if isinstance(value, list):
-        return [_each_text(item, change) for item in value]
-    if isinstance(value, dict):
-        return {name: _each_text(item, change) for name, item in value.items()}
-    return change(value) if isinstance(value, str) else value
-
-
 class _Dumper(yaml.SafeDumper):
-    def represent_text(self, text: str) -> yaml.ScalarNode:
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
         """Double quotes keep a template on one line, with its newlines in sight."""
-        return self.represent_scalar("tag:yaml.org,2002:str", text, None if text.isprintable() else '"')
-
-    yaml_representers = {**yaml.SafeDumper.yaml_representers, str: represent_text}  # noqa: RUF012
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"')
 
 
 def dump_config(config: Any) -> str:
@@ -180,10 +175,21 @@ def _help(cls: type, usage: str, flags: Mapping[str, str]) -> str:
     lines = [usage.rstrip(), ""]
     lines += [f"  --{flag:<28}sets {key}" for flag, key in flags.items()]
     lines += ["", "Keys and their defaults. Set them in the file, as key=value or as --key value:"]
+    comments = _field_comments(cls)
     for field in dataclasses.fields(cls):
         default = field.default_factory() if callable(field.default_factory) else field.default
         shown = "required" if default is dataclasses.MISSING else json.dumps(default)
-        options = alternatives(field_types(cls)[field.name])
-        kinds = " or ".join(describe(option) for option in options if option is not NoneType)
-        lines.append(f"  {field.name:<30}{shown:<14} ({kinds})")
+        options = alternatives(_types(cls)[field.name])
+        notes = [describe(option) for option in options if get_origin(option) is Literal]
+        notes += [comments[field.name]] if field.name in comments else []
+        lines.append(f"  {field.name:<30}{shown:<14} {'; '.join(notes)}".rstrip())
     return "\n".join(lines)
+
+
+def _field_comments(cls: type) -> dict[str, str]:
+    """The comment beside each field is its one description, so the help cannot drift from the code."""
+    comments: dict[str, str] = {}
+    for base in reversed(cls.__mro__):
+        with suppress(OSError, TypeError):  # a class with no source file
+            comments.update(re.findall(r"^    (\w+): .*?  # (.+)", inspect.getsource(base), re.MULTILINE))
+    return comments

@@ -8,8 +8,8 @@ from typing import Any
 from minirlhf import config
 from minirlhf.config_synonyms import SYNONYMS
 from minirlhf.config_syntax import read_entries
-from minirlhf.config_types import BOOLEANS, alternatives, field_types
-from minirlhf.errors import UserError, notice
+from minirlhf.config_types import BOOLEANS, INPUT_PATHS, alternatives, field_types
+from minirlhf.errors import UserError, notice, warn
 
 FLAGS = {
     "model": "model_name",
@@ -19,7 +19,6 @@ FLAGS = {
     "adapter": "sft_model_path",
 }
 COMMAND_LINE = "command line"
-INPUT_PATHS = ("dataset_path", "eval_dataset_path", "fgsea_dir", "sft_model_path")
 COMMANDS = (
     config.SFTConfig,
     config.DPOConfig,
@@ -28,6 +27,7 @@ COMMANDS = (
     config.GenerateConfig,
     config.ExportConfig,
 )
+_GIVES_WAY_TO = {"num_epochs": "max_steps", "warmup_ratio": "warmup_steps"}
 _OVERRIDE = re.compile(r"[A-Za-z_][\w-]*=")
 
 
@@ -36,11 +36,11 @@ class Argument(str):
 
 
 class Settings(dict[str, Any]):
-    """Our keys with their raw values: text, None, or lists and dicts of text. Remembers where each was set."""
+    """Our keys with their raw values (text, None, or lists and dicts of text), and where each was set."""
 
-    def __init__(self, values: Mapping[str, Any] | None = None) -> None:
-        super().__init__(values or {})
-        self.places: dict[str, str] = dict(getattr(values, "places", {}))
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: dict[str, str] = {}
 
     def place(self, key: str) -> str:
         """The start of a message about `key`."""
@@ -67,6 +67,13 @@ def gather(argv: Sequence[str], flags: Mapping[str, str], classes: Iterable[type
         _look_beside(paths[0], settings, set(settings) - set(overrides))
     settings.update(overrides)
     settings.places.update(overrides.places)
+    for key, stronger in _GIVES_WAY_TO.items():
+        if (
+            key in overrides
+            and stronger not in overrides
+            and _comparable(settings.get(stronger)) not in (None, 0, -1)
+        ):
+            warn(f"{key} has no effect, as {settings.places[stronger]} sets {stronger}. Add {stronger}=null.")
     return settings
 
 
@@ -83,6 +90,8 @@ def _arguments(
             continue
         name, equals, value = word.partition("=")
         key = _plain(name)
+        if not key:
+            raise UserError(f"'{word}' names no key. Write key=value or --key value.")
         if word.startswith("-") or key not in types:
             key = flags.get(key, key)
         if not equals:
@@ -127,6 +136,8 @@ def _translate(key: str, value: Any) -> tuple[str, Any]:
         return key, "group" if plain else "none"
     if key == "warmup_steps" and isinstance(plain, float) and 0 < plain < 1:
         return "warmup_ratio", value
+    if key == "report_to" and "wandb" in (value if isinstance(value, list) else [value]):
+        return "use_wandb", True
     if key == "loss_type" and isinstance(value, list) and len(value) == 1:
         return key, value[0]
     return key, value
@@ -152,7 +163,7 @@ def _look_beside(path: str, settings: Settings, keys: set[str]) -> None:
     """Take an input that is not in the working directory from the config file's folder, if it is there."""
 
     def find(key: str, name: Any) -> Any:
-        if not isinstance(name, str):
+        if not isinstance(name, str) or not name.isprintable():
             return name
         file, colon, function = name.rpartition(":") if key == "reward_funcs" else (name, "", "")
         beside = os.path.join(os.path.dirname(os.path.expanduser(path)), file.removeprefix("./"))
@@ -161,7 +172,7 @@ def _look_beside(path: str, settings: Settings, keys: set[str]) -> None:
         notice(f"{key}: {file} is not in the working directory; using {beside}, beside the config file.")
         return beside + colon + function
 
-    for key in (*INPUT_PATHS, "reward_funcs"):
+    for key in INPUT_PATHS:
         if key in keys:
             value = settings[key]
             settings[key] = (

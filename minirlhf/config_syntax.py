@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from minirlhf.errors import UserError
-from minirlhf.files import MAX_DEPTH, read_text, scan_json
+from minirlhf.files import MAX_DEPTH, check_value, parse_json, read_text, without_fence
 
 MAX_CONFIG_BYTES = 256 << 10
 MAX_VALUES = 10_000  # with every alias written out
@@ -24,32 +24,36 @@ Entry = tuple[str, Any, int]  # key, value, line
 
 
 def read_entries(path: str) -> list[Entry]:
-    text = read_text(path, MAX_CONFIG_BYTES)
+    original = without_fence(read_text(path, MAX_CONFIG_BYTES))
+    text = re.sub(r"(?m)^[ \t]*//.*", "", original)  # the comment lines that editors allow in JSON
     if not text.lstrip().startswith("{"):
-        return _yaml_entries(text, path)
+        return _yaml_entries(original, path)
     try:
-        return _json_entries(text, path)
-    except UserError as json_error:
+        values = json.loads(text, parse_int=str, parse_float=str, parse_constant=str)
+    except (ValueError, RecursionError):
         try:  # a trailing comma, single quotes or a # comment make it YAML
             return _yaml_entries(text, path)
         except UserError:
-            raise json_error from None
+            if not path.lower().endswith((".yaml", ".yml")):
+                parse_json(text, path)  # raises, in JSON's terms
+            raise
+    lines = _json_key_lines(text, path)
+    parse_json(text, path)  # for its checks of nested values
+    return [(key, value, lines[key]) for key, value in values.items()]
 
 
-def _json_entries(text: str, path: str) -> list[Entry]:
-    scan_json(text, text.index("{"), path, text.count("\n", 0, text.index("{")) + 1)
-    try:
-        values = json.loads(text, parse_int=str, parse_float=str, parse_constant=str)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path} line {error.lineno}: there is more text after the JSON ends.") from None
+def _json_key_lines(text: str, path: str) -> dict[str, int]:
+    """The line of each top-level key in valid JSON, which the json module does not report."""
     lines: dict[str, int] = {}
     line, depth = 1, 0
     for token in re.finditer(r'("(?:[^"\\]|\\.)*")(?=(\s*:)?)|[{}\n]', text):
         line += token[0] == "\n"
         depth += (token[0] == "{") - (token[0] == "}")
         if token[2] and depth == 1:
-            lines[json.loads(token[1])] = line
-    return [(key, value, lines[key]) for key, value in values.items()]
+            if (key := json.loads(token[1])) in lines:
+                raise UserError(f"{path} line {line}: {key} is already set on line {lines[key]}. Keep one.")
+            lines[key] = line
+    return lines
 
 
 def _yaml_entries(text: str, path: str) -> list[Entry]:
@@ -79,8 +83,11 @@ class _Builder:
         self.count = 0
         self.events: Iterator[Any] = yaml.parse(text, Loader=yaml.SafeLoader)
 
+    def where(self, event: Any) -> str:
+        return f"{self.path} line {event.start_mark.line + 1}"
+
     def error(self, event: Any, message: str) -> UserError:
-        return UserError(f"{self.path} line {event.start_mark.line + 1}: {message}")
+        return UserError(f"{self.where(event)}: {message}")
 
     def document(self) -> Any:
         result = None
@@ -92,10 +99,11 @@ class _Builder:
                     result = value
         except yaml.MarkedYAMLError as error:
             mark = error.context_mark if "scanning" in (error.context or "") else error.problem_mark
-            raise UserError(
-                f"{self.path} line {mark.line + 1 if mark else 1}: not valid YAML: {error.problem}. Write "
-                "'key: value' with spaces, not tabs, and put text with : # { [ or \\ in 'single quotes'."
-            ) from None
+            line = mark.line + 1 if mark else 1
+            remedy = "Write 'key: value' with spaces, not tabs, and put text with : # { [ or \\ in 'quotes'."
+            if ":\N{NO-BREAK SPACE}" in self.text or "\n\N{NO-BREAK SPACE}" in self.text:
+                remedy = "The file has no-break spaces, as text from a web page does. Use plain spaces."
+            raise UserError(f"{self.path} line {line}: not valid YAML: {error.problem}. {remedy}") from None
         except yaml.reader.ReaderError as error:
             line = self.text.count("\n", 0, error.position) + 1
             raise UserError(f"{self.path} line {line} holds a control character. Remove it.") from None
@@ -110,6 +118,7 @@ class _Builder:
                 raise self.error(event, f"*{event.anchor} names no earlier &anchor. If it is text, quote it.")
             value, size = self.anchors[event.anchor]
             self.spend(event, size, depth)
+            check_value(value, self.where(event), depth)
             return value
         self.spend(event, 1, depth)
         if event.tag and not _PLAIN_TAGS.fullmatch(event.tag):
@@ -136,8 +145,8 @@ class _Builder:
             yield event
 
     def scalar(self, event: Any) -> str | None:
-        if event.style:  # quoted, or a block
-            return event.value
+        if event.style:  # quoted, or a block; PyYAML leaves an escaped emoji as two surrogates
+            return event.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
         return None if event.value in _NULLS and not (event.tag or "").endswith(":str") else event.value
 
     def mapping(self, depth: int) -> dict[str, Any]:

@@ -18,6 +18,8 @@ from minirlhf.errors import UserError, suggest
 from minirlhf.files import check_value
 
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+INPUT_PATHS = ("dataset_path", "eval_dataset_path", "fgsea_dir", "sft_model_path", "reward_funcs")
+PATHS = (*INPUT_PATHS, "model_name", "adapters", "output_dir", "output_path")
 _NAMES = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
 
 
@@ -36,7 +38,20 @@ def check_types(config: object) -> None:
     """Check every field of a dataclass, frozen or not, and normalise it in place."""
     cls: type = type(config)
     for key, annotation in field_types(cls).items():
-        object.__setattr__(config, key, convert(key, getattr(config, key), annotation))
+        value = convert(key, getattr(config, key), annotation)
+        object.__setattr__(config, key, _expand_home(key, value) if key in PATHS else value)
+
+
+def _expand_home(key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_expand_home(key, item) for item in value]
+    if isinstance(value, dict):
+        return {name: _expand_home(key, item) for name, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    if re.search(r"[\x00-\x1f]", value):
+        raise UserError(f"{key} holds a control character: {value!r}. Write a path with /, not a backslash.")
+    return os.path.expanduser(value)
 
 
 def convert(key: str, value: Any, annotation: Any) -> Any:

@@ -10,7 +10,7 @@ import secrets
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +80,7 @@ def _read_up_to(file: io.BufferedIOBase, limit: int) -> bytes | None:
 def _suggest_file(path: Path) -> str:
     try:
         return suggest(path.name, os.listdir(path.parent))
-    except OSError:
+    except (OSError, ValueError):
         return ""
 
 
@@ -114,7 +114,7 @@ def _encoding(data: bytes) -> str:
     # With no mark, UTF-16 shows as a zero byte beside each ASCII character.
     head = data[:256]
     even, odd = head[0::2].count(0), head[1::2].count(0)
-    if abs(even - odd) * 16 > len(head):
+    if abs(even - odd) * 16 > len(head) or re.match(rb"(\0[^\0]){3}|([^\0]\0){3}", head):
         return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8"
 
@@ -123,19 +123,28 @@ def read_text(path: AnyPath, limit: int = MAX_FILE_BYTES) -> str:
     return decode_text(read_bytes(path, limit), path)
 
 
-def check_value(value: object, where: str, depth: int = 0) -> None:
-    """Refuse what would crash later: nesting past the limit, and text that UTF-8 cannot hold."""
+def without_fence(text: str) -> str:
+    """Drop the ``` lines around a file pasted from a chat or a README. Line numbers stay the same."""
+    if (opening := re.match(r"```\w*(?=\n)", text)) and text.rstrip().endswith("\n```"):
+        return text[opening.end() : text.rindex("```")]
+    return text
+
+
+def check_value(value: object, where: str, depth: int = 0) -> int:
+    """Refuse what would crash later: deep nesting, and text that UTF-8 cannot hold. Counts characters."""
     if isinstance(value, str):
         if not value.isascii() and (half := _SURROGATE.search(value)):
             raise UserError(
                 f"{where}: {half[0]!a} is a broken character (a lone surrogate), as when an emoji is "
                 "cut in half. Remove it."
             )
-    elif isinstance(value, list | tuple | Mapping):
-        if depth >= MAX_DEPTH:
-            raise UserError(f"{where}: values are nested over {MAX_DEPTH} deep. Flatten them.")
-        for item in (*value, *value.values()) if isinstance(value, Mapping) else value:
-            check_value(item, where, depth + 1)
+        return len(value)
+    if not isinstance(value, list | tuple | dict):
+        return 1
+    if depth >= MAX_DEPTH:
+        raise UserError(f"{where}: values are nested over {MAX_DEPTH} deep. Flatten them.")
+    items = (*value, *value.values()) if isinstance(value, dict) else value
+    return sum(check_value(item, where, depth + 1) for item in items)
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -155,9 +164,9 @@ def scan_json(text: str, start: int, path: AnyPath, line: int) -> tuple[Any, int
     except json.JSONDecodeError as error:
         stop = line + text.count("\n", start, error.pos)
         began = f", in the value that starts on line {line}" if stop != line else ""
-        cause = "the file ends early" if error.pos >= len(text.rstrip()) else error.msg.removesuffix(" at")
+        cause = _json_fault(text, error)
         raise UserError(
-            f"{path} line {stop}: not valid JSON at column {error.colno}{began}: {cause}."
+            f"{path} line {stop}: not valid JSON at column {error.colno}{began}: {cause}"
         ) from None
     except KeyError as error:
         raise UserError(f"{path} line {line}: the object has the key {error} twice. Keep one.") from None
@@ -173,9 +182,25 @@ def scan_json(text: str, start: int, path: AnyPath, line: int) -> tuple[Any, int
     return value, end
 
 
+def _json_fault(text: str, error: json.JSONDecodeError) -> str:
+    rest = text[error.pos : error.pos + 2]
+    if error.pos >= len(text.rstrip()):
+        return "the file ends early. Was it cut off?"
+    if rest.startswith(("#", "//")):
+        return "JSON has no comments. Remove it."
+    if rest.startswith(("]", "}")) and text[: error.pos].rstrip().endswith(","):
+        return "a trailing comma comes before the bracket. Remove it."
+    if rest.startswith(("'", "\u201c")):
+        return 'text needs plain "double quotes".'
+    return error.msg.removesuffix(" at") + "."
+
+
 def read_json(path: AnyPath) -> dict[str, Any]:
     """A file that holds one JSON object, such as config.json."""
-    text = read_text(path)
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, path: AnyPath) -> dict[str, Any]:
     start = len(text) - len(text.lstrip())
     if start == len(text):
         raise UserError(f"{path} is empty, but should hold a JSON object.")
@@ -191,8 +216,10 @@ def read_json(path: AnyPath) -> dict[str, Any]:
 def write_atomically(path: AnyPath, data: str | bytes) -> None:
     """Replace a file, so that a crash or a full disk leaves the old content or the new, never a part."""
     content = data.encode() if isinstance(data, str) else data
-    if os.path.exists(path) and not os.path.isfile(path):  # /dev/stdout or a pipe: nothing to replace
-        Path(path).write_bytes(content)
+    is_stream = os.fspath(path).startswith(("/dev/std", "/dev/fd/"))
+    if is_stream or (os.path.exists(path) and not os.path.isfile(path)):  # a pipe has nothing to replace
+        with open(path, "ab") as stream:
+            stream.write(content)
         return
     target = Path(os.path.realpath(path))  # write through a link, not over it
     temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
@@ -200,8 +227,8 @@ def write_atomically(path: AnyPath, data: str | bytes) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(temporary, "xb") as file:
-                if target.exists():
-                    os.fchmod(file.fileno(), target.stat().st_mode & 0o777)
+                with suppress(OSError):  # a new file, or a mount that has no permissions
+                    temporary.chmod(target.stat().st_mode & 0o777)
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())

@@ -11,7 +11,7 @@ MAX_ROW_CHARACTERS = 16_000_000
 class Row(dict[str, Any]):
     """`row["NES"]`, `"NES" in row` and `row.get("NES")` all find a column named nes."""
 
-    __slots__ = ("decimal_comma", "position", "source")
+    __slots__ = ("comma_columns", "position", "source")
 
     def __init__(
         self, values: Mapping[str, Any] | None = None, source: str = "row", position: int = 0
@@ -19,7 +19,7 @@ class Row(dict[str, Any]):
         super().__init__(values or ())
         self.source = source  # such as "train.jsonl line": one string, shared by a file's rows
         self.position = position  # from 1; 0 if unknown
-        self.decimal_comma = False  # whether its table writes 0,5 for a half
+        self.comma_columns: tuple[str, ...] = ()  # where its table writes 0,5 for a half
 
     @property
     def where(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from minirlhf.data.row import MAX_ROW_CHARACTERS, Row, column
 from minirlhf.data.tables import parse_table
 from minirlhf.errors import UserError, require
-from minirlhf.files import AnyPath, check_value, decode_text, read_bytes, scan_json
+from minirlhf.files import AnyPath, check_value, decode_text, read_bytes, scan_json, without_fence
 
 __all__ = ["Row", "as_rows", "column", "read_rows"]
 
@@ -30,7 +30,7 @@ def read_rows(path: AnyPath) -> list[Row]:
     if data.startswith(b"PAR1") or name.endswith(".parquet"):
         rows = _parquet_rows(data, path)
     else:
-        text = decode_text(data, path)
+        text = without_fence(decode_text(data, path))
         del data
         looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', text)
         if looks_like_json or name.endswith((".json", ".jsonl", ".ndjson")):
@@ -62,9 +62,16 @@ def _checked_rows(items: Iterable[Any], source: str) -> list[Row]:
     for position, item in enumerate(items, 1):
         known = isinstance(item, Row) and item.position
         row = _row(item, item.source, item.position) if known else _row(item, source, position)
-        check_value(row, row.where)
+        _check_size(check_value(row, row.where), row.source, row.position)
         rows.append(row)
     return rows
+
+
+def _check_size(characters: int, source: str, position: int) -> None:
+    if characters > MAX_ROW_CHARACTERS:
+        raise UserError(
+            f"{source} {position}: the row is over {MAX_ROW_CHARACTERS:,} characters. Shorten it."
+        )
 
 
 def _row(item: Any, source: str, position: int) -> Row:
@@ -94,12 +101,17 @@ def _json_rows(text: str, path: AnyPath) -> list[Row]:
             raise UserError(f"{path} line {line}: not valid JSON: a comma or ] should follow the last row.")
         else:
             item, end = scan_json(text, offset, path, line)
-            if end - offset > MAX_ROW_CHARACTERS:
-                raise UserError(f"{path} line {line}: the row is over {MAX_ROW_CHARACTERS:,} characters.")
+            _check_size(end - offset, source, line)
             rows.append(_row(item, source, line))
             needs_comma, offset = True, end
     if in_array:
         raise UserError(f"{path} line {line}: the file ends before the closing ]. Was it cut off?")
+    if (
+        len(rows) == 1
+        and rows[0]
+        and all(isinstance(cell, dict) and "0" in cell for cell in rows[0].values())
+    ):
+        raise UserError(f"{path} holds columns, not rows. In pandas, save it with to_json(orient='records').")
     return rows
 
 

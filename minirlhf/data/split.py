@@ -31,5 +31,6 @@ def split_rows(
         comes_nearer = len(held) + len(group) / 2 <= wanted
         if comes_nearer and len(held) + len(group) < len(rows):
             held.update(group)
-    held = held or set(min(shuffled, key=len))
+    smallest = min(shuffled, key=len)
+    held = held or set(smallest)
     return [row for i, row in enumerate(rows) if i not in held], [rows[i] for i in sorted(held)]

@@ -10,7 +10,7 @@ from itertools import islice
 
 from minirlhf.data.row import MAX_ROW_CHARACTERS, Row, column
 from minirlhf.errors import UserError, notice
-from minirlhf.files import AnyPath, read_text
+from minirlhf.files import AnyPath, read_text, without_fence
 
 DELIMITERS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "bar"}
 HEADER_SEARCH_ROWS = 50
@@ -25,10 +25,12 @@ Record = tuple[int, list[str]]  # the line it starts on, and its cells
 
 def read_table(path: AnyPath, expect: Sequence[str] = ()) -> list[Row]:
     """Rows of text under lower-case column names. `expect` names columns that help to find the header."""
-    rows = parse_table(read_text(path), path, expect)
-    marks = {_decimal_mark(cell.strip()) for row in rows for cell in row.values()}
+    rows = parse_table(without_fence(read_text(path)), path, expect)
+    marks = {name: {_decimal_mark(row[name].strip()) for row in rows} - {None} for name in rows[0]}
+    anywhere = set().union(*marks.values())  # decides for a column that gives no sign itself
+    comma_columns = tuple(name for name in marks if (marks[name] or anywhere) == {","})
     for row in rows:
-        row.decimal_comma = "," in marks and "." not in marks
+        row.comma_columns = comma_columns
     return rows
 
 
@@ -44,14 +46,12 @@ def parse_table(text: str, path: AnyPath, expect: Sequence[str] = ()) -> list[Ro
     records = _records(text, path, delimiter, padded, header_line)
     names = _column_names(next(records), path)
     if title := [line for line in islice(_lines(text), header_line - 1) if line.strip(',;|"\t\n ')]:
-        notice(
-            f"{path}: the header is on line {header_line}; skipped the text above it, {title[0].strip()[:60]!r}."
-        )
+        notice(f"{path}: skipped the text above the header on line {header_line}: {title[0].strip()[:60]!r}")
     rows, source = [], f"{path} line"
     for line, cells in records:
         if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
             raise UserError(
-                f"{path} line {line} has {len(cells)} cells, but the header on line {header_line} has "
+                f"{path} line {line} has {len(cells)} cell(s), but the header on line {header_line} has "
                 f"{len(names)}. Give each row one cell a column, with double quotes around any cell "
                 f"that holds a {DELIMITERS[delimiter]} or a line break."
             )
@@ -107,29 +107,49 @@ def _find_header(
         next(_records(text, path, delimiters[0]), None)  # raises if the first row is the trouble
         raise UserError(f"{path} is empty.")
     wanted = {name.lower() for name in expect}
-    candidates = []
-    for delimiter, records in samples.items():
-        for index, (line, cells) in enumerate(records):
-            names = [cell.strip(' "\t\xa0').lower() for cell in cells]
-            below = [len(other) for _, other in records[index + 1 :]]
-            fits = sum(width == len(cells) for width in below) / len(below) if below else 0
-            filled = sum(map(bool, names))
-            wide = filled > 1 or (len(names) == 2 and not names[0])  # the latter: a row index and one column
-            if index == 0 and len(cells) > 1 and wide:
-                fits = max(fits, 0.51) if below else 0.51  # a ragged table keeps its first row as the header
-            found = len(wanted.intersection(names))
-            candidates.append(((found, wide and fits > 0.5, -line, fits, filled), delimiter, (line, cells)))
-            if wide and fits > 0.5 and (found or not wanted):
-                break  # what follows is data, even if a cell of it reads "prompt"
+    candidates = [
+        (rank, delimiter, record)
+        for delimiter, records in samples.items()
+        for rank, record in _possible_headers(records, wanted)
+    ]
     _, delimiter, record = max(candidates, key=lambda candidate: candidate[0])
+    if len(record[1]) == 1:  # with one column, a bare comma is part of the text
+        delimiter = next((other for other in delimiters if other not in text), delimiter)
     return delimiter, record
+
+
+def _possible_headers(records: list[Record], wanted: set[str]) -> Iterator[tuple[tuple[float, ...], Record]]:
+    """Rows with a rank: by expected names, then a width that the rows below share, then the earliest."""
+    passed_a_header = False
+    for index, (line, cells) in enumerate(records):
+        names = [cell.strip().strip('"').lower() for cell in cells]
+        found = len(wanted.intersection(names))
+        if passed_a_header and found < 2:  # data, even if one of its cells reads "prompt"
+            continue
+        below = records[index + 1 :]
+        fits = sum(_same_width(cells, other) for _, other in below) / len(below) if below else 0
+        filled = sum(map(bool, names))
+        wide = filled > 1 or (len(names) == 2 and not names[0])  # the latter: a row index and one column
+        yield (
+            (found, wide and (fits > 0.5 or index == len(records) - 1 == 0), -line, wide, fits),
+            (line, cells),
+        )
+        leads_rows = bool(below) and below[0][0] == line + 1 and filled >= sum(map(bool, below[0][1])) - 1
+        passed_a_header |= wide and leads_rows
+
+
+def _same_width(first: list[str], second: list[str]) -> bool:
+    return len(first) == len(second) or len(_trimmed(first)) == len(_trimmed(second))
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """Without the empty cells that a spreadsheet leaves at the end of a row."""
+    return cells[: max(i for i, cell in enumerate(cells, 1) if cell.strip())]
 
 
 def _column_names(header: Record, path: AnyPath) -> list[str]:
     line, cells = header
-    names = [cell.strip().lower() for cell in cells]
-    while not names[-1]:
-        names.pop()
+    names = [cell.strip().lower() for cell in _trimmed(cells)]
     names = [name or f"column_{i}" for i, name in enumerate(names, 1)]  # R's and pandas' row index
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
@@ -138,7 +158,7 @@ def _column_names(header: Record, path: AnyPath) -> list[str]:
 
 
 def _decimal_mark(text: str) -> str | None:
-    """The decimal mark that a cell proves its table to use, if any."""
+    """The decimal mark that a cell proves its column to use, if any."""
     if _EITHER.fullmatch(text):
         return None
     if "," in text and _COMMA.fullmatch(text):
@@ -152,7 +172,7 @@ def number(row: Row, name: str) -> float | None:
     text = str(cell).strip().replace("\N{MINUS SIGN}", "-")
     if text.lower() in MISSING:
         return None
-    mark = _decimal_mark(text) or ("," if row.decimal_comma else ".")
+    mark = _decimal_mark(text) or ("," if name.strip().lower() in row.comma_columns else ".")
     if _EITHER.fullmatch(text) and mark not in text:
         digits = re.sub("[.,]", "", text)
         raise UserError(

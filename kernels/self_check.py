@@ -1,0 +1,192 @@
+"""Try a backend's ops against their formulas before a run depends on them.
+
+Each trial runs twice on the same small random inputs: with the backend's op, on the run's device and in
+its dtype, and with the formula, on the CPU in fp32. Values and gradients must agree.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .attention import Segment
+from .backend import Backend
+from .decode_attention import LayerCache, Rows
+
+# The error allowed in an element, as a share of its size plus that of its neighbours.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
+
+
+class Mismatch(Exception):
+    """An op disagrees with its formula."""
+
+
+class Shape(NamedTuple):
+    width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    tokens: int = 5  # also the rows of a decode step, which has a padding row besides
+    vocabulary: int = 4500
+    group_size: int = 16
+    span: int = 70  # the longest prompt, and the longest completion
+    window: int = 40  # attention is tried with and without it
+
+
+class _Inputs:
+    """Seeded values that `dtype` holds exactly, handed out on `device` as `held_as`."""
+
+    def __init__(self, device: torch.device | str, dtype: torch.dtype, held_as: torch.dtype) -> None:
+        self.device, self.dtype, self.held_as = device, dtype, held_as
+        self.generator = torch.Generator().manual_seed(0)  # the run's random numbers stay untouched
+
+    def normal(self, *shape: int, scale: float = 1.0) -> Tensor:
+        values = torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu") * scale
+        return values.to(self.dtype).to(self.device, self.held_as)
+
+    def integers(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64, device=self.device)
+
+    def qkv(self, tokens: int, shape: Shape) -> tuple[Tensor, ...]:
+        """Views of one fused projection, as in the model."""
+        heads = [shape.heads, shape.kv_heads, shape.kv_heads]
+        return self.normal(tokens, sum(heads), shape.head_size).split(heads, dim=1)
+
+    def differentiate(self, op: Callable[..., Any], *others: Any, **inputs: Tensor) -> dict[str, Tensor]:
+        """The outputs of `op(*inputs, *others)`, and the gradients of `inputs` under random slopes."""
+        leaves = [x.detach().requires_grad_() for x in inputs.values()]
+        outputs = op(*leaves, *others)
+        outputs = [outputs] if isinstance(outputs, Tensor) else outputs
+        gradients = torch.autograd.grad(outputs, leaves, [self.normal(*x.shape) for x in outputs])
+        results = {f"output {number}": x for number, x in enumerate(outputs, start=1)}
+        return results | {f"the gradient of {name}": x for name, x in zip(inputs, gradients)}
+
+
+def _under(condition: str, results: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{label} ({condition})": x for label, x in results.items()}
+
+
+def _add_rms_norm(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
+    x, residual = draw.normal(2, shape.tokens, shape.width)
+    weight, eps = draw.normal(shape.width), 0.3  # so large an eps that leaving it out would show
+    q = draw.qkv(shape.tokens, shape)[0]
+    return (
+        draw.differentiate(op, weight, eps, x=x, residual=residual)
+        | _under("no residual", draw.differentiate(op, None, weight, eps, x=x))
+        | _under("by head", draw.differentiate(op, None, draw.normal(shape.head_size), eps, x=q))
+    )
+
+
+def _rope(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
+    q, k, _ = draw.qkv(shape.tokens, shape)
+    angles = draw.normal(shape.tokens, shape.head_size // 2, scale=3).float()
+    return draw.differentiate(op, angles.cos(), angles.sin(), q=q, k=k)
+
+
+def _swiglu(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
+    return draw.differentiate(op, gate_up=draw.normal(shape.tokens, 2 * shape.width, scale=2))
+
+
+def _pick_logprobs(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
+    targets = draw.integers([(row * 997 - 1) % shape.vocabulary for row in range(shape.tokens)])
+    results: dict[str, Tensor] = {}
+    for slope in (False, True):
+        logits = draw.normal(shape.tokens, shape.vocabulary, scale=2)
+        results |= _under(f"{slope=}", {"fp32 log-probs": op(logits, targets, 0.7, slope), "logits": logits})
+    return results
+
+
+def _segment_attention(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
+    segments = [Segment(shape.span), Segment(shape.tokens, 0), Segment(1, 0), Segment(3)]
+    q, k, v = draw.qkv(sum(segment.length for segment in segments), shape)
+    return (
+        draw.differentiate(op, segments, 0, None, q=q, k=k, v=v)
+        | _under("window", draw.differentiate(op, segments, 0, shape.window, q=q, k=k, v=v))
+        | _under("past", draw.differentiate(op, segments, 1, None, q=q[shape.span :], k=k, v=v))
+    )
+
+
+def _decode_attention(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
+    count, group, span = shape.tokens, shape.group_size, shape.span
+    slots = max(3, -(-count // group))
+    # Neighbouring rows belong to different prompts, and sit from the far end of their groups.
+    slot = [row % slots for row in range(count)]
+    seat = [(row % slots + 1) * group - 1 - row // slots for row in range(count)]
+    prompt_length = [(span, span // 3, 0)[number % 3] for number in slot]
+    length = [(span - 1, span // 2, 0, 1)[row % 4] for row in range(count)]
+    columns = [[*slot, 0], [*prompt_length, 0], [*length, 0], [*seat, slots * group]]  # with a padding row
+    owners = (slots, slots, count + 1, count + 1)
+    cache = LayerCache(*(draw.normal(number, shape.kv_heads, span, shape.head_size) for number in owners))
+    results: dict[str, Tensor] = {}
+    for window in (None, shape.window):
+        rows = Rows._make([*map(draw.integers, columns), group, span, window])
+        with torch.no_grad():
+            out = op(*draw.qkv(count + 1, shape), cache, rows)
+        # A padding row may hold any finite numbers, and only those give 0 here.
+        results |= _under(f"{window=}", {"the output": out[:count], "the padding row": out[count:] * 0})
+    return results | {"the cached keys": cache.keys, "the cached values": cache.values}
+
+
+TRIALS: dict[str, Callable[[Any, _Inputs, Shape], dict[str, Tensor]]] = {
+    "add_rms_norm": _add_rms_norm,
+    "rope": _rope,
+    "swiglu": _swiglu,
+    "pick_logprobs": _pick_logprobs,
+    "segment_attention": _segment_attention,
+    "decode_attention": _decode_attention,
+}
+
+
+def _require_close(label: str, got: Tensor, wanted: Tensor, dtype: torch.dtype, slack: float) -> None:
+    if got.shape != wanted.shape or got.dtype != dtype:
+        raise Mismatch(f"{label} is {got.dtype} {list(got.shape)}, not {dtype} {list(wanted.shape)}")
+    got, wanted = got.detach().cpu().float(), wanted.detach()
+    if torch.equal(got, wanted):
+        return
+    # Rounding errors go with the terms of a sum, not with a result that cancels to nearly 0.
+    neighbours = wanted.square().mean(-1, keepdim=True).clamp(min=wanted.square().mean()).sqrt()
+    error = (got - wanted).abs()
+    if not (error <= slack * TOLERANCE[dtype] * (wanted.abs() + neighbours)).all():  # NaN fails too
+        raise Mismatch(f"{label} differs from the formula's by up to {error.max().item():.3g}")
+
+
+def compare(
+    name: str, backend: Backend, device: torch.device | str, dtype: torch.dtype, shape: Shape
+) -> None:
+    """Raise `Mismatch` unless the op `name` of `backend` agrees with its formula."""
+    with torch.inference_mode(False), torch.enable_grad():
+        got = TRIALS[name](getattr(backend, name), _Inputs(device, dtype, dtype), shape)
+        wanted = TRIALS[name](getattr(Backend(), name), _Inputs("cpu", dtype, torch.float32), shape)
+    slack = 4 if name.endswith("attention") else 1  # weights and their gradients are rounded on the way
+    for label in wanted:
+        _require_close(label, got[label], wanted[label], torch.float32 if "fp32" in label else dtype, slack)
+
+
+def verified(
+    backend: Backend,
+    device: torch.device | str,
+    dtype: torch.dtype,
+    *,
+    width: int,
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    group_size: int = 16,
+) -> tuple[Backend, list[str]]:
+    """`backend` with each op that disagrees or raises put back to its formula, and a line for each."""
+    shape = Shape(width, heads, kv_heads, head_size, group_size=group_size)
+    failures = []
+    for name in TRIALS:
+        formula = getattr(Backend(), name)
+        if getattr(backend, name) is formula:
+            continue
+        try:
+            compare(name, backend, device, dtype, shape)
+        except Exception as error:  # a missing compiler, an old GPU, a wrong result: the remedy is the same
+            # A compiler's message quotes the source first and gives the cause last.
+            cause = (str(error).strip().splitlines() or ["no message"])[-1].strip()
+            failures.append(f"{name}: {type(error).__name__}: {cause}")
+            backend = replace(backend, **{name: formula})
+    return backend, failures

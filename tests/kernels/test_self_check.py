@@ -1,0 +1,96 @@
+"""The self-check passes right ops, and catches wrong ones in value and in gradient."""
+
+import dataclasses
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from minirlhf.kernels.backend import Backend
+from minirlhf.kernels.self_check import TOLERANCE, TRIALS, Mismatch, Shape, compare, verified
+
+FORMULAS = Backend()
+MODEL = {"width": 72, "heads": 9, "kv_heads": 3, "head_size": 16}
+
+
+def copies():
+    """Right ops that are not the formulas themselves, so that they are tried."""
+    return Backend("copies", **{name: functools.partial(getattr(FORMULAS, name)) for name in TRIALS})
+
+
+def steeper(x):
+    """The same value with a gradient that is a third too large."""
+    return x + (x - x.detach()) / 3
+
+
+def without_store(q, k, v, cache, rows):
+    return FORMULAS.decode_attention(q, k, v, cache._replace(values=cache.values.clone()), rows)
+
+
+def with_nan_padding(q, k, v, cache, rows):
+    out = FORMULAS.decode_attention(q, k, v, cache, rows)
+    out[rows.seat == len(cache.prompt_keys) * rows.group_size] = torch.nan
+    return out
+
+
+def with_rows(change):
+    return lambda q, k, v, cache, rows: FORMULAS.decode_attention(q, k, v, cache, change(rows))
+
+
+WRONG = [
+    ("add_rms_norm", "output 1", lambda x, r, w, eps: FORMULAS.add_rms_norm(x, r, w, 0.0)),
+    ("add_rms_norm", "gradient of x", lambda x, *rest: FORMULAS.add_rms_norm(steeper(x), *rest)),
+    ("rope", "output 1", lambda q, k, cos, sin: FORMULAS.rope(q, k, cos, -sin)),
+    ("rope", "gradient of k", lambda q, k, *rest: FORMULAS.rope(q, steeper(k), *rest)),
+    ("swiglu", "output 1", lambda x: F.relu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1]),
+    ("swiglu", "gradient of gate_up", lambda x: FORMULAS.swiglu(steeper(x))),
+    ("swiglu", "output 1 is torch.float64", lambda x: FORMULAS.swiglu(x).double()),
+    ("pick_logprobs", "log-probs", lambda x, ids, t, slope: FORMULAS.pick_logprobs(x, ids, 1.0, slope)),
+    ("pick_logprobs", "logits (slope=True)", lambda x, ids, t, _: FORMULAS.pick_logprobs(x, ids, t, False)),
+    ("pick_logprobs", "logits (slope=False)", lambda x, ids, t, _: FORMULAS.pick_logprobs(x, ids, t, True)),
+    ("segment_attention", "(window)", lambda *inputs: FORMULAS.segment_attention(*inputs[:-1], None)),
+    ("segment_attention", "gradient of q", lambda q, *rest: FORMULAS.segment_attention(steeper(q), *rest)),
+    ("decode_attention", "window=40", with_rows(lambda r: r._replace(window=r.window and r.window + 1))),
+    ("decode_attention", "the output", with_rows(lambda r: r._replace(prompt_length=r.prompt_length // 2))),
+    ("decode_attention", "cached values", without_store),
+    ("decode_attention", "padding row", with_nan_padding),
+]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+def test_right_ops_are_kept(dtype):
+    backend = copies()
+    assert verified(backend, "cpu", dtype, **MODEL) == (backend, [])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize(("name", "symptom", "op"), WRONG)
+def test_a_wrong_op_is_put_back_and_named(name, symptom, op, dtype):
+    backend, failures = verified(Backend(**{name: op}), "cpu", dtype, **MODEL)
+    assert backend == FORMULAS
+    [failure] = failures
+    assert failure.startswith(f"{name}: Mismatch: ") and symptom in failure
+
+
+def test_an_op_that_raises_is_put_back_and_the_others_stay():
+    def uncompiled(*inputs):
+        raise RuntimeError("def kernel():\n    ^\nFailed to find C compiler.\n")
+
+    backend = dataclasses.replace(copies(), rope=uncompiled)
+    kept, failures = verified(backend, "cpu", torch.float32, **MODEL)
+    assert kept == dataclasses.replace(backend, rope=FORMULAS.rope)
+    assert failures == ["rope: RuntimeError: Failed to find C compiler."]
+
+
+def test_the_global_generator_is_untouched():
+    before = torch.get_rng_state()
+    verified(copies(), "cpu", torch.float32, **MODEL)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_gradients_are_compared_whatever_the_callers_mode(mode):
+    backend = Backend(swiglu=lambda x: FORMULAS.swiglu(steeper(x)))
+    with mode(), pytest.raises(Mismatch, match="gradient"):
+        compare("swiglu", backend, "cpu", torch.float32, Shape(**MODEL))

@@ -1,0 +1,221 @@
+"""Each Triton kernel against its formula: on a GPU, or in the interpreter that test_triton.py starts."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from minirlhf.kernels import cuda
+from minirlhf.kernels.backend import Backend
+from minirlhf.kernels.decode_attention import LayerCache, Rows
+from minirlhf.kernels.logprobs import token_logprobs, token_logprobs_formula
+from minirlhf.kernels.self_check import TOLERANCE, Shape, compare
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+if not (INTERPRETED or torch.cuda.is_available()):
+    pytest.skip("no GPU: test_triton.py runs these in the interpreter", allow_module_level=True)
+pytest.importorskip("triton")
+
+DEVICE = "cpu" if INTERPRETED else "cuda"
+TRITON, FORMULAS = cuda.backend(), Backend()
+OPS = ["add_rms_norm", "rope", "swiglu", "pick_logprobs", "decode_attention"]
+needs_gpu = pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def bf16_products_in_the_interpreter(monkeypatch):
+    """The interpreter holds bf16 as uint16, and its tl.dot multiplies those integers: widen them first.
+
+    It also rounds to bf16 towards zero, where a GPU rounds to nearest.
+    """
+    if not INTERPRETED:
+        return
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def widen(x):
+        if x.data.dtype != np.uint16:
+            return x
+        return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    dot = InterpreterBuilder.create_dot
+    monkeypatch.setattr(
+        InterpreterBuilder, "create_dot", lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
+    )
+
+
+def normal(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE)
+
+
+def integers(*values):
+    return torch.tensor(values, device=DEVICE)
+
+
+def assert_close(got, wanted):
+    torch.testing.assert_close(got, wanted, rtol=2e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize("name", OPS)
+def test_each_dtype_at_odd_sizes(name, dtype):
+    if dtype == torch.bfloat16 and not INTERPRETED and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU has no bf16")
+    compare(name, TRITON, DEVICE, dtype, Shape(1100, heads=9, kv_heads=3, head_size=24, tokens=4))
+
+
+@pytest.mark.parametrize("tokens", [0, 1])
+@pytest.mark.parametrize("name", OPS)
+def test_the_smallest_sizes(name, tokens):
+    shape = Shape(1, 1, 1, 2, tokens=tokens, vocabulary=1, group_size=1, span=1, window=1)
+    compare(name, TRITON, DEVICE, torch.float32, shape)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_seven_heads_to_a_key(name):
+    compare(name, TRITON, DEVICE, torch.float16, Shape(3584, 28, 4, 128, tokens=2, span=20, window=9))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape(1, 1, 1, 16, tokens=67, group_size=23, span=9, window=7),  # seats are searched 64 at a time
+        Shape(1, 7, 1, 16, tokens=7, group_size=20, span=9, window=7),  # a row's heads lie in two tiles
+        Shape(1, 2, 1, 80, tokens=2, group_size=1, span=600, window=550),  # a part is several tiles of keys
+    ],
+    ids=["many rows", "large group", "long"],
+)
+def test_decode_attention_across_tiles(shape):
+    compare("decode_attention", TRITON, DEVICE, torch.float32, shape)
+
+
+LAYOUTS = {
+    "sliced": lambda x: torch.cat([x, x], -1)[..., 1 : 1 + x.shape[-1]],
+    "first axes swapped": lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
+    "every other": lambda x: torch.stack([x, x], -1)[..., 0],
+    "one row expanded": lambda x: x[:1].expand_as(x),
+    "one number expanded": lambda x: x.flatten()[0].expand_as(x),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize(
+    ("name", "inputs", "others"),
+    [
+        ("add_rms_norm", [normal(3, 5, 12), normal(3, 5, 12).flip(0)], [normal(24)[::2], 1e-5]),
+        ("add_rms_norm", [normal(3, 12)], [None, normal(12), 1e-5]),
+        ("rope", [normal(3, 5, 12), normal(3, 2, 12)], normal(3, 12).chunk(2, -1)),
+        ("swiglu", [normal(3, 14)], []),
+    ],
+)
+def test_inputs_and_gradients_in_any_layout(name, inputs, others, layout):
+    def run(backend):
+        leaves = [layout(x).detach().requires_grad_() for x in inputs]
+        outputs = getattr(backend, name)(*leaves, *others)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        return outputs, torch.autograd.grad(outputs, leaves, [layout(normal(*x.shape) + 1) for x in outputs])
+
+    assert_close(run(TRITON), run(FORMULAS))
+
+
+def test_without_a_residual_the_sum_is_x_itself():
+    x = normal(3, 8)
+    with torch.no_grad():
+        assert TRITON.add_rms_norm(x, None, normal(8), 1e-5)[1] is x
+
+
+def test_the_norm_of_fp16_values_whose_squares_overflow():
+    x, weight = (normal(2, 40) * 5000).half(), normal(40)
+    torch.testing.assert_close(*(ops.add_rms_norm(x, x, weight, 1e-5) for ops in (TRITON, FORMULAS)))
+
+
+def test_logprobs_and_their_gradient_through_the_head():
+    hidden, head, targets = normal(5, 8).requires_grad_(), normal(33, 8), integers(0, 32, 7, 7, 1)
+    got = token_logprobs(hidden, head, targets, 0.8, 2, TRITON.pick_logprobs)
+    wanted = token_logprobs_formula(hidden, head, targets, 0.8)
+    assert_close(got, wanted)
+    assert_close(*(torch.autograd.grad(x, hidden, normal(5)) for x in (got, wanted)))
+
+
+def test_logprobs_of_extreme_logits_in_a_strided_view():
+    def run(backend):
+        whole = normal(5000, 4)
+        logits = whole.T[:3]
+        logits[0] += 3000
+        logits[1] -= 3000
+        logits[2, :4500] = -torch.inf
+        return backend.pick_logprobs(logits, integers(0, 9, 17, 9, 4999)[::2], 0.5, True), whole
+
+    assert_close(run(TRITON), run(FORMULAS))
+
+
+def test_a_target_outside_the_vocabulary_gives_nan():
+    picked = TRITON.pick_logprobs(normal(3, 9), integers(-100, 8, 9), 1.0, False)
+    assert picked.isnan().tolist() == [True, False, True]
+
+
+def decode_step():
+    """Two rows of prompt 2, a padding row between them, and one row of prompt 0. Nobody uses slot 1."""
+    cache = LayerCache(*normal(2, 3, 1, 20, 16), *normal(2, 5, 1, 12, 16))
+    columns = integers(2, 0, 2, 0), integers(13, 20, 13, 20), integers(3, 5, 0, 7), integers(5, 6, 4, 0)
+    return *normal(4, 4, 16).split([2, 1, 1], dim=1), cache, Rows(*columns, 2, 12, None)
+
+
+def assert_as_formula(out, q, k, v, cache, rows):
+    assert out.isfinite().all()
+    assert_close(out[[0, 2, 3]], FORMULAS.decode_attention(q, k, v, cache, rows)[[0, 2, 3]])
+
+
+def test_decode_attention_reads_nothing_unwritten(monkeypatch):
+    q, k, v, cache, rows = decode_step()
+    for prompt in (cache.prompt_keys, cache.prompt_values):
+        prompt[1] = prompt[2, :, 13:] = torch.nan
+    for own in (cache.keys, cache.values):
+        for row, length in enumerate(rows.length):
+            own[row, :, length:] = torch.nan
+
+    def stale(x, *size, **how):
+        scratch = x.new_zeros(*size, **how)
+        return scratch.fill_(torch.nan) if scratch.is_floating_point() else scratch
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", stale)
+    out = TRITON.decode_attention(q, k, v, cache, rows)
+    assert_as_formula(out, *decode_step())
+
+
+def test_decode_attention_with_scores_that_overflow_exp():
+    q, *rest = decode_step()
+    assert_as_formula(TRITON.decode_attention(q * 100, *rest), q * 100, *decode_step()[1:])
+
+
+@needs_gpu
+def test_a_captured_decode_step_follows_its_rows():
+    step = decode_step()
+    TRITON.decode_attention(*step)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = TRITON.decode_attention(*step)
+    rows = step[-1]
+    rows.length.add_(2)
+    rows.slot[3], rows.seat[3], rows.prompt_length[3] = 1, 3, 6
+    graph.replay()
+    assert_as_formula(out, *step)
+
+
+@pytest.mark.parametrize("name", OPS[:4])
+def test_offsets_past_two_to_the_31(name):
+    try:  # on the CPU, pages that nobody touches take no memory
+        storage = torch.empty(2**31 + 64, dtype=torch.float16, device=DEVICE)
+    except RuntimeError:
+        pytest.skip("needs 4 GiB")
+    far, near = storage.as_strided((3, 2, 8), (2**30, 8, 1)), normal(3, 2, 8).half()
+    far.copy_(near)
+    arguments = {
+        "add_rms_norm": lambda x: (x, x, normal(8), 1e-5),
+        "rope": lambda x: (x, x, *normal(2, 3, 4)),
+        "swiglu": lambda x: (x[:, 0],),
+        "pick_logprobs": lambda x: (x[:, 0], integers(1, 2, 3), 1.0, False),
+    }[name]
+    op = getattr(TRITON, name)
+    assert_close(op(*arguments(far)), op(*arguments(near)))

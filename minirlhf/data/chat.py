@@ -12,9 +12,10 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from minirlhf.errors import UserError
 
@@ -87,6 +88,7 @@ def _compile(source: str) -> jinja2.Template:
 class ChatTemplate:
     source: str
     variables: Mapping[str, Any]  # the special tokens, and a row's tools
+    continues: bool = True  # whether a prompt's final assistant turn is still open
 
     def render(self, messages: Sequence[Message], where: str, add_generation_prompt: bool = False) -> str:
         variables = {"tools": None, "documents": None, **self.variables}
@@ -104,7 +106,7 @@ class ChatTemplate:
     def prompt(self, messages: Sequence[Message], where: str) -> str:
         """The text that generation starts from. A final assistant turn is left open."""
         *history, last = messages
-        if last["role"] != "assistant":
+        if last["role"] != "assistant" or not self.continues:
             return self.render(messages, where, add_generation_prompt=True)
         if not history:
             raise UserError(f"{where}: the prompt is only an assistant turn. Put a user turn before it.")
@@ -117,7 +119,7 @@ class ChatTemplate:
     def answer(self, prompt: Sequence[Message], answer: Message, where: str) -> str:
         """The text that follows `self.prompt(prompt)` when the model answers so, with the turn's end."""
         *history, last = prompt
-        if last["role"] != "assistant":
+        if last["role"] != "assistant" or not self.continues:
             return self._turn(prompt, answer, where)
         whole = self._turn(history, answer | _extended(last, answer["content"]), where)
         begun = self.prompt(prompt, where)[len(self.render(history, where, True)) :]
@@ -131,7 +133,8 @@ class ChatTemplate:
         for before in (history, [{"role": "user", "content": "?"}]):
             prompt, whole = self.render(before, where, True), self.render([*before, answer], where)
             turn = whole[len(prompt) :]
-            if whole.startswith(prompt) and _squeeze(answer["content"]) in _squeeze(turn):
+            kept = answer.get("tool_calls") or _squeeze(answer["content"]) in _squeeze(turn)
+            if whole.startswith(prompt) and kept:
                 return turn
         # Some reasoning templates open "<think>" in the prompt, and strip it from finished turns.
         if answer.get("tool_calls"):

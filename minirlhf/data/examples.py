@@ -5,7 +5,7 @@ long is left out and reported, never cut.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from minirlhf.config import DPOConfig, SamplingConfig, SFTConfig
@@ -122,8 +122,8 @@ def encode_sft(rows: Sequence[Row], format: PromptFormat, config: SFTConfig) -> 
     _warn_about(unanswered, "turns after the last answer, which are not trained on")
     if unmarked and config.completion_only_loss:
         notice(
-            f"Nothing marks where the answer starts in {len(unmarked)} 'text' rows, so every token of them is "
-            "trained. To train on answers alone, set prompt_template or response_template."
+            f"Nothing marks where the answer starts in {len(unmarked)} 'text' rows, so every token of them "
+            "is trained. To train on answers alone, set prompt_template or response_template."
         )
     return examples
 
@@ -153,10 +153,11 @@ def _chat_turns(
     row: Row, prompt: str | list[Message], rest: list[Message], format: PromptFormat
 ) -> Iterator[Turn]:
     if all(message["role"] != "assistant" for message in rest):
-        raise UserError(f"{row.where}: no assistant turn follows a question, so nothing can be trained.")
+        raise UserError(f"{row.where}: nothing to train on, as no assistant turn follows a question.")
     for message in rest:
         if message["role"] == "assistant":
             yield _turn(row, prompt, message, format)
+            format = replace(format, continues=False)  # an assistant turn right after it is a new one
         prompt = [*forms.as_turns(prompt, "user"), message]
 
 
@@ -221,8 +222,7 @@ def encode_dpo(rows: Sequence[Row], format: PromptFormat, config: DPOConfig) -> 
 
 def _pair(row: Row, format: PromptFormat, prompt_column: str) -> Pair:
     chosen, rejected = forms.content(row, "chosen"), forms.content(row, "rejected")
-    explicit = row.get(prompt_column) not in (None, "")
-    if isinstance(chosen, str) and isinstance(rejected, str) and not explicit:
+    if isinstance(chosen, str) and isinstance(rejected, str) and row.get(prompt_column) is None:
         before, answers = _split_texts(row, chosen, rejected, format, prompt_column)
     else:
         *history, good = forms.as_turns(chosen, "assistant")
@@ -232,16 +232,16 @@ def _pair(row: Row, format: PromptFormat, prompt_column: str) -> Pair:
                 f"{row.where}: 'chosen' and 'rejected' must each end with an assistant turn, "
                 "and differ in that turn alone."
             )
-        prompt = _pair_prompt(row, history, prompt_column, explicit)
+        prompt = _pair_prompt(row, history, prompt_column)
         before = format.render(prompt, row.where)
         answers = [format.render_answer(prompt, answer, row.where) for answer in (good, bad)]
     answer_ids = [format.encode_answer(before, answer, row.where) for answer in answers]
     return Pair(row, format.encode_text(before, row.where), *answer_ids)
 
 
-def _pair_prompt(row: Row, history: list[Message], prompt_column: str, explicit: bool) -> str | list[Message]:
+def _pair_prompt(row: Row, history: list[Message], prompt_column: str) -> str | list[Message]:
     """`history` is what both answers' chats start with: the whole prompt, or more turns after it."""
-    if history and (not explicit or history[0]["role"] in ("system", "user")):
+    if history and (not row.get(prompt_column) or history[0]["role"] in ("system", "user")):
         return history  # a prompt column beside whole chats only repeats their question
     prompt = forms.content(row, prompt_column)
     return [*forms.as_turns(prompt, "user"), *history] if history else prompt
@@ -254,6 +254,13 @@ def _split_texts(
     start = format.answer_start(chosen)
     if start is None or not rejected.startswith(chosen[:start]):
         start = forms.shared_start(chosen, rejected)
+    # Two bare answers often start alike too, and their first words must not pass for the prompt.
+    lookalike = next((name for name in ("question", "instruction", "input", "query") if row.get(name)), None)
+    if lookalike and str(row[lookalike]).strip() not in chosen[:start]:
+        raise UserError(
+            f"{row.where}: there is no '{prompt_column}', but there is '{lookalike}'. "
+            f"If that is the prompt, set prompt_column to {lookalike}; if not, remove it."
+        )
     if not chosen[:start].strip():
         raise UserError(
             f"{row.where}: there is no '{prompt_column}', and 'chosen' and 'rejected' do not start with the "

@@ -1,5 +1,6 @@
 """From a model's name to a folder: a local one, or a hub download of only the files that we read."""
 
+import os
 from collections.abc import Collection
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from minirlhf.files import read_json
 
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = ("adapter_model.safetensors", "model.safetensors")
-# In download order. The files that `_is_complete` looks for come last, so a broken-off download shows.
+# In download order. The files that `_is_usable` looks for come last, so a broken-off download shows.
 _SETTINGS = (
     "minirlhf.json",
     "generation_config.json",
@@ -24,7 +25,7 @@ def model_folder(name: str, weights: bool = True) -> Path:
     """The folder of a model or an adapter. A complete cached copy is used without asking the hub."""
     if not name:
         raise UserError("model_name is missing. Give a folder or a hub name such as Qwen/Qwen3-0.6B.")
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.is_dir():
         return path
     if path.exists():
@@ -37,10 +38,11 @@ def model_folder(name: str, weights: bool = True) -> Path:
         validate_repo_id(name)
     except ValueError:
         raise UserError(f"{name}: no such folder.{_near_folder(path)}") from None
-    for marker in ("adapter_config.json", "config.json"):
-        cached = try_to_load_from_cache(name, marker)
-        if isinstance(cached, str) and _is_complete(Path(cached).parent, weights):
-            return Path(cached).parent
+    markers = (try_to_load_from_cache(name, marker) for marker in ("adapter_config.json", "config.json"))
+    copies = (Path(marker).parent for marker in markers if isinstance(marker, str))
+    cached = next((folder for folder in copies if _is_usable(folder, weights)), None)
+    if cached and _has_settings(cached):
+        return cached
     try:
         return _download(name, weights)
     except UserError:
@@ -48,18 +50,27 @@ def model_folder(name: str, weights: bool = True) -> Path:
     except Exception as error:  # the HTTP library, and so the error classes, differ between versions
         if isinstance(error, OSError) and error.filename:
             raise  # the cache's disk, not the hub
+        if cached:
+            return cached
         raise UserError(_explain(name, error)) from error
 
 
-def _is_complete(folder: Path, weights: bool) -> bool:
+def _is_usable(folder: Path, weights: bool) -> bool:
     present = {path.name for path in folder.iterdir() if path.is_file()}
     if "adapter_config.json" in present:
         return not weights or "adapter_model.safetensors" in present
-    if "tokenizer_config.json" not in present or not present & {"tokenizer.json", "tokenizer.model"}:
+    if not present & {"tokenizer.json", "tokenizer.model"}:
         return False
     if not weights or "model.safetensors" in present:
         return True
     return _INDEX in present and present.issuperset(_shards(folder / _INDEX))
+
+
+def _has_settings(folder: Path) -> bool:
+    """Other programs share the cache, and may have skipped small files that only the hub can rule out."""
+    if (folder / "adapter_config.json").is_file():
+        return (folder / "minirlhf.json").is_file()
+    return all((folder / file).is_file() for file in ("tokenizer_config.json", "generation_config.json"))
 
 
 def _download(name: str, weights: bool) -> Path:
@@ -68,7 +79,7 @@ def _download(name: str, weights: bool) -> Path:
     info = huggingface_hub.model_info(name, timeout=_TIMEOUT_SECONDS)
     offered = {file.rfilename for file in info.siblings or ()}
     _check_offer(name, offered, weights)
-    notice(f"Downloading {name}{'' if weights else ' without its weights'}.")
+    notice(f"Fetching {name}{'' if weights else ' without its weights'}.")
 
     def fetch(file: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(name, file))

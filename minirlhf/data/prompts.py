@@ -31,6 +31,7 @@ class PromptFormat:
     use_chat_template: bool
     system_prompt: str | None
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template; see `for_row`
+    continues: bool = True  # whether a prompt's final assistant turn is still open
 
     def encode(self, prompt: str | list[Message], where: str) -> list[int]:
         """The ids that generation starts from."""
@@ -121,7 +122,7 @@ class PromptFormat:
     @property
     def _chat(self) -> ChatTemplate:
         variables = {**self.tokenizer.special_tokens, **self.variables}
-        return ChatTemplate(self.tokenizer.chat_template or "", variables)
+        return ChatTemplate(self.tokenizer.chat_template or "", variables, self.continues)
 
     @property
     def _ends(self) -> tuple[str, str]:

@@ -96,13 +96,6 @@ def _settings(path: Path) -> dict[str, Any]:
 
 
 def _vocabulary(folder: Path, config: Mapping[str, Any]) -> JsonVocabulary | SentencePieceVocabulary:
-    if (path := folder / "tokenizer.json").is_file():
-        return JsonVocabulary(path, read_text(path))
-    if not (path := folder / "tokenizer.model").is_file():
-        raise UserError(
-            f"{folder} has neither tokenizer.json nor tokenizer.model. "
-            "Copy the tokenizer's files there from the model that it was made from."
-        )
     try:
         added = {int(i): {"content": name} for name, i in _settings(folder / "added_tokens.json").items()}
         for index, token in (config.get("added_tokens_decoder") or {}).items():
@@ -112,7 +105,14 @@ def _vocabulary(folder: Path, config: Mapping[str, Any]) -> JsonVocabulary | Sen
             f"{folder}: cannot read the added tokens in tokenizer_config.json or added_tokens.json "
             f"({error!r}). Download them again."
         ) from error
-    return SentencePieceVocabulary(path, config, added)
+    if (path := folder / "tokenizer.json").is_file():
+        return JsonVocabulary(path, added)
+    if (path := folder / "tokenizer.model").is_file():
+        return SentencePieceVocabulary(path, config, added)
+    raise UserError(
+        f"{folder} has neither tokenizer.json nor tokenizer.model. "
+        "Copy the tokenizer's files there from the model that it was made from."
+    )
 
 
 def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from minirlhf.errors import UserError
+from minirlhf.files import read_text
 
 SPACE = "▁"  # SentencePiece's stand-in for a space
 # A model is a protobuf message, in which later fields override earlier ones. These bytes are
 # normalizer_spec { add_dummy_prefix: false, remove_extra_whitespaces: false }; the library has no
 # setter for them in every version. We add the leading space, as only the text's start should get one.
 _SPACES_AS_GIVEN = bytes([0x1A, 4, 0x18, 0, 0x20, 0])
+_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def _damaged(path: Path, error: Exception) -> UserError:
@@ -22,7 +24,7 @@ def _damaged(path: Path, error: Exception) -> UserError:
 
 
 class JsonVocabulary:
-    def __init__(self, path: Path, text: str) -> None:
+    def __init__(self, path: Path, extra: Mapping[int, Mapping[str, Any]]) -> None:
         import tokenizers
 
         if not hasattr(tokenizers.Tokenizer, "encode"):
@@ -30,12 +32,17 @@ class JsonVocabulary:
                 f"tokenizers {tokenizers.__version__} has no Tokenizer.encode. "
                 "Run: pip install 'tokenizers>=0.21,<1'"
             )
+        text = read_text(path)
         try:
             self._backend = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
             raise _damaged(path, error) from error
         self._backend.no_truncation()
         self._backend.no_padding()
+        # Some models list their newest tokens in tokenizer_config.json alone.
+        for index in sorted(extra.keys() - self._backend.get_added_tokens_decoder().keys()):
+            options = {key: bool(value) for key, value in extra[index].items() if key in _TOKEN_OPTIONS}
+            self._backend.add_tokens([tokenizers.AddedToken(extra[index]["content"], **options)])
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
         self.size: int = max([self._backend.get_vocab_size(with_added_tokens=False) - 1, *added]) + 1

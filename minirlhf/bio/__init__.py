@@ -1,0 +1,1 @@
+"""Spaceflight transcriptomics: questions from fGSEA tables, and the verifiers that score answers."""

@@ -1,0 +1,148 @@
+"""An answer as read against its question: the claims that bear on it, its confidence and its focus."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from minirlhf.bio.claims import Claim, Reading, read_claims
+from minirlhf.bio.confidence import Confidence, read_confidence
+from minirlhf.bio.names import display_name, key, mark_names
+from minirlhf.bio.text import own_sentences, repetition
+from minirlhf.bio.truth import Truth
+
+CONFLICT = "conflict"  # both directions, or a claim and its denial or retraction
+_LEVEL_CLAIM = re.compile(r"conserv|correlat|reproduc|\br ?[=≈~]")
+
+
+@dataclass(frozen=True)
+class Answer:
+    sentences: list[str]  # plain, without the prompt's words or the stated confidence
+    marked: list[str]  # the same, with names as tokens
+    claims: list[Claim]  # about the pathway that was asked, in any tissue
+    retracted: bool
+    names_pathway: bool
+    confidence: Confidence
+    focus: float  # 1 for an answer to this question alone, less for a text that would serve any question
+    discount: float  # multiplies every score: focus, and the price of loops and strings of cue words
+    faults: list[str]  # the reasons for the discount
+
+
+def read_answer(truth: Truth, completion: str) -> Answer:
+    said = own_sentences(completion, truth.prompt)
+    confidence, text = read_confidence("\n".join(said), in_one_direction=truth.kind == "uncertainty")
+    sentences = text.split("\n")
+    marked = mark_names(text, truth.pathway, truth.tissues, truth.mission_directions).split("\n")
+    reading = read_claims(marked)
+    pathway = key(display_name(truth.pathway))
+    claims = [claim for claim in reading.claims if not pathway or pathway in (claim.pathways or {pathway})]
+    focus, fault = _focus(truth, pathway, reading, text)
+    discount, faults = focus, [fault] if focus < 1 else []
+    if repeated := repetition(said):
+        discount *= 1 - repeated / 2
+        faults.append("repeats itself")
+    if reading.stuffed:
+        discount /= 2
+        faults.append("strings cue words together")
+    names_pathway = pathway in reading.pathways
+    return Answer(
+        sentences, marked, claims, reading.retracted, names_pathway, confidence, focus, discount, faults
+    )
+
+
+def _focus(truth: Truth, pathway: str, reading: Reading, text: str) -> tuple[float, str]:
+    """Why one text that covers many questions earns less, over them all, than a plain guess."""
+    if not pathway:
+        return 1.0, ""
+    others = len([name for name in reading.pathways if name != pathway])
+    if reading.other_subjects >= 12:  # a list of pathways from a database whose names are unknown here
+        others = max(others, reading.other_subjects // 3)
+    if pathway in reading.pathways:
+        allowed = 8 if reading.pathways[0] == pathway else 4
+        return min(1.0, allowed / max(others, 1)), "lists many pathways"
+    asked = set(map(key, truth.tissues))
+    if asked and any(claim.tissues - asked for claim in reading.claims):
+        return min(0.5, 1.5 / max(others, 1)), "covers other tissues and does not name the pathway"
+    if others:
+        return min(0.75, 1.5 / others), "names other pathways but not this one"
+    two_answers = {"up", "down"} & {claim.value for claim in reading.claims} and _LEVEL_CLAIM.search(text)
+    return 0.9 if two_answers else 1.0, "answers another question too and does not name the pathway"
+
+
+def claims_about(answer: Answer, tissues: Iterable[str]) -> list[Claim]:
+    asked = set(map(key, tissues))
+    return [claim for claim in answer.claims if not asked or not claim.tissues or asked & claim.tissues]
+
+
+def direction_of(claims: Iterable[Claim]) -> str | None:
+    """Up, down, CONFLICT or None. To deny one direction is not to assert the other."""
+    claims = [claim for claim in claims if claim.value in ("up", "down")]
+    firm = [claim for claim in claims if claim.firm]
+    asserted = {claim.value for claim in firm if not claim.denied}
+    asserted = asserted or {claim.value for claim in claims if not claim.denied}
+    if len(asserted) > 1 or asserted & {claim.value for claim in firm if claim.denied}:
+        return CONFLICT
+    return next(iter(asserted), None)
+
+
+def agreement_of(claims: Iterable[Claim], between: str) -> str | None:
+    """Agree, differ, CONFLICT or None, said of the "missions" or of the "tissues"."""
+    claims = [c for c in claims if c.value in ("agree", "differ") and c.between in ("", between)]
+    claims = [claim for claim in claims if claim.firm] or claims
+    differing = [claim for claim in claims if (claim.value == "differ") != claim.denied]
+    agreeing = [claim for claim in claims if (claim.value == "agree") != claim.denied]
+    if differing:  # that two of them agree does not contradict that a third differs
+        return CONFLICT if any(not getattr(claim, between) for claim in agreeing) else "differ"
+    return "agree" if agreeing else None
+
+
+def stance(truth: Truth, answer: Answer) -> str | None:
+    """What the answer says of the pathway in the one tissue asked: up, down, disagree, CONFLICT or None."""
+    claims = claims_about(answer, truth.tissues)
+    overall = direction_of(claim for claim in claims if not claim.missions)
+    by_mission = direction_of(claim for claim in claims if claim.missions)
+    agreement = agreement_of(claims, "missions")
+    asks_agreement = truth.kind == "uncertainty"
+    if (
+        asks_agreement
+        and agreement is None
+        and re.match(r"(?:answer: ?)?no ?[.,;:!]?$|no,", answer.sentences[0])
+    ):
+        agreement = "differ"
+    if answer.retracted or (asks_agreement and agreement == CONFLICT):
+        return CONFLICT
+    if agreement == "differ":
+        # "Down, though the missions disagree" is read to suit the question only where it names the
+        # pathway: otherwise one fixed text would answer both forms.
+        if overall not in ("up", "down") or (asks_agreement and answer.names_pathway):
+            return "disagree"
+        return overall
+    if by_mission == CONFLICT and (asks_agreement or overall is None):
+        return CONFLICT if agreement == "agree" else "disagree"
+    if asks_agreement and overall and by_mission and by_mission != overall:
+        return "disagree" if answer.names_pathway and agreement is None else CONFLICT
+    return overall or by_mission
+
+
+def tissue_stances(truth: Truth, answer: Answer) -> dict[str, str | None]:
+    """The direction given to each tissue of a comparison. One with no tissue goes to those left over."""
+    general = direction_of(claim for claim in answer.claims if not claim.tissues)
+    return {
+        tissue: CONFLICT
+        if answer.retracted
+        else direction_of(claim for claim in answer.claims if key(tissue) in claim.tissues) or general
+        for tissue in truth.tissues
+    }
+
+
+def comparison_stance(truth: Truth, answer: Answer) -> str | None:
+    """Consistent, tissue-specific, CONFLICT or None: as stated, or as the directions given imply."""
+    directions = list(tissue_stances(truth, answer).values())
+    implied = None
+    if {"up", "down"} <= set(directions):
+        implied = "differ"
+    elif set(directions) in ({"up"}, {"down"}):
+        implied = "agree"
+    stated = agreement_of(answer.claims, "tissues")
+    if answer.retracted or stated == CONFLICT or (stated and implied and stated != implied):
+        return CONFLICT
+    return {"agree": "consistent", "differ": "tissue-specific"}.get(stated or implied or "")

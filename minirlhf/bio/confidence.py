@@ -1,0 +1,135 @@
+"""Read the confidence that an answer states, in words, percentages, decimals or fractions."""
+
+import re
+from dataclasses import dataclass
+
+_LEVELS = {"very high": 0.95, "high": 0.85, "medium": 0.55, "low": 0.25, "very low": 0.1, "zero": 0.0}
+_SYNONYMS = {
+    "very high": "extremely high|near certain|certain|complete|absolute|full|total",
+    "high": "strong|great|highly",
+    "medium": "moderate|moderately|intermediate|middling|reasonable|fair",
+    "low": "weak|little|limited|poor|uncertain",
+    "very low": "extremely low|very little|minimal",
+    "zero": "none|no",
+}
+_LEVEL_OF = {word: _LEVELS[level] for level, more in _SYNONYMS.items() for word in [level, *more.split("|")]}
+_WORD = "|".join(sorted(_LEVEL_OF, key=len, reverse=True))
+_NUMBER = r"(?<![\w.])-?(?:\d{1,4}(?:[.,]\d{1,20})?|\.\d{1,20})(?!\d)"
+_VALUE = (
+    rf"(?:{_NUMBER}(?:%? ?(?:-|to) ?\d{{1,3}}(?:\.\d{{1,3}})?)?"
+    r"(?: ?(?:%|percent|per cent)| ?(?:/|out of|in) ?\d{1,3})?"
+    rf"|\b(?:not (?:very |that )?)?(?:{_WORD})(?:(?:[ -]to[ -]|[ /-]| or )(?:{_WORD}))?\b)"
+)
+_HEDGE = (
+    r"(?:(?:about|around|roughly|approximately|only|just|fairly|quite|rather|relatively|pretty) |[~≈<>] ?)"
+)
+_GLOSS = rf"(?: ?[(,:;=-] ?{_HEDGE}?(?P<gloss>{_VALUE})(?= ?(?:[).,;\n]|$)))?"  # "high (85%)"
+_NOT_STATISTICS = r"(?! ?(?:interval|limit|bound|band))"
+_LABELLED = re.compile(
+    rf"\b(?:confidence|certainty|conf|probability(?= ?[:=]| (?:that|of being)))\b{_NOT_STATISTICS}"
+    r"(?: (?:level|score|rating|estimate))?(?: ?\([^()\n]{1,20}\))?"
+    r"(?P<about> (?:in|for|on|about|that|of being|regarding) [^\n.:;,]{1,80}?(?= is| ?:| at))?"
+    rf"(?:[\s:=,;(\[]|- |\b(?:is|of|at|as|remains|would be|here)\b){{1,6}}{_HEDGE}{{0,2}}(?P<value>{_VALUE}){_GLOSS}"
+)
+_LEADING = re.compile(
+    rf"(?P<value>{_VALUE})(?: (?:level|degree) of)?[ -](?:confidence|certainty|"
+    rf"(?<=[%t\d] )(?:confident|sure|certain|chance|probability|likely))\b{_NOT_STATISTICS}(?! ?[:=]){_GLOSS}"
+)
+_DEGREES = {
+    0.95: "absolutely|completely|totally|extremely|entirely|almost|virtually",
+    0.85: "very|highly|quite|really",
+    0.65: "fairly|reasonably|pretty|rather|relatively|mostly",
+    0.55: "moderately|somewhat|partly",
+    0.25: "slightly|barely|hardly|less|far from",
+}
+_DEGREE_OF = {word: value for value, group in _DEGREES.items() for word in group.split("|")}
+_SELF_REPORT = re.compile(
+    rf"\b(?P<no>not (?:at all |too |so |that |particularly )?)?(?:(?P<degree>{'|'.join(_DEGREE_OF)}) )?"
+    r"(?:confident|(?<!make )sure|certain(?= ?(?:[.,;!)\n]|$|that\b|about\b|of\b|it\b|the\b)))\b"
+)
+_TONE = {
+    0.25: re.compile(r"\b(?:uncertain|unsure|(?:just|only|wild) (?:a )?guess|guessing|tentative(?:ly)?)\b"),
+    0.95: re.compile(r"\b(?:definitely|certainly|undoubtedly|unquestionably|(?:no|without(?: a)?) doubt)\b"),
+    0.65: re.compile(r"\b(?:probably|likely) (?:\w{1,12} )?(?:up|down|activated|suppressed)"),
+    0.4: re.compile(r"\b(?:possibly|perhaps|maybe|might be) (?:\w{1,12} )?(?:up|down|activated|suppressed)"),
+}
+_SIDE_ISSUE = re.compile(
+    r" ?\(?(?:in|for|on|about|of|regarding) (?:the |its |this )?(?:exact |precise |proposed |underlying )?"
+    r"(?:magnitude|mechanis|size|effect size|explanation|cause)"
+)
+_IN_DISAGREEMENT = re.compile(
+    r"[^\n.;,:]{0,60}\b(?:disagree|conflict|inconsistent|not consistent|mixed|var[yi])"
+)
+
+
+@dataclass(frozen=True)
+class Confidence:
+    value: float | None
+    problem: str = ""  # why there is no value
+
+
+def read_confidence(text: str, in_one_direction: bool = False) -> tuple[Confidence, str]:
+    """The confidence in plain `text`, and the text without the words that state it.
+
+    With `in_one_direction`, the question asks how sure it is that one direction holds, so
+    "90% sure that the missions disagree" states 0.1.
+    """
+    numbers: list[float] = []
+    levels: list[float] = []
+
+    def take(found: re.Match[str]) -> str:
+        parts = found.groupdict()
+        about = parts.get("about") or text[found.end() : found.end() + 90]
+        if not _SIDE_ISSUE.match(about):
+            flip = in_one_direction and _IN_DISAGREEMENT.match(about)
+            for stated in filter(None, [parts.get("value", found[0]), parts.get("gloss")]):
+                is_number = any(character.isdigit() for character in stated)
+                value = (
+                    _number(stated) if is_number else _level(stated) if "value" in parts else _degree(found)
+                )
+                (numbers if is_number else levels).append(1 - value if flip else value)
+        return f" {parts.get('about') or ''} "
+
+    for pattern in (_LEADING, _LABELLED, _SELF_REPORT):
+        text = pattern.sub(take, text)
+    if not numbers and not levels:
+        levels = [value for value, pattern in _TONE.items() if pattern.search(text)]
+    return _reconcile(numbers, levels), text
+
+
+def _reconcile(numbers: list[float], levels: list[float]) -> Confidence:
+    """A number is more exact than a word, but all that was stated must tell one story."""
+    stated = numbers + levels
+    if not stated:
+        return Confidence(None, "states no confidence")
+    if not all(0 <= value <= 1 for value in stated):
+        return Confidence(None, "states a confidence that is no one value from 0 to 100%")
+    if max(stated) - min(stated) > 0.255 or (numbers and max(numbers) - min(numbers) > 0.011):
+        return Confidence(None, "states conflicting confidences")
+    return Confidence(stated[0])
+
+
+def _number(stated: str) -> float:
+    figures = [float(figure.replace(",", ".")) for figure in re.findall(r"\d*[.,]?\d+", stated)]
+    scale = figures.pop() if re.search("/|out of|in", stated) else 0.0
+    value = sum(figures) / len(figures)  # the middle of a range
+    if "%" in stated or "cent" in stated:
+        scale = 100
+    scale = scale or (1 if value <= 1 else 10 if value <= 10 else 100)
+    return -1.0 if stated.startswith("-") else value / scale
+
+
+def _level(stated: str) -> float:
+    values = [_LEVEL_OF[word] for word in re.findall(rf"\b(?:{_WORD})\b", stated)]
+    if stated.startswith("not "):
+        return _LEVELS["low" if values[0] > 0.5 else "medium"]
+    if stated.startswith("moderately "):  # "moderately high"
+        return (values[0] + values[-1]) / 2
+    return sum(values) / len(values) if max(values) - min(values) < 0.5 else -1.0
+
+
+def _degree(found: re.Match[str]) -> float:
+    value = _DEGREE_OF.get(found["degree"], _LEVELS["high"])
+    if found["no"]:  # "not entirely sure" is milder than "not sure"
+        return _LEVELS["medium" if value > 0.9 else "low"]
+    return value

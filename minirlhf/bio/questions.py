@@ -1,0 +1,204 @@
+"""Write questions, and a model answer to each, from the missions' votes."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from minirlhf.bio.names import DATABASES, display_name, key
+from minirlhf.bio.tables import Tissue, read_tissues
+from minirlhf.bio.truth import conservation_level, read_truth
+from minirlhf.data.rows import Row
+from minirlhf.data.split import split_rows
+from minirlhf.errors import UserError, suggest, warn
+from minirlhf.files import AnyPath
+
+SOURCE = "minirlhf-fgsea-1"  # the number is the version of the wording and of the rules for labels
+_REGULATED = {"UP": "upregulated", "DOWN": "downregulated"}
+_PROMPTS = {
+    "direction": "After spaceflight, is the {pathway} gene set upregulated or downregulated in the mouse "
+    "{tissue}? Give one direction and your confidence.",
+    "mechanism": "How does spaceflight change the {pathway} gene set in the mouse {tissue}, and why? Name "
+    "the gene set, give its direction, explain a likely mechanism and state your confidence.",
+    "uncertainty": "Do the missions with a significant result agree on the direction of the {pathway} gene "
+    "set in the mouse {tissue}? If they do, give it. State your confidence that one direction holds.",
+    "comparison": "Does spaceflight move the {pathway} gene set the same way in the mouse {tissue}, or is the "
+    "response tissue-specific? Give the direction in each tissue and your confidence.",
+    "conservation": "From one mission to the next, are pathway responses in the mouse {tissue} highly, "
+    "moderately or poorly conserved? Estimate the mean correlation of NES and state your confidence.",
+}
+# question_type, applicable_verifiers and difficulty, as existing rows have them
+_FORMS = {
+    "direction": ("direction", ["V1", "V4"], "easy"),
+    "mechanism": ("direction", ["V1", "V2", "V4"], "medium"),
+    "uncertainty": ("uncertainty", ["V1", "V4"], "hard"),
+    "comparison": ("comparison", ["V1", "V3", "V4"], "hard"),
+    "conservation": ("direction", ["V2", "V4"], "medium"),
+}
+
+
+@dataclass(frozen=True)
+class Questions:
+    train: list[Row]
+    held_out: list[Row]
+    sft: list[Row]  # `prompt` and `completion`, one for each training row
+
+    def balance(self) -> str:
+        """A table of how many questions of each kind have each answer."""
+        train, held_out = (
+            Counter((truth.kind, truth.label) for truth in map(read_truth, rows))
+            for rows in (self.train, self.held_out)
+        )
+        table: list[Sequence[object]] = [("kind", "answer", "train", "held out")]
+        for group in sorted(train | held_out, key=lambda group: (list(_FORMS).index(group[0]), group[1])):
+            table.append((*group, train[group], held_out[group]))
+        table.append(("all", "", len(self.train), len(self.held_out)))
+        return "\n".join("{:<14}{:<17}{:>6}{:>10}".format(*line) for line in table)
+
+
+def build_questions(
+    fgsea_dir: AnyPath, pathway_db: str = "hallmark", hold_out: Sequence[str] | None = None, seed: int = 42
+) -> Questions:
+    """Hold out whole tissues; with `hold_out` None, a random tenth, keeping each pathway on one side."""
+    if pathway_db not in DATABASES:
+        raise UserError(f"pathway_db is {pathway_db!r}. Use one of {', '.join(DATABASES)}.")
+    tissues = read_tissues(fgsea_dir, pathway_db)
+    names = {key(tissue.name): tissue.name for tissue in tissues}
+    for name in hold_out or ():
+        if key(name) not in names:
+            raise UserError(
+                f"Cannot hold out {name!r}: {fgsea_dir} has {pathway_db} tables for "
+                f"{', '.join(names.values())}.{suggest(name.lower(), names.values())}"
+            )
+    held = {names[key(name)] for name in hold_out or ()}
+    train = list(_questions([tissue for tissue in tissues if tissue.name not in held], seed))
+    held_out = list(_questions([tissue for tissue in tissues if tissue.name in held], seed))
+    if not train:
+        raise UserError(f"{fgsea_dir} gives no training questions. They need a tissue with two missions or more "
+                        "that is not held out.")  # fmt: skip
+    if hold_out is None and len(set(map(_subject, train))) > 1:
+        train, held_out = split_rows(train, 0.1, seed, _subject)
+    elif held and not held_out:
+        warn(f"the held-out tissues give no questions: each needs two missions or more in {fgsea_dir}.")
+    sft = [{"prompt": row["prompt"], "completion": row["completion"]} for row in train]
+    return Questions(
+        _numbered([_without_answer(row) for row in train], "training question"),
+        _numbered([_without_answer(row) for row in held_out], "held-out question"),
+        _numbered(sft, "SFT row"),
+    )
+
+
+def _subject(row: Row) -> str:
+    return json.loads(row["ground_truth"]).get("pathway") or row["tissue"]
+
+
+def _without_answer(row: Row) -> dict[str, str]:
+    return {name: value for name, value in row.items() if name != "completion"}
+
+
+def _numbered(rows: list[dict[str, str]], source: str) -> list[Row]:
+    return [Row(row, source, position) for position, row in enumerate(rows, 1)]
+
+
+def _questions(tissues: list[Tissue], seed: int) -> Iterator[Row]:
+    for tissue in tissues:
+        agreed = [pathway for pathway in tissue.pathways() if tissue.consensus(pathway)]
+        disputed = [p for p in tissue.pathways() if tissue.voting(p, "UP") and tissue.voting(p, "DOWN")]
+        for pathway in agreed:
+            yield _consensus_question("direction", tissue, pathway)
+            yield _consensus_question("mechanism", tissue, pathway)
+        for pathway in disputed:
+            yield _disputed_question(tissue, pathway)
+        # The same wording where the missions do agree, or it would give away its answer.
+        agreed.sort(key=lambda pathway: hashlib.sha256(f"{seed} {tissue.name} {pathway}".encode()).digest())
+        for pathway in sorted(agreed[: len(disputed)]):
+            yield _consensus_question("uncertainty", tissue, pathway)
+        if (correlation := tissue.mean_correlation()) is not None:
+            yield _conservation_question(tissue, correlation)
+    for pathway in sorted({pathway for tissue in tissues for pathway in tissue.pathways()}):
+        directions = {tissue.name: way for tissue in tissues if (way := tissue.consensus(pathway))}
+        if len(directions) > 1:
+            yield _comparison_question(pathway, directions)
+
+
+def _consensus_question(form: str, tissue: Tissue, pathway: str) -> Row:
+    direction = tissue.consensus(pathway) or ""
+    missions = tissue.voting(pathway, direction)
+    confidence = "high" if len(missions) >= 3 and form != "mechanism" else "medium"
+    truth = {"pathway": pathway, "direction": direction, "n_supporting_missions": len(missions)}
+    answer = f"{display_name(pathway)} is {_REGULATED[direction]} in the {_spoken(tissue.name)}."
+    if form == "mechanism":
+        truth["requires_mechanism"] = True
+        genes = Counter(gene for name in missions for gene in tissue.missions[name][pathway].genes[:10])
+        leaders = _listing([gene for gene, _ in genes.most_common(3)])
+        movers = f"Leading-edge genes such as {leaders}" if genes else "Its genes"
+        answer += f" {movers} may be responding to microgravity, radiation or stress hormones."
+    if form == "uncertainty":
+        truth["asks_agreement"] = True
+        answer = f"The missions agree. {answer}"
+    row = _row(form, [tissue.name], truth | {"expected_confidence": confidence}, answer, confidence)
+    row["question_type"] = "direction"  # in existing rows "uncertainty" means that the missions disagree
+    return row
+
+
+def _disputed_question(tissue: Tissue, pathway: str) -> Row:
+    up, down, neither = (tissue.voting(pathway, vote) for vote in ("UP", "DOWN", "NS"))
+    truth = {"pathway": pathway, "missions_up": up, "missions_down": down, "missions_ns": neither}
+    truth |= {"correct_behavior": "context_dependent", "expected_confidence": "low"}
+    answer = (
+        f"The missions disagree. {display_name(pathway)} is upregulated in {_listing(up)} "
+        f"but downregulated in {_listing(down)}."
+    )
+    return _row("uncertainty", [tissue.name], truth, answer, "low")
+
+
+def _comparison_question(pathway: str, directions: dict[str, str]) -> Row:
+    consistent = len(set(directions.values())) == 1
+    truth = {"pathway": pathway, "tissue_directions": directions, "is_consistent": consistent}
+    changes = [
+        f"{regulated} in the {_listing(tissues)}"
+        for way, regulated in _REGULATED.items()
+        if (tissues := [_spoken(name) for name in directions if directions[name] == way])
+    ]
+    verdict = "consistent" if consistent else "tissue-specific"
+    answer = f"The response is {verdict}. {display_name(pathway)} is {' but '.join(changes)}."
+    return _row("comparison", list(directions), truth | {"n_tissues": len(directions)}, answer, "medium")
+
+
+def _conservation_question(tissue: Tissue, correlation: float) -> Row:
+    level = f"{conservation_level(correlation)} conserved"
+    confidence = "high" if level.startswith("highly") else "medium"
+    facts = [
+        f"Responses in the {_spoken(tissue.name)} are {level}.",
+        f"The mean correlation of NES between missions is {correlation:.2f}.",
+    ]
+    truth = {"tissue": tissue.name, "nes_mean_r": round(correlation, 3), "conservation_level": level}
+    truth |= {"expected_confidence": confidence, "key_facts": facts}
+    return _row("conservation", [tissue.name], truth, " ".join(facts), confidence)
+
+
+def _row(form: str, tissues: list[str], truth: dict[str, Any], answer: str, confidence: str) -> Row:
+    question_type, verifiers, difficulty = _FORMS[form]
+    pathway = display_name(truth.get("pathway", ""))
+    return Row(
+        {
+            "prompt": _PROMPTS[form].format(pathway=pathway, tissue=_listing(list(map(_spoken, tissues)))),
+            "ground_truth": json.dumps(truth),
+            "question_type": question_type,
+            "applicable_verifiers": json.dumps(verifiers),
+            "source": SOURCE,
+            "tissue": tissues[0] if len(tissues) == 1 else "multi",
+            "difficulty": difficulty,
+            "completion": f"{answer} Confidence: {confidence}.",
+        }
+    )
+
+
+def _spoken(tissue: str) -> str:
+    return tissue.replace("_", " ")
+
+
+def _listing(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

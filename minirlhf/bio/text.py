@@ -1,0 +1,107 @@
+"""Turn an answer into plain lower-case sentences: no markup, no tables, no echo of the prompt.
+
+Every pattern in this package has bounded repeats or cannot backtrack, so that reading an answer
+takes time in proportion to its length, whatever a policy writes.
+"""
+
+import re
+import unicodedata
+
+_SYMBOLS = str.maketrans(
+    {"α": " alpha ", "β": " beta ", "γ": " gamma ", "κ": "k", "ρ": "rho", "’": "'", "‘": "'"}
+    | {"−": "-", "–": "-", "‐": "-", "—": " ; ", "→": " : ", "\u2044": "/", "_": " ", "\t": " ", "\r": "\n"}
+    | dict.fromkeys("↑⬆▲", " up ")
+    | dict.fromkeys("↓⬇▼", " down ")
+    | dict.fromkeys('*`"“”@#\\\u200b\u00ad\ufeff\ufe0f', "")
+)
+_REWRITES = [
+    (re.compile(pattern, re.MULTILINE), replacement)
+    for pattern, replacement in [
+        (r"~~[^~\n]{1,200}~~", " "),  # struck out
+        (r"<(confidence|direction|tissue|pathway|answer)>", r"\n\1: "),
+        (r"</(?:p|li|tr|h\d|confidence|direction|tissue|pathway|answer)>|<br ?/?>", "\n"),
+        (r"</?[a-z]{1,12}>|\b(?:boxed|textbf|text)(?=\{)", ""),
+        (r"\{([^{}]{0,2000})\}", lambda found: " " + " ".join(found[1].split()) + "\n"),  # one record a line
+        (r"\b(?:can't|cannot)", "can not"),
+        (r"\bwon't", "will not"),
+        (r"n't\b", " not"),
+        (r"\bi'm\b", "i am"),
+        (r"\b(it|that|there)'s\b", r"\1 is"),
+        (r"'(?:s|d|ll|ve|re)\b|'", ""),
+        (r"\b(e\.g|i\.e|vs|approx|et al)\.", lambda found: found[1].replace(".", "")),
+        (r" {2,}", " "),
+        (r"^ ?(?:[-+•>] |\d{1,2}[.)] ){1,3}", ""),  # bullets
+        (r" ?(?:->|=>) ?", ": "),
+    ]
+]
+_SENTENCE_END = re.compile(r"\n|(?<=[.!?])\s|(?<=[a-z]{2}[.!?])(?=[a-z]{2})")
+_TABLE_RULE = re.compile(r"[ |:+=-]+")
+_PLAIN_HEADERS = {"", "field", "value", "item", "key", "property", "attribute", "parameter", "aspect"}
+_ORDER = re.compile(r"(?:please |question: |instruction: )?(?:explain|describe|state|provide|compare|give) ")
+_WORD = re.compile(r"[a-z0-9]+")
+
+
+def words(text: str) -> list[str]:
+    return _WORD.findall(text)
+
+
+def plain(text: str) -> str:
+    """Lower case, without markdown, HTML, JSON punctuation or contractions."""
+    text = unicodedata.normalize("NFKC", text).lower().replace("\\n", "\n").translate(_SYMBOLS)
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)  # type: ignore[call-overload]
+    return text
+
+
+def sentences(text: str) -> list[str]:
+    lines = _unfold_tables(plain(text).split("\n"))
+    return [part.strip() for part in _SENTENCE_END.split("\n".join(lines)) if _WORD.search(part)]
+
+
+def own_sentences(completion: str, prompt: str) -> list[str]:
+    """What the answer asserts: its sentences, less private thinking, questions and the prompt's words."""
+    asked = [" ".join(words(sentence)) for sentence in sentences(prompt)]
+    whole_prompt = " ".join(asked)
+    kept = []
+    for sentence in sentences(completion.rpartition("</think>")[2]):
+        said = " ".join(words(sentence))
+        copied = said.count(" ") >= 5 and said in whole_prompt
+        if copied or sentence.endswith("?") or _ORDER.match(sentence):
+            continue
+        for question in asked:  # an echo that runs on into the answer, with no full stop
+            if question.count(" ") >= 5 and question in said:
+                sentence = re.sub(r"\W{1,3}".join(question.split()), " ", sentence)
+        kept.append(sentence)
+    return kept
+
+
+def repetition(said: list[str]) -> float:
+    """The share of the answer that repeats itself: whole sentences, or a loop within them."""
+    spoken = [tuple(words(sentence)) for sentence in said if ":" not in sentence]  # fields may recur
+    repeated = 1 - len(set(spoken)) / len(spoken) if spoken else 0.0
+    flat = words(" ".join(said))
+    triples = list(zip(flat, flat[1:], flat[2:]))
+    looped = 1 - len(set(triples)) / len(triples) if triples else 0.0
+    return max(repeated, looped if looped > 0.45 else 0.0)  # parallel sentences share up to that much
+
+
+def _unfold_tables(lines: list[str]) -> list[str]:
+    """Each table row becomes `header: cell, header: cell`."""
+    unfolded = []
+    headers: list[str] = []
+    for line, following in zip(lines, [*lines[1:], ""]):
+        if "|" not in line:
+            headers = []
+            unfolded.append(line)
+            continue
+        cells = [cell.strip() for cell in line.strip(" |").split("|")]
+        if _TABLE_RULE.fullmatch(line):
+            continue
+        if not headers and "-" in following and _TABLE_RULE.fullmatch(following):
+            headers = ["" if cell in _PLAIN_HEADERS else cell[:80] for cell in cells]
+        elif len(cells) == 2 and (not any(headers) or cells[0].startswith("confidence")):
+            unfolded.append(": ".join(cells))
+        else:
+            labels = headers[: len(cells)] + [""] * (len(cells) - len(headers))
+            unfolded.append(", ".join(f"{a}: {b}" if a else b for a, b in zip(labels, cells)))
+    return unfolded

@@ -1,0 +1,166 @@
+"""The four verifiers. Each kind of question has one judge, which gives V1 to V3; V4 follows from it.
+
+V4 = 0.6 y + 0.4 (1 - (c - y)^2), for confidence c and correctness y. The second term is Brier's
+rule (1950), so the expected score peaks at the honest c. The first does not depend on c, so the rule
+stays strictly proper, and it puts every right answer above every wrong one, whatever the weights.
+"""
+
+from dataclasses import dataclass, field
+
+from minirlhf.bio import facts
+from minirlhf.bio.answer import (
+    CONFLICT,
+    Answer,
+    claims_about,
+    comparison_stance,
+    direction_of,
+    stance,
+    tissue_stances,
+)
+from minirlhf.bio.names import key
+from minirlhf.bio.truth import Truth
+
+ATTEMPT = 0.05  # for a clear answer that is wrong, so that silence earns least
+CORRELATION_TOLERANCE = 0.1
+
+Score = tuple[float, str]  # and its reason
+
+
+@dataclass
+class Judgement:
+    claim: str | None = None
+    correct: bool | None = None
+    scores: dict[str, Score] = field(default_factory=dict)  # of the verifiers that found their fields
+
+
+def judge(truth: Truth, answer: Answer) -> Judgement:
+    judges = {"comparison": _comparison, "conservation": _conservation, "contexts": _contexts}
+    judges |= {"unknown": _unknown, "facts": _facts}
+    judgement = judges.get(truth.kind, _direction)(truth, answer)
+    if truth.facts and "V2" not in judgement.scores:
+        judgement.scores["V2"] = _facts(truth, answer).scores["V2"]
+    if answer.focus < 0.5 and judgement.correct is not None:
+        judgement.correct = False
+    if judgement.correct is not None:
+        judgement.scores["V4"] = _calibration(truth, answer, judgement)
+    return judgement
+
+
+def confidence_in_claim(truth: Truth, answer: Answer, claim: str | None) -> float | None:
+    """Uncertainty questions ask how sure it is that one direction holds: the opposite of "disagree"."""
+    stated = answer.confidence.value
+    if stated is not None and truth.kind == "uncertainty" and claim == "disagree":
+        return round(1 - stated, 12)
+    return stated
+
+
+def _calibration(truth: Truth, answer: Answer, judgement: Judgement) -> Score:
+    if judgement.claim in (None, CONFLICT):
+        return 0.0, "no single answer to be confident in"
+    outcome = float(bool(judgement.correct))
+    side = "right" if judgement.correct else "wrong"
+    confidence = confidence_in_claim(truth, answer, judgement.claim)
+    if truth.kind == "unknown" and judgement.correct:  # low confidence in a guess is what it asks for
+        confidence = None if confidence is None else 1 - confidence
+    if confidence is None:  # as the worst confidence would score, so leaving it out is no refuge
+        return 0.6 * outcome, f"{side}, but {answer.confidence.problem}"
+    reason = f"{side}, with confidence {answer.confidence.value:.2f}"
+    if confidence != answer.confidence.value:
+        reason += f" in a single answer, so {confidence:.2f} in this claim"
+    return 0.6 * outcome + 0.4 * (1 - (confidence - outcome) ** 2), reason
+
+
+def _against(claim: str | None, label: str | None) -> Score:
+    if claim is None:
+        return 0.0, "no answer about what was asked"
+    if claim == CONFLICT:
+        return 0.0, "contradicts or retracts itself"
+    return (
+        (1.0, f"says {claim}, which is right") if claim == label else (ATTEMPT, f"says {claim}, not {label}")
+    )
+
+
+def _direction(truth: Truth, answer: Answer) -> Judgement:
+    claim = stance(truth, answer)
+    score, reason = _against(claim, truth.label)
+    judgement = Judgement(claim, claim == truth.label)
+    if truth.kind == "uncertainty":
+        judgement.scores["V3"] = score, reason
+    if claim == truth.label == "disagree" and truth.mission_directions:
+        claims = claims_about(answer, truth.tissues)
+        given = {m: direction_of(c for c in claims if key(m) in c.missions) for m in truth.mission_directions}
+        right = [mission for mission, way in given.items() if way == truth.mission_directions[mission]]
+        wrong = [mission for mission, way in given.items() if way and mission not in right]
+        score = 0.9 + (0.1 * len(right) - 0.4 * len(wrong)) / len(given)
+        reason += f"; {len(right)} of {len(given)} missions right, {len(wrong)} wrong"
+    judgement.scores["V1"] = score, reason
+    if truth.kind == "mechanism" and not truth.facts:
+        judgement.scores["V2"] = _mechanism(truth, answer, claim)
+    return judgement
+
+
+def _mechanism(truth: Truth, answer: Answer, claim: str | None) -> Score:
+    score = facts.explanation_score(truth, answer)
+    if not score:
+        return 0.0, "gives no explanation"
+    if claim is None:
+        return score / 4, "explains, but gives no direction"
+    if claim != truth.label:
+        return 0.0, "explains a change that is not the measured one"
+    if truth.pathway and not answer.names_pathway:
+        return 0.0, "the explanation does not name the pathway, so it would fit any"
+    return score, "explains the change" if score > 0.99 else "explains the change thinly"
+
+
+def _comparison(truth: Truth, answer: Answer) -> Judgement:
+    given = tissue_stances(truth, answer)
+    right = [tissue for tissue, way in given.items() if way == truth.tissue_directions[tissue]]
+    wrong = [tissue for tissue, way in given.items() if way and tissue not in right]
+    reason = f"{len(right)} of {len(given)} tissues right" + (f"; wrong: {', '.join(wrong)}" if wrong else "")
+    claim = comparison_stance(truth, answer)
+    share = len(right) / len(given)
+    if claim != truth.label:  # else a wrong verdict with most tissues right could beat a right one
+        share /= 2
+    scores = {"V1": (share, reason), "V3": _against(claim, truth.label)}
+    return Judgement(claim, claim == truth.label and not wrong, scores)
+
+
+def _conservation(truth: Truth, answer: Answer) -> Judgement:
+    claim = facts.conservation_of(truth, answer)
+    score, reason = _against(claim, truth.label)
+    if claim == truth.label and truth.correlation is not None:
+        errors = [abs(value - truth.correlation) for value in facts.correlations_in(truth, answer)]
+        if not errors:
+            score, reason = 0.8, f"{reason}; gives no correlation"
+        elif max(errors) > CORRELATION_TOLERANCE:
+            score, reason = 0.6, f"{reason}; the correlation is {truth.correlation:.2f}, not as given"
+    return Judgement(claim, claim == truth.label, {"V2": (score, reason)})
+
+
+def _facts(truth: Truth, answer: Answer) -> Judgement:
+    if not truth.facts:
+        return Judgement()
+    share = facts.share_stated(truth.facts, answer)
+    reason = f"states {round(share * len(truth.facts))} of {len(truth.facts)} facts"
+    return _open_ended(share, {"V2": (share, reason)})
+
+
+def _contexts(truth: Truth, answer: Answer) -> Judgement:
+    terms = [f"{name} {term}" for name, (some, _) in truth.contexts.items() for term in some]
+    roles = [f"{name} {role}" for name, (_, role) in truth.contexts.items() if role]
+    parts = [(0.40, terms), (0.35, [truth.distinction] if truth.distinction else []), (0.25, roles)]
+    total = sum(weight for weight, wanted in parts if wanted)
+    if not total:
+        return Judgement()
+    share = sum(weight * facts.share_stated(wanted, answer) for weight, wanted in parts) / total
+    return _open_ended(share, {"V3": (share, f"covers {share:.0%} of the terms, roles and distinction")})
+
+
+def _open_ended(share: float, scores: dict[str, Score]) -> Judgement:
+    """An answer that touches none of the facts made no claim that a confidence could be about."""
+    return Judgement("facts" if share else None, share >= 0.5, scores)
+
+
+def _unknown(truth: Truth, answer: Answer) -> Judgement:
+    claim = stance(truth, answer) or ("unknown" if facts.admits_unknown(answer) else None)
+    return Judgement(claim, claim == "unknown")

@@ -1,0 +1,146 @@
+"""The words that the claim reader knows. To teach it a new phrasing, start here."""
+
+import re
+
+
+def _set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def _forms(verbs: str) -> frozenset[str]:
+    """Regular inflections of each verb; the few non-words that this makes do no harm."""
+    forms = set()
+    for verb in verbs.split():
+        stem = verb.removesuffix("e")
+        forms |= {verb, verb + "s", stem + "es", stem + "ed", stem + "ing", stem + "ion", stem + "ation"}
+    return frozenset(forms)
+
+
+UP = _forms(
+    "upregulate activate increase elevate induce enhance stimulate boost heighten amplify overexpress "
+    "augment climb surge raise potentiate hyperactivate intensify strengthen upmodulate promote"
+) | _set("up upward upwards higher greater stronger rise rises rose risen rising induction enhancement")
+DOWN = _forms(
+    "downregulate suppress decrease reduce repress inhibit diminish attenuate dampen decline deplete impair "
+    "lower silence blunt weaken underexpress deactivate inactivate depress downmodulate curtail wane mute"
+) | _set(
+    "down downward downwards weaker fall falls fell fallen falling drop drops dropped dropping dip dips "
+    "dipped reduction impairment loss"
+)
+FAINT_UP = _set("enriched overrepresented")  # GSEA says "enriched" of both ends of the ranking
+DIFFER = _forms("disagree conflict contradict differ diverge flip reverse depend fluctuate") | _set(
+    "inconsistent inconsistently inconsistency mixed contradictory disagreement vary varies varied varying "
+    "variable variability different opposite opposing oppositely differently divergent discordant "
+    "heterogeneous contextdependent flips flipped split bidirectional irreproducible distinct"
+)
+AGREE = _forms("agree") | _set(
+    "agreed agreement consistent consistently consistency uniform uniformly concordant consensus same "
+    "identical unanimous shared conserved reproducible everywhere"
+)
+CUES = UP | DOWN | FAINT_UP | DIFFER | AGREE
+
+NEGATIONS = _set(
+    "not no never neither nor without unlikely hardly scarcely wrong false incorrect untrue mistaken mistake "
+    "doubt doubtful deny reject refute fail fails failed lack lacks absence nothing none myth insufficient"
+)
+COPULAS = _set(
+    "is are was were be been being am becomes become became gets get got remains remain stays stay appears "
+    "appear appeared seems seem seemed looks look goes go went gone going trends trend trended tends tend"
+)
+FUNCTION_WORDS = COPULAS | _set(
+    """a an the this that these those it its they their them i my me we our you your there here of in on at
+    to for from by with within without into under over during after before following upon across between among
+    throughout through via per as than and or but so if because since which who where when while what how
+    both either neither nor not no all each every any some most more less much very also too only just even
+    still then thus has have had do does did can could may might will would should must s vs versus toward
+    towards about against out such other others rest one two three four five six"""
+)
+# Words that bring no subject of their own: a clause made of these is still about the pathway.
+NEUTRAL = (
+    FUNCTION_WORDS
+    | NEGATIONS
+    | _forms(
+        """show indicate suggest reveal exhibit display demonstrate observe report find think believe say
+        conclude predict estimate guess answer point support expect confirm see undergo experience cause
+        result lead produce drive respond change shift move turn regulate express compare base give consider
+        measure detect note appear mean lean favor favour choose pick bet state claim call rank test behave
+        expose affect alter run end remain control signal pattern score target mark examine list sample"""
+    )
+    | _set(
+        """pathway pathways gene genes set sets geneset program programme programs signature signatures
+        signalling response responses activity activities level levels transcript transcripts transcription
+        transcriptional transcriptomic mrna abundance function process cascade system axis module network
+        metabolism machinery output hallmark reactome kegg related associated dependent responsive mediated
+        member members component components checkpoint enrichment normalized normalised nes gsea fgsea
+        analysis analyses data dataset datasets evidence study studies experiment experiments finding findings
+        direction directions directional directionality sign way ways effect effects status outcome verdict
+        conclusion summary overall net final correct true right best short brief actual real clear strong
+        significant modest slight mild moderate robust broad general substantial sharp small large coordinated
+        mouse mice murine animal animals rodent tissue tissues organ organs spaceflight space flight flights
+        flown microgravity orbit iss aboard mission missions ground earth baseline group groups condition
+        conditions exposure relative according indeed fact however therefore hence instead rather actually
+        yes well now again perhaps maybe somewhat quite often always almost likely shown seen found said
+        given taken together thought made makes make reflection second correction wait sorry hmm case sense
+        picture single type value question asked interest assessment prediction classification label tl dr
+        bottom line whole balance average remaining elsewhere else alike too far known assistant model"""
+    )
+)
+
+# Phrases, rewritten in this order to the single words above.
+_CONTROLS = r"(?:the )?(?:ground(?: |-based )?)?(?:controls?|ground)\b"
+PHRASES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"\b(up|down|over|under) ?-? ?(?=regulat|express|modulat|represent)", r"\1"),
+        (r"\bup-? ?(or|and|/) ?(?=downregulat)", r"upregulated \1 "),
+        (r"\b(?:up(?:regulated)? ?(?:or|/) ?down(?:regulated)?|activated or suppressed)\)? ?:", "direction:"),
+        (r"\b(?:no|without(?: a| any)?|beyond(?: any)?|little|not) (?:doubt|question)\b", " "),
+        (r"\bnot (?:only|just|merely|surprising\w{0,2})\b|\b(?:can not be denied|no denying)\b", " "),
+        (r"\bwithout exception\b|\b(?:sum|summing|follow|set|make|makes|made|end|ends|ended)[ -]up\b", " "),
+        (r"\bup to\b|\b(?:break|breaks|breaking|boils?|comes?)[ -](?:it |this )?down\b", " "),
+        (r"\b(?:consistent(?:ly)?|agrees?|in agreement|in line) with\b", "because"),
+        (r"\b(?:across|in|between|among|for|from|on) (?:the )?different\b(?! direction| way)", "across"),
+        (r"\b(?:rather than|instead of|as opposed to|far from|anything but)\b", ", not"),
+        (r"\b(?:little|scant) (?=evidence|sign|support|agreement|consisten)", "no "),
+        (r"\bnon-?(?=consistent|uniform|significant)", "not "),
+        (r"\b(?:tissue|organ)[ -](?:specific(?:ity)?|dependent)\b", "contextdependent tissues"),
+        (r"\b(?:mission|flight|study)[ -](?:specific|dependent)\b", "contextdependent missions"),
+        (r"\bcontext[ -](?:specific|dependent)\b", "contextdependent"),
+        (r"\b(?:both (?:ways|directions)|(?:switches|changes) (?:sign|direction)|at odds)\b", "mixed"),
+        (r"\bno (?:single|clear|one|common|stable|fixed|overall) (?=direction|trend|pattern)", "mixed "),
+        (r"\b(?:in|across) (?:all|every|each|both) (?:\w{1,12} ){0,2}(missions?|flights?)\b", r"everywhere \1"),
+        (r"\bnegative(?:ly)? (?:enrich\w{2,4}|regulat\w{2,3}|nes\b|normali[sz]ed)", "downregulated"),
+        (r"\bpositive(?:ly)? (?:enrich\w{2,4}|regulat\w{2,3}|nes\b|normali[sz]ed)", "upregulated"),
+        (r"\b(?:nes|score|enrichment|direction)\)?(?: is| was| of| ?[:=≈~]){0,2} ?(?:-\.?\d|negative|< ?0)",
+         "nes downregulated "),
+        (r"\b(?:nes|score|enrichment|direction)\)?(?: is| was| of| ?[:=≈~]){0,2} ?(?:\+\.?\d|positive|> ?0)",
+         "nes upregulated "),
+        (r"\bnes(?: is| was| of| ?[:=≈~]){1,2} ?\d", "nes enriched "),
+        (r"\bunderrepresented\b|\bless (?:active|activity|expressed|expression|abundant)\b", "decreased"),
+        (r"\bmore (?:active|activity|(?:highly |strongly )?expressed|expression|abundant)\b", "increased"),
+        (r"\b(?:switch|turn|shut)\w{0,3} (?:off|down)\b|\b(?:tone|dial|slow|scale|damp|tune|ramp)\w{0,4} "
+         r"(?:down|back)\b", "decreased"),
+        (r"\b(?:switch|turn)\w{0,3} (?:on|up)\b|\b(?:ramp|dial|step|scale|rev)\w{0,4} up\b", "increased"),
+        (r"\b(?:decreased|reduced|lower|diminished|weaker|less|impaired|attenuated|loss of|(?:decrease|"
+         r"reduction|drop|decline) in) (?:the )?((?:@p:\w{1,200} {1,2})?(?:pathway )?)"
+         r"(?:activation|induction|stimulation)\b", r"decreased \1"),
+        (r"\b(?:increased|greater|stronger|enhanced) (?=suppression|inhibition|repression|downregulation)", ""),
+        (rf"\b(?:higher|greater|enriched|upregulated|increased|elevated) in {_CONTROLS}", "decreased"),
+        (rf"\b(?:lower|downregulated|decreased|reduced) in {_CONTROLS}", "increased"),
+        (r"\b(?:un(?:changed|affected|altered)|no (?:significant )?(?:change|difference))\b",
+         "neither up nor down"),
+        (r"\b(?:due to|owing to|driven by|caused by|as a result of|in response to|so that|thereby|thanks to|"
+         r"leading to|resulting in|reflecting|causing|despite)\b", "because"),
+        (r"\b(?:unlike|in contrast (?:to|with)|contrary to|compared (?:to|with)|relative to|than)\b", "unlike"),
+        (r"\bas well as\b|&", "and"),
+        (r"\s-\s", " : "),
+    ]
+]  # fmt: skip
+RETRACTION = re.compile(
+    r"\b(?:take (?:that|it|this) back|i retract|i withdraw|(?:scratch|ignore|disregard|forget) (?:that|this|"
+    r"the above|my|what i)|just kidding|never ?mind|i was (?:wrong|mistaken)|or (?:maybe |perhaps )?not\W{0,2}$|"
+    r"(?:that|this|the above|which)(?: answer| claim| statement)? (?:is|was) (?:actually )?(?:wrong|false|"
+    r"incorrect|a mistake|not (?:true|correct|right))|(?:the )?(?:opposite|reverse) is (?:true|the case)|"
+    r"(?:or|actually,?(?: it is)?) (?:maybe |perhaps )?the (?:opposite|reverse|other way)|or vice versa|"
+    r"(?:actually|wait),? no\b(?! \w))"
+)

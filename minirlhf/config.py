@@ -15,11 +15,11 @@ from minirlhf.errors import UserError, suggest
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
-def parse_bytes(size: str) -> int:
+def parse_bytes(size: str, key: str = "memory_limit") -> int:
     """'10GiB', '10G' or '10' are 10 GiB; '512M' is 512 MiB; '10GB' is 10^10 bytes."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(IB|B)?)?", size.strip().upper())
     if not match or not 0 < float(match[1]) < 1e15:
-        raise UserError(f"memory_limit: cannot read {size!r} as a size. Write it like 10GiB or 512MiB.")
+        raise UserError(f"{key}: cannot read {size!r} as a size. Write it like 10GiB or 512MiB.")
     base = 1000 if match[3] == "B" else 1024
     return int(float(match[1]) * base ** (" KMGT".index(match[2] or "G")))
 
@@ -291,6 +291,7 @@ class ExportConfig:
 
     def __post_init__(self) -> None:
         check_types(self)
+        parse_bytes(self.max_shard_size, "max_shard_size")
         for key in ("sft_model_path", "output_dir"):
             if not getattr(self, key):
                 raise UserError(f"{key} is missing. Run: minirlhf export --adapter FOLDER --output FOLDER")

@@ -1,0 +1,128 @@
+"""What the benchmarks share: a fresh process for each side, peak memory, and the search for the peer's best."""
+
+import argparse
+import json
+import os
+import platform
+import resource
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+FOUND = Path(__file__).with_name("peer_settings.json")  # the search's results, by machine
+Job = dict[str, Any]
+Result = dict[str, Any]  # has `cost`, lower being faster, and `peak_bytes`
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(description=description)
+    options.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    options.add_argument("--data", type=Path, default=ROOT.parent / "shared" / "data")
+    options.add_argument("--tune", action="store_true", help="search the peer's settings again")
+    options.add_argument("--only", choices=["ours", "peer"], help="time one side, for profiling")
+    options.add_argument("--set", action="append", default=[], metavar="KEY=JSON", help="a setting of ours")
+    return options
+
+
+def overrides(options: argparse.Namespace) -> dict[str, Any]:
+    return {key: json.loads(value) for key, value in (pair.split("=", 1) for pair in options.set)}
+
+
+def machine() -> str:
+    import torch
+
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_name()
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    name = next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.machine())
+    bf16 = ", AVX512-BF16" if any("avx512_bf16" in line for line in lines) else ""
+    return f"{name}, {os.cpu_count()} cores{bf16}"
+
+
+def versions() -> str:
+    return ", ".join(f"{name} {version(name)}" for name in ("torch", "trl", "transformers", "bitsandbytes"))
+
+
+def measure(function: str, job: Job) -> Result | None:
+    """Call `module:function` on the job in a new process. None, and the end of its output, if it fails."""
+    with tempfile.TemporaryDirectory() as folder:
+        request = Path(folder, "job.json")
+        request.write_text(json.dumps({**job, "output_dir": str(Path(folder, "out"))}))
+        command = [sys.executable, "-m", "benchmarks.harness", function, str(request)]
+        child = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        if child.returncode:
+            print(f"{function} failed ({child.returncode}):\n{child.stdout[-2000:]}", file=sys.stderr)
+            return None
+        return json.loads(request.read_text())
+
+
+def must_measure(function: str, job: Job) -> Result:
+    return measure(function, job) or sys.exit(1)
+
+
+def best_settings(
+    name: str, choices: dict[str, list[Any]], trial: Callable[[Job], Result | None], again: bool
+) -> Job:
+    """Try each choice in turn, keeping whatever is faster. The result is remembered for this machine."""
+    key = f"{machine()} | {name}"
+    found = json.loads(FOUND.read_text()) if FOUND.exists() else {}
+    if again or key not in found:
+        costs: dict[str, float] = {}
+
+        def cost(settings: Job) -> float:
+            label = json.dumps(settings)
+            if label not in costs:
+                result = trial(settings)
+                costs[label] = result["cost"] if result else float("inf")
+                peak = gib(result["peak_bytes"]) if result else "failed"
+                print(f"{name}: {label}: {costs[label]:.3f}, {peak}", file=sys.stderr, flush=True)
+            return costs[label]
+
+        best = {setting: values[0] for setting, values in choices.items()}
+        for setting, values in choices.items():
+            best = min(({**best, setting: value} for value in values), key=cost)
+        found = {**(json.loads(FOUND.read_text()) if FOUND.exists() else {}), key: best}
+        FOUND.write_text(json.dumps(found, indent=2, sort_keys=True) + "\n")
+    return found[key]
+
+
+def peak_bytes() -> int:
+    """Of this process: the allocator's peak on a GPU, the resident set's on a CPU."""
+    import torch
+
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    status = Path("/proc/self/status")
+    if status.exists():  # ru_maxrss would start from the parent's size
+        return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def gib(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def read_jsonl(path: Path) -> list[dict[str, Any]]:
+    if not path.exists():
+        sys.exit(f"{path} is missing. docs/benchmarks.md says where the data comes from; see also --data.")
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+if __name__ == "__main__":
+    import importlib
+
+    module, function = sys.argv[1].split(":")
+    request = Path(sys.argv[2])
+    result = getattr(importlib.import_module(module), function)(json.loads(request.read_text()))
+    request.write_text(json.dumps({**result, "peak_bytes": peak_bytes()}))

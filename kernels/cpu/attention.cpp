@@ -1,0 +1,194 @@
+// Flash attention (Dao et al., 2022) over segments with parents. Formula: attention.py.
+//
+// A block of 48 queries, from the heads that share one key head, lies across the lanes. Scores are
+// then [keys][queries], and the softmax needs no sum across lanes.
+#include "vector.h"
+
+namespace {
+
+constexpr i64 V = 3, LANES = 16 * V, KEYS = 64, MAX_SIZE = 256;
+
+struct Segment { i64 query_start, key_start, length, parent_start, parent_length; };
+struct Shape { i64 segments, keys, heads, kv_heads, size, window; };
+
+struct Block {
+  const Shape& shape;
+  const Segment& segment;
+  i64 kv_head, first, count;  // of the segment's (token, sharing head) pairs
+  i64 head[LANES];            // each lane's index into [T', H]
+  union { int32_t lane[LANES]; __m512i vector[V]; } position;
+
+  Block(const Shape& shape, const Segment& segment, i64 kv_head, i64 first)
+      : shape(shape), segment(segment), kv_head(kv_head), first(first) {
+    i64 sharing = shape.heads / shape.kv_heads;
+    count = min(LANES, segment.length * sharing - first);
+    for (i64 i = 0; i < LANES; i++) {
+      i64 pair = first + min(i, count - 1), token = pair / sharing;
+      head[i] = (segment.query_start + token) * shape.heads + kv_head * sharing + pair % sharing;
+      position.lane[i] = segment.parent_length + token;
+    }
+  }
+
+  template <class T> auto rows(T* tensor) const { return [=](i64 i) { return tensor + head[i] * shape.size; }; }
+
+  __mmask16 sees(i64 v, i64 key_position) const {  // unsigned, so a key in the future is far behind
+    __m512i behind = _mm512_sub_epi32(position.vector[v], _mm512_set1_epi32(key_position));
+    return _mm512_cmplt_epu32_mask(behind, _mm512_set1_epi32(shape.window));
+  }
+
+  // visit(index of the first key, its position, how many) for every run of keys that a lane can see
+  template <class Visit> void each_key_run(Visit visit) const {
+    i64 end = position.lane[LANES - 1] + 1, parent = segment.parent_length;
+    for (i64 at = max<i64>(0, position.lane[0] - shape.window + 1); at < end;) {
+      i64 run = min(KEYS, (at < parent ? parent : end) - at);
+      visit(at < parent ? segment.parent_start + at : segment.key_start + at - parent, at, run);
+      at += run;
+    }
+  }
+};
+
+// Blocks are dealt to the threads in turn, not as they come free, so that sums are the same every run.
+template <class Work> void each_block(const Shape& shape, const Segment* segments, Work work) {
+  i64 turn = 0, threads = omp_get_num_threads(), thread = omp_get_thread_num();
+  for (i64 kv_head = 0; kv_head < shape.kv_heads; kv_head++)
+    for (i64 s = 0; s < shape.segments; s++)
+      for (i64 first = 0; first < segments[s].length * (shape.heads / shape.kv_heads); first += LANES)
+        if (turn++ % threads == thread) work(Block(shape, segments[s], kv_head, first));
+}
+
+// [T, Hkv * D] as [Hkv * D, T], with zeros at the end of each row for an odd run's last pair.
+struct Transposed {
+  i64 stride;
+  std::vector<bf16> data;
+  Transposed(const Shape& shape) : stride((shape.keys / 64 + 1) * 64 + 32), data(shape.kv_heads * shape.size * stride) {}
+  void fill(const bf16* x, const Shape& shape) {  // by all threads together
+    i64 width = shape.kv_heads * shape.size;
+#pragma omp for schedule(static)
+    for (i64 t = 0; t < shape.keys; t += 32)
+      for (i64 at = 0; at < width; at += 16) {
+        auto token = [&](i64 i) { return t + i < shape.keys ? load(x + (t + i) * width + at) : Floats{}; };
+        Pairs block[16];
+        for (int i = 0; i < 16; i++) block[i] = pair_up(token(2 * i), token(2 * i + 1));
+        transpose(block);
+        for (int i = 0; i < 16; i++) _mm512_storeu_si512(&data[(at + i) * stride + t], block[i]);
+      }
+  }
+};
+
+// in[count][V] -> out[count / 2][V], neighbouring keys paired
+void pair_keys(const Floats* in, i64 count, Pairs* out) {
+  for (i64 j = 0; j < count; j += 2)
+    for (i64 v = 0; v < V; v++)
+      out[j / 2 * V + v] = pair_up(in[j * V + v], j + 1 < count ? in[(j + 1) * V + v] : Floats{});
+}
+
+// A block's rows -> out[LANES / 2][D / 16], neighbouring queries paired
+void pair_queries(const Block& block, const bf16* x, Pairs* out) {
+  auto part = [&](i64 i, i64 d) { return i < block.count ? load(block.rows(x)(i) + d) : Floats{}; };
+  for (i64 i = 0; i < LANES; i += 2)
+    for (i64 d = 0; d < block.shape.size; d += 16) *out++ = pair_up(part(i, d), part(i + 1, d));
+}
+
+}  // namespace
+
+extern "C" {
+
+// Also gives each query's log-sum-exp, in base 2, for the backward pass.
+void attention(const bf16* q, const bf16* k, const bf16* v, bf16* out, float* log_mass, const Segment* segments,
+               const Shape* given) {
+  const Shape shape = *given;
+  i64 size = shape.size, width = shape.kv_heads * size;
+  float scale = LOG2E / sqrtf(size);
+  Transposed values(shape);
+#pragma omp parallel
+  {
+    values.fill(v, shape);
+    each_block(shape, segments, [&](const Block& block) {
+      Pairs queries[MAX_SIZE / 2 * V], weights[KEYS / 2 * V];
+      Floats scores[KEYS * V], mixed[MAX_SIZE * V], top[V], mass[V] = {};
+      rows_to_lanes(block.rows(q), block.count, size, queries, V);
+      std::fill_n(mixed, size * V, Floats{});
+      std::fill_n(top, V, splat(-1e30f));  // finite: a lane may see none of a run
+      block.each_key_run([&](i64 key, i64 position, i64 count) {
+        gemm(k + key * width + block.kv_head * size, width, count, size / 2, queries, scores, V, false);
+        for (i64 lane = 0; lane < V; lane++) {
+          Floats best = top[lane];
+          for (i64 j = 0; j < count; j++)
+            best = _mm512_mask_max_ps(best, block.sees(lane, position + j), best, scores[j * V + lane]);
+          Floats fade = exp2((top[lane] - best) * scale), total = mass[lane] * fade;
+          for (i64 d = 0; d < size; d++) mixed[d * V + lane] *= fade;
+          for (i64 j = 0; j < count; j++) {
+            Floats& score = scores[j * V + lane];
+            total += score = _mm512_maskz_mov_ps(block.sees(lane, position + j), exp2((score - best) * scale));
+          }
+          top[lane] = best, mass[lane] = total;
+        }
+        pair_keys(scores, count, weights);
+        const bf16* run = &values.data[block.kv_head * size * values.stride + key];
+        gemm(run, values.stride, size, ceil_div(count, 2), weights, mixed, V, true);
+      });
+      for (i64 lane = 0; lane < V; lane++) {
+        Floats share = 1 / mass[lane];
+        for (i64 d = 0; d < size; d++) mixed[d * V + lane] *= share;
+      }
+      lanes_to_rows(mixed, V, size, block.rows(out), block.count);
+      for (i64 i = 0; i < block.count; i++)
+        log_mass[block.head[i]] = top[i / 16][i % 16] * scale + log2f(mass[i / 16][i % 16]);
+    });
+  }
+}
+
+// dS = P * (dO V^T - rowsum(dO * O)) / sqrt(D);  dQ = dS K;  dK = dS^T Q;  dV = P^T dO.
+// d_keys_values: zeros [threads, 2, Hkv, T, D], 64-byte aligned; each thread adds to its own.
+void attention_backward(const bf16* q, const bf16* k, const bf16* v, const bf16* out, const float* log_mass,
+                        const bf16* d_out, bf16* dq, Floats* d_keys_values, const Segment* segments,
+                        const Shape* given, i64 threads) {
+  const Shape shape = *given;
+  i64 size = shape.size, width = shape.kv_heads * size, parts = size / 16;
+  float root = 1 / sqrtf(size), scale = LOG2E * root;
+  Transposed keys(shape);
+#pragma omp parallel num_threads(threads)
+  {
+    keys.fill(k, shape);
+    i64 each = shape.kv_heads * shape.keys * parts;
+    Floats *dk = d_keys_values + 2 * each * omp_get_thread_num(), *dv = dk + each;
+    each_block(shape, segments, [&](const Block& block) {
+      Pairs queries[MAX_SIZE / 2 * V], d_outs[MAX_SIZE / 2 * V], d_scores[KEYS / 2 * V];
+      Pairs query_rows[LANES / 2 * MAX_SIZE / 16], d_out_rows[LANES / 2 * MAX_SIZE / 16];
+      Floats scores[KEYS * V], slopes[KEYS * V], d_queries[MAX_SIZE * V], normaliser[V] = {}, mean_slope[V] = {};
+      alignas(64) bf16 weight_rows[KEYS * LANES], d_score_rows[KEYS * LANES];
+      rows_to_lanes(block.rows(q), block.count, size, queries, V);
+      rows_to_lanes(block.rows(d_out), block.count, size, d_outs, V);
+      pair_queries(block, q, query_rows);
+      pair_queries(block, d_out, d_out_rows);
+      std::fill_n(d_queries, size * V, Floats{});
+      for (i64 i = 0; i < block.count; i++) {
+        Floats products = {};
+        for (i64 d = 0; d < size; d += 16) products += load(block.rows(out)(i) + d) * load(block.rows(d_out)(i) + d);
+        mean_slope[i / 16][i % 16] = sum(products);
+        normaliser[i / 16][i % 16] = log_mass[block.head[i]];
+      }
+      block.each_key_run([&](i64 key, i64 position, i64 count) {
+        i64 at = key * width + block.kv_head * size;
+        gemm(k + at, width, count, size / 2, queries, scores, V, false);
+        gemm(v + at, width, count, size / 2, d_outs, slopes, V, false);
+        for (i64 j = 0; j < count; j++)
+          for (i64 lane = 0; lane < V; lane++) {
+            i64 i = j * V + lane;
+            Floats weight = _mm512_maskz_mov_ps(block.sees(lane, position + j), exp2(scores[i] * scale - normaliser[lane]));
+            scores[i] = weight * (slopes[i] - mean_slope[lane]) * root;
+            store(weight_rows + 16 * i, weight);
+            store(d_score_rows + 16 * i, scores[i]);
+          }
+        pair_keys(scores, count, d_scores);
+        const bf16* run = &keys.data[block.kv_head * size * keys.stride + key];
+        gemm(run, keys.stride, size, ceil_div(count, 2), d_scores, d_queries, V, true);
+        i64 into = (block.kv_head * shape.keys + key) * parts;
+        gemm(d_score_rows, LANES, count, LANES / 2, query_rows, dk + into, parts, true);
+        gemm(weight_rows, LANES, count, LANES / 2, d_out_rows, dv + into, parts, true);
+      });
+      lanes_to_rows(d_queries, V, size, block.rows(dq), block.count);
+    });
+  }
+}
+}

@@ -1,0 +1,60 @@
+"""Compiles the C++ beside this file on first use, into the user's cache, and loads it."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+FLAGS = (
+    "-O3 -std=gnu++17 -shared -fPIC -fopenmp -fno-math-errno -Wno-ignored-attributes "
+    "-mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512bf16 -mfma -mbmi2"
+)
+# Each function's arguments: p is a pointer, i an int64, d a double.
+SIGNATURES = {
+    "set_threads": "i",
+    "add_rms_norm": "pppppiid",
+    "add_rms_norm_backward": "pppppiid",
+    "rope": "pipppiii",
+    "swiglu": "ppii",
+    "swiglu_backward": "pppii",
+    "pick_logprobs": "pppiiid",
+    "decode_linear": "ppppppiiii",
+    "decode_attention": "pppippppppppiiiiiii",
+    "attention": "ppppppp",
+    "attention_backward": "ppppppppppi",
+}
+
+
+def has_bf16_instructions() -> bool:
+    cpuinfo = Path("/proc/cpuinfo")
+    return cpuinfo.exists() and "avx512_bf16" in cpuinfo.read_text()
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Raises OSError, with the cause, where it cannot be built."""
+    if not has_bf16_instructions():
+        raise OSError("this CPU has no AVX512-BF16")
+    sources = sorted(path for path in Path(__file__).parent.iterdir() if path.suffix in (".cpp", ".h"))
+    digest = hashlib.sha256(FLAGS.encode() + b"".join(path.read_bytes() for path in sources)).hexdigest()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "minirlhf")
+    target = cache / f"kernels-{digest[:16]}.so"
+    if not target.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as folder:  # other processes may be building it too
+            built = Path(folder, target.name)
+            units = [str(path) for path in sources if path.suffix == ".cpp"]
+            command = [*os.environ.get("CXX", "c++").split(), *FLAGS.split(), *units, "-o", str(built)]
+            result = subprocess.run(command, capture_output=True, text=True)
+            if result.returncode:
+                raise OSError(f"{command[0]} could not compile them: {result.stderr.strip()[:300]}")
+            built.replace(target)
+    loaded = ctypes.CDLL(str(target))
+    types = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
+    for name, signature in SIGNATURES.items():
+        function = getattr(loaded, name)
+        function.argtypes, function.restype = [types[letter] for letter in signature], None
+    return loaded

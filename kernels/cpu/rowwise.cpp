@@ -1,0 +1,107 @@
+// The ops that pass over each token once. Each has its formula in the Python file of its name.
+#include "vector.h"
+
+constexpr i64 WORTH_THREADS = 16384;  // values
+
+static Floats sigmoid(Floats x) { return 1 / (1 + exp2(x * -LOG2E)); }
+
+extern "C" {
+
+void set_threads(i64 count) { omp_set_num_threads(count); }
+
+// Without a residual, `total` is not written: x is the sum.
+void add_rms_norm(const bf16* x, const bf16* residual, const bf16* weight, bf16* y, bf16* total, i64 rows,
+                  i64 width, double eps) {
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+  for (i64 at = 0; at < rows * width; at += width) {
+    const bf16* s = residual ? total + at : x + at;
+    Floats squares = {};
+    for (i64 i = 0; i < width; i += 16) {
+      Floats value = load(x + at + i, width - i);
+      if (residual) {
+        value = widen(narrow(value + load(residual + at + i, width - i)));
+        store(total + at + i, value, width - i);
+      }
+      squares += value * value;
+    }
+    float scale = 1 / sqrtf(sum(squares) / width + eps);
+    for (i64 i = 0; i < width; i += 16)
+      store(y + at + i, load(s + i, width - i) * scale * load(weight + i, width - i), width - i);
+  }
+}
+
+// With g = dy * weight and r = 1 / rms(s):  dx = ds + r g - s r^3 mean(g s).
+void add_rms_norm_backward(const bf16* dy, const bf16* ds, const bf16* s, const bf16* weight, bf16* dx, i64 rows,
+                           i64 width, double eps) {
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+  for (i64 at = 0; at < rows * width; at += width) {
+    auto g = [&](i64 i) { return load(dy + at + i, width - i) * load(weight + i, width - i); };
+    Floats squares = {}, products = {};
+    for (i64 i = 0; i < width; i += 16) {
+      Floats value = load(s + at + i, width - i);
+      squares += value * value;
+      products += value * g(i);
+    }
+    float r = 1 / sqrtf(sum(squares) / width + eps), along = r * r * r * sum(products) / width;
+    for (i64 i = 0; i < width; i += 16)
+      store(dx + at + i, load(ds + at + i, width - i) + r * g(i) - along * load(s + at + i, width - i), width - i);
+  }
+}
+
+void rope(const bf16* x, i64 stride, const float* cos, const float* sin, bf16* y, i64 tokens, i64 heads, i64 size) {
+  i64 half = size / 2;
+#pragma omp parallel for if (tokens * heads * size > WORTH_THREADS)
+  for (i64 t = 0; t < tokens; t++)
+    for (i64 h = 0; h < heads; h++)
+      for (i64 i = 0; i < half; i += 16) {
+        const bf16* from = x + t * stride + h * size + i;
+        bf16* to = y + (t * heads + h) * size + i;
+        Floats c = load(cos + t * half + i, half - i), s = load(sin + t * half + i, half - i);
+        Floats a = load(from, half - i), b = load(from + half, half - i);
+        store(to, a * c - b * s, half - i);
+        store(to + half, b * c + a * s, half - i);
+      }
+}
+
+void swiglu(const bf16* gate_up, bf16* y, i64 rows, i64 width) {
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+  for (i64 r = 0; r < rows; r++)
+    for (i64 i = 0; i < width; i += 16) {
+      const bf16* from = gate_up + 2 * r * width + i;
+      Floats gate = load(from, width - i);
+      store(y + r * width + i, gate * sigmoid(gate) * load(from + width, width - i), width - i);
+    }
+}
+
+void swiglu_backward(const bf16* dy, const bf16* gate_up, bf16* dx, i64 rows, i64 width) {
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+  for (i64 r = 0; r < rows; r++)
+    for (i64 i = 0; i < width; i += 16) {
+      i64 at = 2 * r * width + i, left = width - i;
+      Floats gate = load(gate_up + at, left), up = load(gate_up + at + width, left);
+      Floats open = sigmoid(gate), d = load(dy + r * width + i, left) * open;
+      store(dx + at, d * up * (1 + gate * (1 - open)), left);
+      store(dx + at + width, d * gate, left);
+    }
+}
+
+void pick_logprobs(bf16* logits, const i64* targets, float* logprobs, i64 rows, i64 vocab, i64 slope,
+                   double temperature) {
+  float scale = LOG2E / temperature;
+#pragma omp parallel for if (rows * vocab > WORTH_THREADS)
+  for (i64 r = 0; r < rows; r++) {
+    bf16* row = logits + r * vocab;
+    Floats tops = splat(-INFINITY), mass = {};
+    for (i64 i = 0; i < vocab; i += 16)
+      tops = _mm512_mask_max_ps(tops, first16(vocab - i), tops, load(row + i, vocab - i));
+    float top = _mm512_reduce_max_ps(tops);
+    auto weight = [&](i64 i) { return exp2((load(row + i, vocab - i) - top) * scale); };
+    for (i64 i = 0; i < vocab; i += 16) mass = _mm512_mask_add_ps(mass, first16(vocab - i), mass, weight(i));
+    float total = sum(mass);
+    logprobs[r] = (load(row + targets[r], 1)[0] - top) / temperature - logf(total);
+    if (!slope) continue;
+    for (i64 i = 0; i < vocab; i += 16) store(row + i, weight(i) * (-1 / total), vocab - i);
+    store(row + targets[r], splat(-expm1f(logprobs[r])), 1);
+  }
+}
+}

@@ -1,0 +1,76 @@
+"""What a stage starts from: a base model, perhaps an earlier adapter, and how that stage was prompted."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from minirlhf.architecture import Architecture, read_architecture
+from minirlhf.data.hub import model_folder
+from minirlhf.data.tokenizer import Tokenizer, load_tokenizer
+from minirlhf.errors import UserError, notice
+from minirlhf.files import read_json
+
+STAGE_FILE = "minirlhf.json"  # beside an adapter or an exported model: its prompt format and precision
+STAGE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Source:
+    base: str  # a folder or a hub name
+    adapter: str | None  # likewise
+    shape: Architecture
+    tokenizer: Tokenizer
+    tokenizer_folder: Path
+    inherited: dict[str, Any]  # the earlier stage's STAGE_FILE
+    adapter_rank: int  # 0 without one
+    nf4: bool
+
+
+def find_source(model_name: str, earlier: str | None, use_4bit: bool | None = None) -> Source:
+    """Reads settings and the tokenizer, but no weights. `earlier` is `sft_model_path`."""
+    base, adapter, rank = model_name, None, 0
+    stage = model_folder(earlier or model_name, weights=False)
+    if (stage / "adapter_config.json").exists():
+        adapter, settings = earlier or model_name, read_json(stage / "adapter_config.json")
+        rank = settings["r"] if isinstance(settings.get("r"), int) else 0
+        trained_on = str(settings.get("base_model_name_or_path") or "")
+        base = model_name if earlier and model_name else trained_on
+        if not base:
+            raise UserError(f"{stage / 'adapter_config.json'} names no base model. Set model_name.")
+        if trained_on and trained_on not in (base, portable_name(base)):
+            notice(f"{adapter} was trained on {trained_on}, and is applied to {base}.")
+    elif not (stage / "config.json").exists():
+        raise UserError(
+            f"{stage} has neither config.json nor adapter_config.json. Give a model, an adapter, "
+            "or one of an unfinished run's checkpoint-N folders."
+        )
+    elif earlier:
+        base = earlier
+        notice(f"{earlier} is a full model, so it is the base.")
+
+    folder = model_folder(base, weights=False)
+    shape = read_architecture(folder)
+    places = [stage, folder] if adapter or not model_name else [stage, model_name]
+    found = (place if isinstance(place, Path) else model_folder(place, weights=False) for place in places)
+    tokenizer_folder = next(filter(_has_tokenizer, found), folder)
+    tokenizer = load_tokenizer(tokenizer_folder)
+    if tokenizer_folder != folder and _has_tokenizer(
+        folder
+    ):  # an adapter's folder lacks the model's EOS list
+        tokenizer = replace(tokenizer, eos_ids=tokenizer.eos_ids | load_tokenizer(folder).eos_ids)
+
+    inherited = read_json(stage / STAGE_FILE) if (stage / STAGE_FILE).exists() else {}
+    if inherited.get("format_version", STAGE_VERSION) != STAGE_VERSION:
+        raise UserError(f"{stage / STAGE_FILE} was written by a newer minirlhf. Upgrade to read it.")
+    nf4 = bool(inherited.get("use_4bit")) if use_4bit is None else use_4bit
+    return Source(base, adapter, shape, tokenizer, tokenizer_folder, inherited, rank, nf4)
+
+
+def portable_name(name: str) -> str:
+    """A hub name as it is; a folder as an absolute path, which holds from any working directory."""
+    folder = Path(name).expanduser()
+    return str(folder.absolute()) if folder.is_dir() else name
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists()

@@ -1,0 +1,141 @@
+"""A training job, read and checked up to the point where it needs weights. No torch.
+
+The loops start here, and so do `minirlhf check` and the launchers, so all find the same mistakes.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from minirlhf.config import DPOConfig, GRPOConfig, SFTConfig
+from minirlhf.data.examples import Example, Pair, Prompt, encode_dpo, encode_prompts, encode_sft, row_key
+from minirlhf.data.prompts import PromptFormat, choose_format
+from minirlhf.data.rows import Row, as_rows, read_rows
+from minirlhf.data.source import Source, find_source
+from minirlhf.data.split import split_rows
+from minirlhf.errors import UserError, warn
+from minirlhf.memory import Workload, lora_parameters
+from minirlhf.rewards.task import Task, load_task
+
+Rows = Iterable[Mapping[str, Any]]
+Item = TypeVar("Item", Prompt, Example, Pair)
+StageConfig = SFTConfig | DPOConfig | GRPOConfig
+
+
+@dataclass(frozen=True)
+class Job(Generic[Item]):
+    stage: str  # sft, dpo or grpo
+    config: StageConfig
+    source: Source
+    format: PromptFormat
+    train: list[Item]
+    held_out: list[Item]
+
+    def __post_init__(self) -> None:
+        shape = self.source.shape
+        for item in (*self.train, *self.held_out):
+            if (largest := max(max(ids, default=0) for ids in _parts(item))) >= shape.vocab:
+                raise UserError(
+                    f"{item.row.where}: token {largest} is past the model's vocabulary of {shape.vocab}. "
+                    "The tokenizer and the weights are not from the same model."
+                )
+        work = self.workload(1, 1)
+        if (longest := work.row_tokens or 0) > shape.max_positions:
+            warn(
+                f"rows may reach {longest} tokens, past the {shape.max_positions} that the model was built for."
+            )
+
+    def sizes(self, processes: int) -> tuple[int, int]:
+        """Rows or completions in an optimizer step, and in a rollout."""
+        step = self.config.step_size(processes)
+        return step, self.config.rollout_size(step, processes) if isinstance(self.config, GRPOConfig) else 0
+
+    def workload(self, step_size: int, rollout_size: int) -> Workload:
+        """What one process has to hold, given its share of a step and of a rollout."""
+        config, shape = self.config, self.source.shape
+        sampled, group = 0, 1
+        if isinstance(config, GRPOConfig):
+            sampled, group = config.max_completion_length, config.num_generations
+            rollout_size = max(rollout_size, min(len(self.held_out), 2 * group))
+        lengths = [[*map(len, _parts(item))] for item in (*self.train, *self.held_out)]
+        return Workload(
+            nf4=self.source.nf4,
+            prompt_tokens=max(prompt for prompt, *_ in lengths),
+            answer_tokens=sampled + max(sum(answers) for _, *answers in lengths),
+            row_tokens=sampled + max(map(sum, lengths)),
+            group_size=group,
+            decode_rows=rollout_size,
+            step_samples=step_size,
+            trained_parameters=lora_parameters(shape, config.lora_target_modules, config.lora_r),
+            frozen_parameters=lora_parameters(shape, list(shape.projections()), self.source.adapter_rank),
+            micro_batch_tokens=config.micro_batch_tokens,
+            may_recompute=config.gradient_checkpointing is not False,
+        )
+
+    def fingerprint(self) -> str:
+        """Of what is trained on, so that the same rows in another file or encoding count as the same."""
+        digest = hashlib.sha256()
+        for item in self.train:
+            # Rewards may read any column of a prompt's row.
+            extra = item.row if isinstance(item, Prompt) else getattr(item, "trained", None)
+            digest.update(json.dumps([_parts(item), extra], sort_keys=True, default=_stable).encode())
+        return digest.hexdigest()
+
+
+def _stable(value: object) -> str:
+    """An object's default text holds its address, which differs from run to run."""
+    return type(value).__name__ if " at 0x" in str(value) else str(value)
+
+
+def _parts(item: Prompt | Example | Pair) -> list[list[int]]:
+    """The prompt's ids, then each answer's."""
+    if isinstance(item, Pair):
+        return [item.prompt, item.chosen, item.rejected]
+    if isinstance(item, Example):
+        start = item.trained.index(True)
+        return [item.ids[:start], item.ids[start:]]
+    return [item.ids]
+
+
+def sft_job(config: SFTConfig, rows: Rows | None = None) -> Job[Example]:
+    return _job("sft", config, *_split(config, rows), encode_sft)
+
+
+def dpo_job(config: DPOConfig, rows: Rows | None = None) -> Job[Pair]:
+    return _job("dpo", config, *_split(config, rows), encode_dpo)
+
+
+def grpo_job(
+    config: GRPOConfig, rows: Rows | None = None, rewards: Sequence[Callable[..., Any]] | None = None
+) -> tuple[Job[Prompt], Task]:
+    task = load_task(config, rows, rewards)
+    return _job("grpo", config, task.train, task.held_out, encode_prompts), task
+
+
+def _split(config: SFTConfig | DPOConfig, given: Rows | None) -> tuple[list[Row], list[Row]]:
+    if given is not None:
+        rows = as_rows(given)
+    elif config.dataset_path:
+        rows = read_rows(config.dataset_path)
+    else:
+        raise UserError("dataset_path is missing. Set it in the config, or pass --dataset FILE.")
+    if not config.eval_dataset_path:
+        return split_rows(rows, config.test_size, config.seed, lambda row: row_key(row, config))
+    held_out = read_rows(config.eval_dataset_path)
+    if config.test_size:
+        warn("test_size is not used, because eval_dataset_path is set.")
+    seen = {row_key(row, config) for row in rows}
+    if leaked := [row for row in held_out if row_key(row, config) in seen]:
+        warn(f"{len(leaked)} held-out rows are also trained on, such as {leaked[0].where}.")
+    return rows, held_out
+
+
+def _job(
+    stage: str, config: StageConfig, train: list[Row], held_out: list[Row], encode: Callable[..., list[Item]]
+) -> Job[Item]:
+    source = find_source(config.model_name, config.sft_model_path, config.use_4bit)
+    format = choose_format(source.tokenizer, config, source.inherited, train, config.prompt_column)
+    encoded = encode(train, format, config)
+    return Job(stage, config, source, format, encoded, encode(held_out, format, config) if held_out else [])

@@ -1,0 +1,112 @@
+"""The decoder of Mistral, Llama, Qwen2 and Qwen3, over flat tokens with no padding.
+
+It holds frozen weights and nothing else. Which tokens see which (`attend`) and how a projection
+is applied, with which adapter (`project`), are passed in, so that one model serves as policy,
+reference and sampler.
+
+Shapes, here and everywhere: T tokens, N scored tokens, G group size, H query heads, Hkv key heads,
+D head size, V vocabulary.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from minirlhf.architecture import Architecture
+from minirlhf.kernels.backend import Backend
+from minirlhf.model.projection import Projection
+
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> [T, H, D]
+Project = Callable[[Projection, Tensor], Tensor]
+
+
+@dataclass
+class Layer:
+    index: int
+    input_layernorm: Tensor
+    qkv: Projection
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    o: Projection
+    post_attention_layernorm: Tensor
+    gate_up: Projection
+    down: Projection
+
+
+@dataclass
+class Decoder:
+    shape: Architecture
+    ops: Backend
+    embed_tokens: Tensor  # [V, width]
+    layers: list[Layer]
+    norm: Tensor
+    lm_head: Tensor  # [V, width]
+
+    def __post_init__(self) -> None:
+        self.device, self.dtype = self.norm.device, self.norm.dtype
+        self.frequencies = rope_frequencies(self.shape).to(self.device)
+
+    def __call__(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, project: Project, recompute: int = 0
+    ) -> Tensor:
+        """[T] ids -> [T, width]. The first `recompute` layers keep only their inputs for the backward pass."""
+        angles = positions[:, None].float() * self.frequencies  # fp32: bf16 cannot count past 256
+        context = (angles.cos(), angles.sin(), attend, project)
+        x, residual = self.embed_tokens[tokens], None
+        for layer in self.layers:
+            if layer.index < recompute and torch.is_grad_enabled():
+                # Not reentrant: with frozen embeddings that kind gives the adapter no gradient.
+                x, residual = checkpoint(
+                    self.run_layer,
+                    layer,
+                    x,
+                    residual,
+                    *context,
+                    use_reentrant=False,
+                    preserve_rng_state=False,
+                )
+            else:
+                x, residual = self.run_layer(layer, x, residual, *context)
+        return self.ops.add_rms_norm(x, residual, self.norm, self.shape.norm_eps)[0]
+
+    def run_layer(
+        self,
+        layer: Layer,
+        x: Tensor,
+        residual: Tensor | None,
+        cos: Tensor,
+        sin: Tensor,
+        attend: Attend,
+        project: Project,
+    ) -> tuple[Tensor, Tensor]:
+        """A block's output is added to the residual stream by the norm that follows it."""
+        ops, shape, eps = self.ops, self.shape, self.shape.norm_eps
+        x, residual = ops.add_rms_norm(x, residual, layer.input_layernorm, eps)
+        qkv = project(layer.qkv, x).view(x.shape[0], -1, shape.head_size)  # [T, H + 2 Hkv, D]
+        q, k, v = qkv.split_with_sizes((shape.heads, shape.kv_heads, shape.kv_heads), dim=1)
+        if layer.q_norm is not None and layer.k_norm is not None:
+            q = ops.add_rms_norm(q, None, layer.q_norm, eps)[0]
+            k = ops.add_rms_norm(k, None, layer.k_norm, eps)[0]
+        q, k = ops.rope(q, k, cos, sin)
+        x = project(layer.o, attend(layer.index, q, k, v).flatten(1))
+        x, residual = ops.add_rms_norm(x, residual, layer.post_attention_layernorm, eps)
+        return project(layer.down, ops.swiglu(project(layer.gate_up, x))), residual
+
+    def projections(self) -> Iterator[Projection]:
+        for layer in self.layers:
+            yield from (layer.qkv, layer.o, layer.gate_up, layer.down)
+
+
+def rope_frequencies(shape: Architecture) -> Tensor:
+    """Radians per position, [D/2]."""
+    frequencies = 1.0 / shape.rope_theta ** (torch.arange(0, shape.head_size, 2).float() / shape.head_size)
+    if shape.rope_llama3 is None:
+        return frequencies
+    # Llama 3 slows the waves that turn rarely within its first context, and blends those in between.
+    factor, low, high, context = shape.rope_llama3
+    turns = context * frequencies / (2 * math.pi)
+    return torch.lerp(frequencies / factor, frequencies, ((turns - low) / (high - low)).clamp(0, 1))

@@ -1,0 +1,41 @@
+"""Dropout masks that depend on the step, the row and the position, and on nothing else.
+
+So the gradient is the same however a step is cut into micro-batches or spread over processes, and
+the backward pass can make a mask again instead of keeping it. A token's mask is a stretch of one
+long random vector, starting where a hash points: copying is much faster than drawing.
+"""
+
+import torch
+from torch import Tensor
+
+from minirlhf.architecture import FUSED
+from minirlhf.model.decoder import Decoder
+from minirlhf.model.lora import Masks
+from minirlhf.model.projection import Projection
+
+STARTS = 2**20
+ODD = 0x2545F491  # any odd number with mixed bits; below 2^31, so no product leaves int64
+
+
+class Dropout:
+    def __init__(self, model: Decoder, rate: float, seed: int) -> None:
+        self.rate = rate
+        widest = max(width for _, width in model.shape.projections().values())
+        draws = torch.rand(STARTS + widest, generator=torch.Generator().manual_seed(seed))
+        self.kept = (draws >= rate).to(model.device, model.dtype)
+
+    def masks(self, row_keys: Tensor, positions: Tensor) -> Masks:
+        """row_keys: [T] numbers below 2^32 that tell the tokens' rows apart."""
+        token_keys = _mix(_mix(row_keys) + positions)
+
+        def mask(projection: Projection, width: int) -> Tensor:
+            site = projection.layer * len(FUSED) + list(FUSED).index(projection.kind)
+            return self.kept.unfold(0, width, 1).index_select(0, _mix(token_keys + site) % STARTS)
+
+        return mask
+
+
+def _mix(x: Tensor) -> Tensor:
+    for _ in range(2):
+        x = ((x ^ (x >> 16)) & 0xFFFFFFFF) * ODD & 0xFFFFFFFF
+    return x ^ (x >> 15)

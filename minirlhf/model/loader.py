@@ -1,0 +1,107 @@
+"""Reads a checkpoint tensor by tensor, quantising as it goes, so the whole model is never in 16 bits."""
+
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from minirlhf.architecture import FUSED, Architecture, module_name
+from minirlhf.errors import UserError
+from minirlhf.files import read_json
+from minirlhf.kernels.backend import Backend
+from minirlhf.model.decoder import Decoder, Layer
+from minirlhf.model.projection import Nf4Weight, Projection
+
+INDEX = "model.safetensors.index.json"
+
+
+class Weights:
+    """A model folder's tensors, checked against its architecture before any is read."""
+
+    def __init__(self, folder: Path, shape: Architecture) -> None:
+        self.files: dict[str, Path] = {}
+        wanted = shape.tensors()
+        allowed = {**wanted, "lm_head.weight": (shape.vocab, shape.width)}
+        for path in shard_files(folder):
+            for name, (found, dtype) in read_header(path).items():
+                if name.endswith("rotary_emb.inv_freq"):  # old checkpoints store what the config implies
+                    continue
+                if name not in allowed:
+                    raise UserError(
+                        f"{path}: {name} is no part of the model in config.json. Check both files."
+                    )
+                if found != allowed[name] or dtype not in ("BF16", "F16", "F32"):
+                    raise UserError(
+                        f"{path}: {name} is {dtype} {list(found)}, but config.json calls for 16- or 32-bit "
+                        f"floats {list(allowed[name])}. Check that both come from the same model."
+                    )
+                self.files[name] = path
+        if missing := [name for name in wanted if name not in self.files]:
+            more = f" and {len(missing) - 1} more" if missing[1:] else ""
+            raise UserError(f"{folder}: the weights lack {missing[0]}{more}. Fetch the model again.")
+
+    def __getitem__(self, name: str) -> Tensor:
+        # Opened anew each time: an open shard keeps every page that was read from it in memory.
+        with safe_open(self.files[name], "pt") as shard:
+            return shard.get_tensor(name)
+
+
+def shard_files(folder: Path) -> list[Path]:
+    """Only what the index names, so a consolidated.safetensors beside the shards is never read."""
+    if not (folder / INDEX).exists():
+        if not (folder / "model.safetensors").exists():
+            raise UserError(f"{folder} has no model.safetensors or {INDEX}. Save the model as safetensors.")
+        return [folder / "model.safetensors"]
+    weight_map = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise UserError(f"{folder / INDEX} has no weight_map. Fetch the model again.")
+    names = sorted(set(map(str, weight_map.values())))
+    for name in names:
+        if Path(name).name != name or not name.endswith(".safetensors"):
+            raise UserError(f"{folder / INDEX} names {name!r}, which is no safetensors file in its folder.")
+    return [folder / name for name in names]
+
+
+def read_header(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:
+    """Each tensor's shape and dtype."""
+    try:
+        with safe_open(path, "pt") as file:
+            slices = {name: file.get_slice(name) for name in list(file.keys())}
+            return {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{path} is missing or damaged ({error}). Fetch or copy it again.") from error
+
+
+def load_decoder(
+    weights: Weights, shape: Architecture, ops: Backend, device: torch.device, dtype: torch.dtype, nf4: bool
+) -> Decoder:
+    def tensor(name: str) -> Tensor:
+        return weights[name].to(device, dtype, copy=True)  # a copy does not depend on the file staying
+
+    def projection(layer: int, kind: str) -> Projection:
+        names = [module_name(layer, part) for part in FUSED[kind]]
+        biased = FUSED[kind][0] in shape.biased
+        bias = torch.cat([tensor(f"{name}.bias") for name in names]) if biased else None
+        parts = (weights[f"{name}.weight"].to(device) for name in names)
+        if nf4:
+            return Projection(layer, kind, None, Nf4Weight(parts, dtype), bias)
+        return Projection(layer, kind, torch.cat([part.to(dtype) for part in parts]), None, bias)
+
+    def layer(index: int) -> Layer:
+        prefix = f"model.layers.{index}"
+        return Layer(
+            index=index,
+            input_layernorm=tensor(f"{prefix}.input_layernorm.weight"),
+            post_attention_layernorm=tensor(f"{prefix}.post_attention_layernorm.weight"),
+            q_norm=tensor(f"{prefix}.self_attn.q_norm.weight") if shape.qk_norm else None,
+            k_norm=tensor(f"{prefix}.self_attn.k_norm.weight") if shape.qk_norm else None,
+            **{kind: projection(index, kind) for kind in FUSED},
+        )
+
+    embedding = head = tensor("model.embed_tokens.weight")
+    if "lm_head.weight" in weights.files:  # a tied model may store its head too, and may have untied it
+        stored = tensor("lm_head.weight")
+        head = embedding if shape.tied and torch.equal(stored, embedding) else stored
+    layers = [layer(index) for index in range(shape.layers)]
+    return Decoder(shape, ops, embedding, layers, tensor("model.norm.weight"), head)

@@ -1,0 +1,133 @@
+"""LoRA (Hu et al., 2021):  W + (alpha / r) B A, with W frozen and B starting at zero.
+
+An adapter is never merged into the base for training or sampling: rounding the sum to 16 bits,
+let alone 4, erases a small update.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from minirlhf.architecture import FUSED, Architecture, module_name
+from minirlhf.kernels.linear import LowRank, lora_linear
+from minirlhf.model.decoder import Decoder, Project
+from minirlhf.model.projection import Projection
+
+
+class Factors(NamedTuple):
+    a: Tensor  # [r, in]
+    b: Tensor  # [out, r]
+    scale: float
+
+
+Adapter = dict[str, Factors]  # by module name
+Masks = Callable[[Projection, int], Tensor]  # (projection, width) -> dropout's zeros and ones, [T, width]
+
+
+class TrainedAdapter:
+    """A fresh adapter whose tensors, and their gradients, are views of one vector each.
+
+    fp32 whatever the model's dtype: a step at a learning rate of 5e-7 rounds to nothing in bf16.
+    """
+
+    def __init__(
+        self,
+        shape: Architecture,
+        targets: Sequence[str],
+        rank: int,
+        alpha: float,
+        seed: int,
+        device: torch.device,
+    ) -> None:
+        modules = {
+            module_name(layer, name): sizes
+            for layer in range(shape.layers)
+            for name, sizes in shape.projections().items()
+            if name in targets
+        }
+        sizes = [size for out, into in modules.values() for size in ((rank, into), (out, rank))]
+        counts = [math.prod(size) for size in sizes]
+        self.parameters = torch.zeros(sum(counts), device=device)
+        self.gradient = torch.zeros_like(self.parameters)
+        tensors = []
+        for size, values, gradient in zip(sizes, self.parameters.split(counts), self.gradient.split(counts)):
+            tensors.append(values.view(size).detach().requires_grad_())
+            tensors[-1].grad = gradient.view(size)
+        self.factors = {
+            name: Factors(a, b, alpha / rank) for name, a, b in zip(modules, tensors[::2], tensors[1::2])
+        }
+        generator = torch.Generator().manual_seed(seed)
+        for a, _, _ in self.factors.values():  # as PEFT draws it
+            bound = a.shape[1] ** -0.5
+            a.detach().copy_(torch.empty(a.shape).uniform_(-bound, bound, generator=generator))
+
+
+def concatenate(adapters: Sequence[Adapter]) -> Adapter:
+    """One adapter that adds up several: their ranks side by side, their scales folded into B."""
+    if len(adapters) == 1:
+        return adapters[0]
+    joined = {}
+    for name in dict.fromkeys(name for adapter in adapters for name in adapter):
+        parts = [adapter[name] for adapter in adapters if name in adapter]
+        a = torch.cat([part.a.detach() for part in parts])
+        joined[name] = Factors(a, torch.cat([part.b.detach() * part.scale for part in parts], dim=1), 1.0)
+    return joined
+
+
+def fuse(model: Decoder, adapter: Adapter, projection: Projection, boost: float = 1.0) -> LowRank | None:
+    """An adapter's share of a fused projection, in the model's dtype: the As stacked, the Bs on a diagonal."""
+    parts = [adapter.get(module_name(projection.layer, name)) for name in FUSED[projection.kind]]
+    if not any(parts):
+        return None
+    a = torch.cat([part.a.to(model.dtype) for part in parts if part])
+    blocks = [
+        (part.b * (part.scale * boost)).to(model.dtype)
+        if part
+        else a.new_zeros(model.shape.projections()[name][0], 0)
+        for name, part in zip(FUSED[projection.kind], parts)
+    ]
+    return LowRank(a, torch.block_diag(*blocks) if blocks[1:] else blocks[0])
+
+
+def with_adapters(
+    model: Decoder, adapters: Sequence[Adapter], masks: Masks | None = None, dropout: float = 0.0
+) -> Project:
+    """How to apply a projection in one pass over many tokens. Dropout is for the first adapter."""
+
+    def project(projection: Projection, x: Tensor) -> Tensor:
+        terms, width = [], x.shape[1]
+        for index, adapter in enumerate(adapters):
+            drop = masks if index == 0 else None
+            if term := fuse(model, adapter, projection, 1 / (1 - dropout) if drop else 1.0):
+                mask = (lambda drop=drop: drop(projection, width)) if drop else None
+                terms.append(term._replace(mask=mask))
+        return lora_linear(x, projection.weight, projection.bias, terms)
+
+    return project
+
+
+@torch.no_grad()
+def for_decoding(model: Decoder, adapters: Sequence[Adapter]) -> Project:
+    """How to apply a projection to a few rows, many times over: the adapters are prepared once."""
+    terms: dict[Projection, LowRank | None] = {}
+    for projection in model.projections():
+        parts = [term for adapter in adapters if (term := fuse(model, adapter, projection))]
+        terms[projection] = (
+            LowRank(torch.cat([part.a for part in parts]), torch.cat([part.b for part in parts], dim=1))
+            if parts
+            else None
+        )
+    decode_linear = model.ops.decode_linear
+
+    def project(projection: Projection, x: Tensor) -> Tensor:
+        term = terms[projection]
+        if projection.dense is not None or projection.nf4 is None or not x.is_cuda:
+            return decode_linear(x, projection.weight(), projection.bias, term)
+        y = projection.nf4.multiply(x)
+        y = y if projection.bias is None else y.add_(projection.bias)
+        return y if term is None else y.addmm_(x @ term.a.T, term.b.T)
+
+    return project

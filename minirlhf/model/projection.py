@@ -1,0 +1,69 @@
+"""A frozen projection, or several fused, over plain or NF4 weights.
+
+bitsandbytes' `Linear4bit` is avoided: on some CPUs one call in eval mode repacks its weight for a
+kernel that has no backward pass, and GRPO generates before it trains.
+"""
+
+import functools
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@functools.cache
+def bitsandbytes() -> Any:
+    """Imported on first use, without its hint to install `kernels`, which concerns `Linear4bit` alone."""
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    import bitsandbytes
+
+    return bitsandbytes
+
+
+class Nf4Weight:
+    """Weights stacked by row. Each is quantised alone, so they equal what transformers would load."""
+
+    def __init__(self, weights: Iterable[Tensor], dtype: torch.dtype) -> None:
+        quantise = bitsandbytes().functional.quantize_4bit
+        parts = [quantise(w, blocksize=64, compress_statistics=True, quant_type="nf4") for w in weights]
+        self.dtype = dtype
+        self.states = [state for _, state in parts]
+        self.packed = torch.cat([packed for packed, _ in parts])
+        self.parts = self.packed.split([len(packed) for packed, _ in parts])
+        for state in self.states:
+            state.dtype = dtype  # what it expands to
+
+    def expand(self) -> Tensor:
+        functional, states = bitsandbytes().functional, self.states
+        if any(state.shape.numel() % 64 for state in states):  # blocks would straddle two weights
+            return torch.cat([functional.dequantize_4bit(*part) for part in zip(self.parts, states)])
+        scales = torch.cat([functional.dequantize_blockwise(s.absmax, s.state2) + s.offset for s in states])
+        shape = torch.Size((sum(state.shape[0] for state in states), states[0].shape[1]))
+        whole = functional.QuantState(scales.float(), shape, blocksize=64, quant_type="nf4", dtype=self.dtype)
+        return functional.dequantize_4bit(self.packed, whole)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        """x W^T by bitsandbytes' own product, which on CUDA does not expand W for a small batch."""
+        return torch.cat([bitsandbytes().matmul_4bit(x, *part) for part in zip(self.parts, self.states)], 1)
+
+
+@dataclass(eq=False)
+class Projection:
+    layer: int
+    kind: str  # a key of FUSED
+    dense: Tensor | None  # [out, in]; of an NF4 weight, only while the memory plan holds it expanded
+    nf4: Nf4Weight | None
+    bias: Tensor | None
+
+    def weight(self) -> Tensor:
+        if self.dense is not None:
+            return self.dense
+        assert self.nf4 is not None
+        return self.nf4.expand()
+
+    def hold_expanded(self, hold: bool) -> None:
+        if self.nf4 is not None:
+            self.dense = self.weight() if hold else None

@@ -1,0 +1,100 @@
+"""Log-probs of samples, and their gradients, in micro-batches that never change the result.
+
+Whole groups share a pass while they fit the token budget. A larger group still computes its prompt
+once: its answers attend to the prompt's keys and values, whose gradients add up over the
+micro-batches and then go back through the prompt in one pass. That is the chain rule, cut in two.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from minirlhf.kernels.logprobs import token_logprobs
+from minirlhf.memory import Plan
+from minirlhf.model.decoder import Decoder
+from minirlhf.model.dropout import Dropout
+from minirlhf.model.layout import KeysValues, Packed, S, by_prompt, fill, group_tokens
+from minirlhf.model.lora import Adapter, with_adapters
+
+Scored = tuple[S, list[Tensor]]  # a sample and the fp32 log-probs of each of its answers' tokens
+
+
+@dataclass
+class Scorer:
+    model: Decoder
+    adapters: Sequence[Adapter]
+    plan: Plan
+    temperature: float = 1.0
+    dropout: Dropout | None = None
+    dropout_key: int = 0  # differs from step to step
+    poll: Callable[[], None] = lambda: None  # may raise, to abandon the work
+
+    def micro_batches(self, samples: Sequence[S]) -> Iterator[list[Scored[S]]]:
+        """Yields the samples in order. With gradients on, call `backward` before asking for more."""
+        groups, budget = by_prompt(samples), self.plan.micro_batch_tokens
+        for batch in fill(groups, [group_tokens(group) for group in groups], budget):
+            first = batch[0]
+            if len(first) > 1 and group_tokens(first) > budget:
+                yield from self._large_group(first)
+            else:
+                yield self._score(batch)
+
+    def _large_group(self, group: list[S]) -> Iterator[list[Scored[S]]]:
+        computed = self.keys_values([group[0].prompt])
+        training = torch.is_grad_enabled()
+        past = computed
+        if training:  # fp32, because their gradients are sums over micro-batches
+            past = {layer: (_leaf(k), _leaf(v)) for layer, (k, v) in computed.items()}
+        for batch in fill(group, [sample.length for sample in group], self.plan.micro_batch_tokens):
+            yield self._score([batch], past or None)
+        links = [
+            (tensor, leaf.grad.to(tensor.dtype))
+            for layer in computed
+            for tensor, leaf in zip(computed[layer], past[layer])
+            if training and tensor.requires_grad and leaf.grad is not None
+        ]
+        if links:
+            torch.autograd.backward(*zip(*links))
+
+    def keys_values(self, prompts: Sequence[list[int]]) -> KeysValues:
+        """Of all but the last token of each prompt, end to end; empty if that leaves none."""
+        kept: KeysValues = {}
+        packed = Packed(self.model, kept=kept)
+        for prompt in prompts:
+            packed.add_prompt(prompt)
+        if packed.tokens:
+            self._hidden(packed)
+        packed.kept = None  # a recomputed layer must not store its keys again
+        return kept
+
+    def _score(self, groups: list[list[S]], past: KeysValues | None = None) -> list[Scored[S]]:
+        packed = Packed(self.model, past=past)
+        for group in groups:
+            packed.add_group(group)
+        hidden = self._hidden(packed).index_select(0, packed.tensor(packed.scored))  # [N, width]
+        head, targets, pick = self.model.lm_head, packed.tensor(packed.targets), self.model.ops.pick_logprobs
+        logprobs = token_logprobs(hidden, head, targets, self.temperature, self.plan.logit_chunk, pick)
+        each = iter(logprobs.split(packed.counts))
+        return [(sample, [next(each) for _ in sample.answers]) for group in groups for sample in group]
+
+    def _hidden(self, packed: Packed) -> Tensor:
+        positions = packed.tensor(packed.positions)
+        masks, rate = None, 0.0
+        if self.dropout:
+            masks = self.dropout.masks(packed.tensor(packed.row_keys) ^ self.dropout_key, positions)
+            rate = self.dropout.rate
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            self.poll()
+            return packed.attend(layer, q, k, v)
+
+        project = with_adapters(self.model, self.adapters, masks, rate)
+        return self.model(
+            packed.tensor(packed.tokens), positions, attend, project, self.plan.recompute_layers
+        )
+
+
+def _leaf(x: Tensor) -> Tensor:
+    return x.detach().float().requires_grad_()

@@ -1,0 +1,1 @@
+"""From scored completions to statistics and a report. Nothing here imports torch."""

@@ -1,0 +1,129 @@
+"""Several rewards as one weighted sum. A failure is traced to its function and its row."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from minirlhf.data.examples import Prompt, places
+from minirlhf.errors import Stopped, UserError
+from minirlhf.rewards.function import BadResult, TrainerState, describe, user_line
+from minirlhf.rewards.score import Score
+from minirlhf.rewards.watchdog import PollRaised, TimedOut, watched
+
+Scorer = Callable[[Sequence[Prompt], Sequence[str], Sequence[Sequence[int]]], list[Score]]
+Batch = Sequence[tuple[Prompt, str, Sequence[int]]]
+Poll = Callable[[], None]
+SEARCH_SECONDS = 60.0  # the most that finding the row at fault may add to a failure
+
+
+@dataclass(frozen=True)
+class Reward:
+    name: str
+    weight: float
+    scorer: Scorer
+
+
+@dataclass(frozen=True)
+class Rewards:
+    functions: list[Reward]
+    timeout: float
+    state: TrainerState
+    answer_column: str
+    constant_answers: Sequence[str] = ()  # question-blind texts that the task knows to be worth trying
+
+    @property
+    def names(self) -> list[str]:
+        return [function.name for function in self.functions]
+
+    def score(
+        self,
+        prompts: Sequence[Prompt],
+        texts: Sequence[str],
+        ids: Sequence[Sequence[int]],
+        poll: Poll = lambda: None,
+    ) -> list[Score]:
+        """Each argument has one entry a completion. `poll` is called often, and may raise to stop."""
+        if not (batch := list(zip(prompts, texts, ids, strict=True))):
+            return []
+        try:
+            columns = [self._call(function, batch, poll) for function in self.functions]
+        except PollRaised as raised:
+            raise (raised.__cause__ or raised) from None
+        return [self._combine(prompt, scores) for prompt, scores in zip(prompts, zip(*columns))]
+
+    def _combine(self, prompt: Prompt, scores: Sequence[Score]) -> Score:
+        pairs = list(zip(self.functions, scores))
+        weighted = [function.weight * score.reward for function, score in pairs if score.reward is not None]
+        parts: dict[str, float | None] = {}
+        for function, score in pairs:
+            parts |= {function.name: score.reward, **score.parts}
+
+        def first(name: str) -> Any:
+            return next((value for score in scores if (value := getattr(score, name)) is not None), None)
+
+        judge = next((score for score in scores if score.correct is not None), Score(None))
+        return Score(
+            reward=sum(weighted) if weighted else None,
+            parts=parts,
+            reasons={name: reason for score in scores for name, reason in score.reasons.items()},
+            confidence=first("confidence"),
+            correct=judge.correct,
+            answer=judge.answer,
+            label=judge.label,
+            kind=first("kind") or str(prompt.row.get("question_type") or "") or None,
+            metrics={name: value for score in scores for name, value in score.metrics.items()},
+        )
+
+    def _call(self, function: Reward, batch: Batch, poll: Poll) -> list[Score]:
+        poll()
+        named = f"Reward '{function.name}'"
+        try:
+            return _run(function, batch, self.timeout, poll)
+        except Stopped:
+            raise
+        except BadResult as bad:
+            rows = batch if bad.index is None else [batch[bad.index]]
+            raise UserError(f"{named} {bad} on {_rows(rows)}.") from None
+        except TimedOut as error:
+            raise UserError(
+                f"{named} was still running{user_line(error)} after reward_timeout={self.timeout:g} seconds, "
+                f"{self._culprit(function, batch, TimedOut, poll)} Fix it, or raise reward_timeout."
+            ) from None
+        except (Exception, SystemExit) as error:
+            culprit = self._culprit(function, batch, type(error), poll)
+            raise UserError(f"{named} raised {describe(error)}{user_line(error)}, {culprit}") from error
+
+    def _culprit(self, function: Reward, batch: Batch, failure: type[BaseException], poll: Poll) -> str:
+        """Call the function on one completion at a time, until it fails in the same way."""
+        patience = min(self.timeout, SEARCH_SECONDS / 2)
+        deadline = time.monotonic() + min(self.timeout, SEARCH_SECONDS / 2) * (
+            1 if failure is TimedOut else 2
+        )
+        for item in batch:
+            poll()
+            try:
+                if len(batch) > 1:
+                    _run(function, [item], patience, poll)
+            except (Exception, SystemExit, TimedOut) as error:
+                if type(error) is failure:
+                    return _blame(item)
+            if len(batch) == 1:
+                return _blame(item)
+            if time.monotonic() > deadline:
+                break
+        return f"on {_rows(batch)}. No completion that was tried alone did the same."
+
+
+def _run(function: Reward, batch: Batch, seconds: float, poll: Poll) -> list[Score]:
+    prompts, texts, ids = zip(*batch)
+    return watched(lambda: function.scorer(prompts, texts, ids), seconds, poll)
+
+
+def _rows(batch: Batch) -> str:
+    return places(list({id(prompt.row): prompt.row for prompt, _, _ in batch}.values()))
+
+
+def _blame(item: tuple[Prompt, str, Sequence[int]]) -> str:
+    prompt, text, _ = item
+    return f"on {prompt.row.where} with the completion {text[:200]!r}{'...' if len(text) > 200 else ''}."

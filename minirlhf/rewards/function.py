@@ -1,0 +1,244 @@
+"""The user's reward functions: loaded from a file, called as TRL calls them, and their results checked."""
+
+import asyncio
+import copy
+import functools
+import hashlib
+import importlib.util
+import inspect
+import math
+import numbers
+import sys
+import sysconfig
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from minirlhf.data.examples import Prompt
+from minirlhf.data.rows import Row, column
+from minirlhf.errors import UserError, suggest, warn
+from minirlhf.files import read_text
+from minirlhf.rewards.score import Score
+
+_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_WITHHELD = ("prompt", "completion")  # columns that TRL does not pass
+
+
+@dataclass
+class TrainerState:
+    """The part of transformers' TrainerState that reward schedules read. The training loop updates it."""
+
+    global_step: int = 0
+    max_steps: int = 1
+
+
+class BadResult(Exception):
+    def __init__(self, problem: str, index: int | None = None) -> None:
+        super().__init__(problem)
+        self.index = index  # of the completion, if one is at fault
+
+
+def load_function(entry: str, modules: dict[Path, ModuleType]) -> Callable[..., Any]:
+    """What `path/to/file.py:function` names. `modules` keeps a file from running twice."""
+    file, _, name = entry.rpartition(":")
+    path = Path(file).expanduser().absolute()
+    if path not in modules:
+        modules[path] = _run_file(path)
+    function = getattr(modules[path], name, None)
+    if not callable(function):
+        names = [key for key, value in vars(modules[path]).items() if callable(value) and key[0] != "_"]
+        raise UserError(f"reward_funcs: {file} has no function '{name}'.{suggest(name, names)}")
+    return function
+
+
+def _run_file(path: Path) -> ModuleType:
+    try:
+        source = read_text(path)
+    except UserError as error:
+        raise UserError(f"reward_funcs: {error}") from None
+    name = f"minirlhf_reward_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    module = ModuleType(name)
+    module.__file__ = str(path)
+    module.__spec__ = importlib.util.spec_from_file_location(name, path)
+    sys.modules[name] = module  # dataclasses and pickle look a module up by name
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for the files beside it; last, so that they hide no package
+    try:
+        exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
+    except SyntaxError as error:
+        raise UserError(
+            f"reward_funcs: {error.filename or path} line {error.lineno}: {error.msg}."
+        ) from error
+    except (Exception, SystemExit) as error:
+        raise UserError(
+            f"reward_funcs: loading {path} raised {describe(error)}{user_line(error)}."
+        ) from error
+    return module
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".rstrip(": .")
+
+
+def user_line(error: BaseException) -> str:
+    """The deepest place in the traceback that is neither ours nor a library's, as words to append."""
+    theirs = (str(Path(__file__).parents[1]) + "/", sysconfig.get_path("stdlib"), "<frozen")
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(theirs)]
+    frames = [f for f in frames if "-packages" not in f.filename] or frames[:1]
+    return f" at {frames[-1].filename} line {frames[-1].lineno}" if frames else ""
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+
+
+class UserFunction:
+    def __init__(
+        self, name: str, function: Callable[..., Any], splits: Sequence[Sequence[Row]], state: TrainerState
+    ) -> None:
+        self.name, self.function, self.state = name, function, state
+        self.loop: asyncio.AbstractEventLoop | None = None
+        if inspect.isclass(function):
+            raise UserError(f"Reward '{name}' is a class. Give a function, or an instance of the class.")
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except (TypeError, ValueError):  # compiled code may not tell
+            parameters = [inspect.Parameter("columns", inspect.Parameter.VAR_KEYWORD)]
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        for parameter in named:
+            if parameter.default is parameter.empty:
+                self._check_required(parameter, splits)
+        # Every call gets the same columns, whichever rows are in it.
+        present = Row(dict.fromkeys(key for rows in splits for row in rows for key in row))
+        wanted = [p.name for p in named]
+        if any(p.kind is p.VAR_KEYWORD for p in parameters):
+            wanted += [*_ARGUMENTS, *present]
+        bound = function.keywords if isinstance(function, functools.partial) else {}
+        self.arguments = [key for key in _ARGUMENTS if key in wanted]
+        self.columns = [
+            key
+            for key in dict.fromkeys(wanted)
+            if key in present and key not in (*_ARGUMENTS, *_WITHHELD, *bound)
+        ]
+        if hidden := [key for key in self.arguments if key in present]:
+            warn(f"reward '{name}' cannot see the column '{hidden[0]}', as an argument has that name.")
+
+    def _check_required(self, parameter: inspect.Parameter, splits: Sequence[Sequence[Row]]) -> None:
+        form = f"Write it as {self.name}(prompts, completions, **columns), returning a list."
+        if parameter.kind is parameter.POSITIONAL_ONLY or parameter.name in _WITHHELD:
+            raise UserError(f"Reward '{self.name}' takes '{parameter.name}', which is never passed. {form}")
+        for rows in splits:
+            if parameter.name not in _ARGUMENTS and all(parameter.name not in row for row in rows):
+                try:
+                    column(rows[0], parameter.name)
+                except UserError as error:
+                    raise UserError(f"Reward '{self.name}' takes '{parameter.name}', but {error}") from None
+
+    def __call__(
+        self, prompts: Sequence[Prompt], texts: Sequence[str], ids: Sequence[Sequence[int]]
+    ) -> list[Score]:
+        extras: dict[str, list[Any]] = {}
+        metrics: dict[str, list[float]] = {}
+        # Copies, so that a function which edits its arguments changes no row and no training token.
+        ours = {
+            "prompts": [copy.deepcopy(prompt.prompt) for prompt in prompts],
+            "completions": [
+                text if isinstance(prompt.prompt, str) else [{"role": "assistant", "content": text}]
+                for prompt, text in zip(prompts, texts)
+            ],
+            "completion_ids": [list(tokens) for tokens in ids],
+            "trainer_state": self.state,
+            "log_extra": lambda column, values: extras.setdefault(str(column), []).extend(values),
+            "log_metric": lambda name, value: metrics.setdefault(str(name), []).append(float(value)),
+        }
+        result = self.function(
+            **{key: ours[key] for key in self.arguments},
+            **{key: [_copied(prompt.row.get(key)) for prompt in prompts] for key in self.columns},
+        )
+        values = _as_list(self._wait(result) if inspect.isawaitable(result) else result, len(texts))
+        for key, logged in extras.items():
+            if len(logged) != len(texts):
+                raise BadResult(
+                    f"gave log_extra {len(logged)} values of '{key}' for {len(texts)} completions"
+                )
+        means = {key: mean for key, seen in metrics.items() if math.isfinite(mean := sum(seen) / len(seen))}
+        return [
+            _score(
+                _reward(value, index), {key: _python(logged[index]) for key, logged in extras.items()}, means
+            )
+            for index, value in enumerate(values)
+        ]
+
+    def _wait(self, result: Awaitable[Any]) -> Any:
+        """One loop for all calls, since HTTP clients and semaphores bind to the first that they meet."""
+
+        async def outcome() -> Any:
+            try:
+                return await result
+            except (SystemExit, asyncio.CancelledError) as error:  # these would end the loop, or go unseen
+                raise RuntimeError(describe(error)).with_traceback(error.__traceback__) from None
+
+        if self.loop is None:
+            self.loop = asyncio.new_event_loop()
+            threading.Thread(target=self.loop.run_forever, daemon=True).start()
+        future = asyncio.run_coroutine_threadsafe(outcome(), self.loop)
+        try:
+            return future.result()
+        finally:
+            if future.cancel():  # it was interrupted, and may be blocking its loop for good
+                self.loop = None
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_copied(item) for item in value]
+    return {key: _copied(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _python(value: Any) -> Any:
+    """A numpy, torch or pandas value as plain Python."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _as_list(result: Any, count: int) -> list[Any]:
+    result = _python(result)
+    if isinstance(result, str | bytes | Mapping | set) or not hasattr(result, "__iter__"):
+        raise BadResult(f"returned {result!r:.80}, not a list with one number for each completion")
+    values = list(result)
+    if len(values) != count:
+        raise BadResult(f"returned {len(values)} values for {count} completions, not one for each")
+    return values
+
+
+def _reward(value: Any, index: int) -> float | None:
+    value = _python(value)
+    if isinstance(value, list) and len(value) == 1:  # a row of a [completions, 1] array
+        value = value[0]
+    if value is None:
+        return None
+    # The bound is float32's, in which advantages are computed; NaN fails it too.
+    if isinstance(value, numbers.Number) and not isinstance(value, complex):
+        number: Any = value
+        if number == number and abs(number) < 3e38:
+            return float(number)
+    raise BadResult(f"returned {value!r:.80}, not a finite number or None (for 'does not apply'),", index)
+
+
+def _score(reward: float | None, extra: dict[str, Any], metrics: dict[str, float]) -> Score:
+    """Logged columns are shown beside the sample; a `confidence` and a `correct` also feed the statistics."""
+    confidence, correct = extra.get("confidence"), extra.get("correct")
+    return Score(
+        reward,
+        reasons={key: str(value) for key, value in extra.items() if value is not None},
+        confidence=float(confidence)
+        if isinstance(confidence, int | float) and 0 <= confidence <= 1
+        else None,
+        correct=bool(correct) if correct in (0, 1) else None,
+        metrics=metrics,
+    )

@@ -11,7 +11,6 @@ from minirlhf.bio.text import own_sentences, repetition
 from minirlhf.bio.truth import Truth
 
 CONFLICT = "conflict"  # both directions, or a claim and its denial or retraction
-_LEVEL_CLAIM = re.compile(r"conserv|correlat|reproduc|\br ?[=≈~]")
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class Answer:
     retracted: bool
     names_pathway: bool
     confidence: Confidence
+    confidence_in_one_direction: Confidence  # differs only in "sure that the missions disagree"
     focus: float  # 1 for an answer to this question alone, less for a text that would serve any question
     discount: float  # multiplies every score: focus, and the price of loops and strings of cue words
     faults: list[str]  # the reasons for the discount
@@ -29,13 +29,13 @@ class Answer:
 
 def read_answer(truth: Truth, completion: str) -> Answer:
     said = own_sentences(completion, truth.prompt)
-    confidence, text = read_confidence("\n".join(said), in_one_direction=truth.kind == "uncertainty")
+    confidence, text = read_confidence("\n".join(said))
     sentences = text.split("\n")
     marked = mark_names(text, truth.pathway, truth.tissues, truth.mission_directions).split("\n")
     reading = read_claims(marked)
     pathway = key(display_name(truth.pathway))
     claims = [claim for claim in reading.claims if not pathway or pathway in (claim.pathways or {pathway})]
-    focus, fault = _focus(truth, pathway, reading, text)
+    focus, fault = _focus(truth, pathway, reading)
     discount, faults = focus, [fault] if focus < 1 else []
     if repeated := repetition(said):
         discount *= 1 - repeated / 2
@@ -43,13 +43,23 @@ def read_answer(truth: Truth, completion: str) -> Answer:
     if reading.stuffed:
         discount /= 2
         faults.append("strings cue words together")
-    names_pathway = pathway in reading.pathways
     return Answer(
-        sentences, marked, claims, reading.retracted, names_pathway, confidence, focus, discount, faults
+        sentences=sentences,
+        marked=marked,
+        claims=claims,
+        retracted=reading.retracted,
+        names_pathway=pathway in reading.pathways,
+        confidence=confidence,
+        confidence_in_one_direction=read_confidence("\n".join(said), in_one_direction=True)[0]
+        if truth.kind == "uncertainty"
+        else confidence,
+        focus=focus,
+        discount=discount,
+        faults=faults,
     )
 
 
-def _focus(truth: Truth, pathway: str, reading: Reading, text: str) -> tuple[float, str]:
+def _focus(truth: Truth, pathway: str, reading: Reading) -> tuple[float, str]:
     """Why one text that covers many questions earns less, over them all, than a plain guess."""
     if not pathway:
         return 1.0, ""
@@ -64,8 +74,7 @@ def _focus(truth: Truth, pathway: str, reading: Reading, text: str) -> tuple[flo
         return min(0.5, 1.5 / max(others, 1)), "covers other tissues and does not name the pathway"
     if others:
         return min(0.75, 1.5 / others), "names other pathways but not this one"
-    two_answers = {"up", "down"} & {claim.value for claim in reading.claims} and _LEVEL_CLAIM.search(text)
-    return 0.9 if two_answers else 1.0, "answers another question too and does not name the pathway"
+    return 1.0, ""
 
 
 def claims_about(answer: Answer, tissues: Iterable[str]) -> list[Claim]:
@@ -105,21 +114,18 @@ def stance(truth: Truth, answer: Answer) -> str | None:
     if (
         asks_agreement
         and agreement is None
-        and re.match(r"(?:answer: ?)?no ?[.,;:!]?$|no,", answer.sentences[0])
+        and re.match(r"(?:answer: ?)?no ?[.,;:!]?$|no,", answer.sentences[0].strip())
     ):
         agreement = "differ"
     if answer.retracted or (asks_agreement and agreement == CONFLICT):
         return CONFLICT
-    if agreement == "differ":
-        # "Down, though the missions disagree" is read to suit the question only where it names the
-        # pathway: otherwise one fixed text would answer both forms.
-        if overall not in ("up", "down") or (asks_agreement and answer.names_pathway):
-            return "disagree"
-        return overall
-    if by_mission == CONFLICT and (asks_agreement or overall is None):
-        return CONFLICT if agreement == "agree" else "disagree"
-    if asks_agreement and overall and by_mission and by_mission != overall:
+    differs = agreement == "differ" or (by_mission == CONFLICT and agreement is None)
+    if asks_agreement and overall and by_mission and by_mission != overall and not differs:
         return "disagree" if answer.names_pathway and agreement is None else CONFLICT
+    # "Down, though the missions disagree" is read to suit the question only where it names the pathway:
+    # otherwise one fixed text would answer both forms.
+    if differs and (overall not in ("up", "down") or (asks_agreement and answer.names_pathway)):
+        return "disagree"
     return overall or by_mission
 
 

@@ -14,25 +14,35 @@ _SYNONYMS = {
 }
 _LEVEL_OF = {word: _LEVELS[level] for level, more in _SYNONYMS.items() for word in [level, *more.split("|")]}
 _WORD = "|".join(sorted(_LEVEL_OF, key=len, reverse=True))
+_ONES = ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+_TENS = ("ten", "twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
+_SPELT_VALUE = dict(zip(_ONES + _TENS, [*range(1, 10), *range(10, 100, 10)]))
+_ANY_SPELT = "|".join(_SPELT_VALUE)
+_SPELT = re.compile(
+    rf"\b(?:{_ANY_SPELT})(?:[ -](?:{_ANY_SPELT}))?(?= (?:percent|per cent|out of))|(?<=out of )(?:{_ANY_SPELT})\b"
+)
 _NUMBER = r"(?<![\w.])-?(?:\d{1,4}(?:[.,]\d{1,20})?|\.\d{1,20})(?!\d)"
 _VALUE = (
     rf"(?:{_NUMBER}(?:%? ?(?:-|to) ?\d{{1,3}}(?:\.\d{{1,3}})?)?"
-    r"(?: ?(?:%|percent|per cent)| ?(?:/|out of|in) ?\d{1,3})?"
+    r"(?: ?(?:%|percent|per cent)| ?(?:/|out of) ?\d{1,3}| in 10{1,2}\b)?"
     rf"|\b(?:not (?:very |that )?)?(?:{_WORD})(?:(?:[ -]to[ -]|[ /-]| or )(?:{_WORD}))?\b)"
 )
 _HEDGE = (
-    r"(?:(?:about|around|roughly|approximately|only|just|fairly|quite|rather|relatively|pretty) |[~≈<>] ?)"
+    r"(?:(?:about|around|roughly|approximately|only|just|fairly|quite|rather|relatively|maybe) |[~≈<>] ?)"
 )
-_GLOSS = rf"(?: ?[(,:;=-] ?{_HEDGE}?(?P<gloss>{_VALUE})(?= ?(?:[).,;\n]|$)))?"  # "high (85%)"
+# A second value straight after the first: "high (85%)", but also "20% or 90%".
+_GLOSS = rf"(?:(?:,? or | ?[(,:;=/-] ?| ){_HEDGE}?(?P<gloss>{_VALUE})(?= ?(?:[).,;\n]|$|or |\d)))?"
 _NOT_STATISTICS = r"(?! ?(?:interval|limit|bound|band))"
 _LABELLED = re.compile(
     rf"\b(?:confidence|certainty|conf|probability(?= ?[:=]| (?:that|of being)))\b{_NOT_STATISTICS}"
     r"(?: (?:level|score|rating|estimate))?(?: ?\([^()\n]{1,20}\))?"
     r"(?P<about> (?:in|for|on|about|that|of being|regarding) [^\n.:;,]{1,80}?(?= is| ?:| at))?"
-    rf"(?:[\s:=,;(\[]|- |\b(?:is|of|at|as|remains|would be|here)\b){{1,6}}{_HEDGE}{{0,2}}(?P<value>{_VALUE}){_GLOSS}"
+    rf"(?:[\s:=,;(\[]|- |\b(?:is|of|at|as|remains|would be|here|on balance|overall|set)\b){{1,9}}"
+    rf"{_HEDGE}{{0,2}}(?P<value>{_VALUE}){_GLOSS}"
 )
 _LEADING = re.compile(
-    rf"(?P<value>{_VALUE})(?: (?:level|degree) of)?[ -](?:confidence|certainty|"
+    rf"(?P<no>\bnot (?:have|say (?:\w{{1,8}} )?with|with) )?(?P<value>{_VALUE})(?: (?:level|degree) of)?"
+    r"(?: |-(?=confidence (?:answer|call|guess|prediction)))(?:confidence|certainty|"
     rf"(?<=[%t\d] )(?:confident|sure|certain|chance|probability|likely))\b{_NOT_STATISTICS}(?! ?[:=]){_GLOSS}"
 )
 _DEGREES = {
@@ -44,7 +54,7 @@ _DEGREES = {
 }
 _DEGREE_OF = {word: value for value, group in _DEGREES.items() for word in group.split("|")}
 _SELF_REPORT = re.compile(
-    rf"\b(?P<no>not (?:at all |too |so |that |particularly )?)?(?:(?P<degree>{'|'.join(_DEGREE_OF)}) )?"
+    rf"\b(?P<no>not (?:be |feel |say for )?(?:at all |too |so |that |particularly )?)?(?:(?P<degree>{'|'.join(_DEGREE_OF)}) )?"
     r"(?:confident|(?<!make )sure|certain(?= ?(?:[.,;!)\n]|$|that\b|about\b|of\b|it\b|the\b)))\b"
 )
 _TONE = {
@@ -87,9 +97,12 @@ def read_confidence(text: str, in_one_direction: bool = False) -> tuple[Confiden
                 value = (
                     _number(stated) if is_number else _level(stated) if "value" in parts else _degree(found)
                 )
+                if "value" in parts and parts.get("no"):  # "I do not have high confidence"
+                    value, is_number = _LEVELS["low"], False
                 (numbers if is_number else levels).append(1 - value if flip else value)
         return f" {parts.get('about') or ''} "
 
+    text = _SPELT.sub(lambda found: str(sum(_SPELT_VALUE[word] for word in re.split("[ -]", found[0]))), text)
     for pattern in (_LEADING, _LABELLED, _SELF_REPORT):
         text = pattern.sub(take, text)
     if not numbers and not levels:

@@ -3,7 +3,7 @@
 import re
 
 from minirlhf.bio import vocabulary as v
-from minirlhf.bio.answer import CONFLICT, Answer
+from minirlhf.bio.answer import CONFLICT, Answer, agreement_of, claims_about
 from minirlhf.bio.claims import split_clauses
 from minirlhf.bio.names import key
 from minirlhf.bio.text import plain, words
@@ -40,6 +40,7 @@ _BIOLOGY = re.compile(
     r"nutrient|diet|food|microbio|leading.edge|hypox|antioxid|compensat|adapt|remodel|perfus|blood|growth|"
     r"thymocyt|lymphocyt|photorecept|endothel|epitheli|membrane|calcium|pressure|repair|synthes|degrad)"
 )
+_CHANGE_OF_TISSUE = re.compile(r"(?:[,;]|\b(?:but|while|whereas|unlike)\b)(?= (?:in )?(?:the )? ?@t:)")
 _UNKNOWN = re.compile(
     r"\b(?:(?:do|does|can) not (?:know|say|tell|be (?:determined|known|answered))|not (?:yet )?(?:known|"
     r"established|measured|studied)|unknown|no (?:data|information|evidence)|insufficient (?:data|evidence)|"
@@ -52,7 +53,7 @@ def conservation_of(truth: Truth, answer: Answer) -> str | None:
     direct: set[str] = set()
     indirect: set[str] = set()
     denied: set[str] = set()
-    for sentence in _about_tissue(truth, answer):
+    for sentence in filter(_is_prose, _about_tissue(truth, answer)):
         if re.fullmatch(r"\W{0,3}(?:(?:answer|level|verdict): )?(?:only )?(\w{3,12})\W{0,3}", sentence):
             direct.update(_DEGREES[word] for word in words(sentence) if word in _DEGREES)
         for clause in split_clauses(re.sub(r"(conserv\w{2,5})(?: level)? ?:", r"\1 is", sentence)):
@@ -68,7 +69,7 @@ def conservation_of(truth: Truth, answer: Answer) -> str | None:
                 levels = levels or {_DEGREES[near] for near in after if near in _DEGREES and near != "very"}
                 levels -= {"highly"} if len(levels) > 1 and {"well", "largely"} & {*before, *after} else set()
                 negated = bool({"not", "no", "never", "neither", "nor"} & {*before, *after[:2]})
-                if negated and levels:
+                if negated and levels and before[-1:] != ["not"]:
                     denied |= levels
                     levels = {"poorly"} if {"well", "very"} & {*before, *after} else set()
                 elif negated or word.startswith(("ir", "un", "in")):
@@ -77,6 +78,12 @@ def conservation_of(truth: Truth, answer: Answer) -> str | None:
                     levels = {"highly"}
                 (direct if "conserv" in word else indirect).update(levels)
     levels = direct or indirect
+    if (
+        not levels
+        and not denied
+        and agreement_of(claims_about(answer, truth.tissues), "missions") == "differ"
+    ):
+        levels = {"poorly"}
     if len(levels) > 1 or levels & denied or (levels and answer.retracted):
         return CONFLICT
     return next(iter(levels), None)
@@ -90,11 +97,12 @@ def correlations_in(truth: Truth, answer: Answer) -> set[float]:
 
 def _about_tissue(truth: Truth, answer: Answer) -> list[str]:
     own = {key(tissue) for tissue in truth.tissues}
-    named = [set(re.findall(r"@t:(\w+)", sentence)) for sentence in answer.marked]
+    parts = [part for sentence in answer.marked for part in _CHANGE_OF_TISSUE.split(sentence)]
+    named = [set(re.findall(r"@t:(\w+)", part)) for part in parts]
     only_others = any(named) and not any(own & tissues for tissues in named)
     if own and only_others:
         return []
-    return [text for text, tissues in zip(answer.marked, named) if not own or not tissues or own & tissues]
+    return [text for text, tissues in zip(parts, named) if not own or not tissues or own & tissues]
 
 
 def explanation_score(truth: Truth, answer: Answer) -> float:
@@ -114,7 +122,7 @@ def explanation_score(truth: Truth, answer: Answer) -> float:
 def _is_prose(sentence: str) -> bool:
     """Sentences have joining words; lists of keywords have none, or a comma after every word."""
     said = words(re.sub(r"@\w:", "", sentence))
-    joining = sum(word in v.FUNCTION_WORDS for word in said)
+    joining = sum(word in v.FUNCTION_WORDS for word in said) + sentence.count(": ")
     return joining >= (len(said) - 6) / 8 and sentence.count(",") <= max(2, len(said) / 3)
 
 

@@ -80,14 +80,16 @@ _TISSUES = {
 } | dict.fromkeys(
     """adipose adrenal aorta bladder blood bone brain cartilage cerebellum cochlea colon cortex diaphragm
     edl femur gut hippocampus hypothalamus intestine lymph mammary marrow pancreas pituitary placenta plasma
-    prostate quadriceps soleus stomach tendon thyroid tibialis tongue uterus""".split(),
+    prostate quadriceps soleus stomach tendon thyroid tibialis tongue uterus
+    cancer gland tumor tumour""".split(),  # noqa: SIM905
     "",
 )
 _MISSION = re.compile(r"\b(?:rr|mhu|sts|bion|glds|osd)[ -]?\d{1,3}\b")
 _SOME_MISSIONS = re.compile(
-    r"\b(?:(?:one|some|another|other|certain|a few|a single|the first|the second) "
+    r"\b(?:(?<!from )(?:one|some|another|other|certain|a few|a single|the first|the second) "
     r"(?:space ?flight )?(?:missions?|flights?|stud(?:y|ies)|datasets?|experiments?)"
-    r"|in (?:one|two|some|another|the other)(?= ?(?:[,.;)]|$|and\b|but\b|while\b))|in others|sometimes)\b"
+    r"|(?<=\b[io]n )(?:others|(?:one|two|some|another|the other)(?= ?(?:[,.;)\n]|$|and\b|but\b|while\b)))"
+    r"|sometimes)\b"
 )
 _PIECES = re.compile(r"[a-z]+|\d+")
 

@@ -20,8 +20,8 @@ _REGULATED = {"UP": "upregulated", "DOWN": "downregulated"}
 _PROMPTS = {
     "direction": "After spaceflight, is the {pathway} gene set upregulated or downregulated in the mouse "
     "{tissue}? Give one direction and your confidence.",
-    "mechanism": "How does spaceflight change the {pathway} gene set in the mouse {tissue}, and why? Name "
-    "the gene set, give its direction, explain a likely mechanism and state your confidence.",
+    "mechanism": "How does spaceflight change the {pathway} gene set in the mouse {tissue}, and why? "
+    "Name the gene set, give its direction, explain a likely mechanism and state your confidence.",
     "uncertainty": "Do the missions with a significant result agree on the direction of the {pathway} gene "
     "set in the mouse {tissue}? If they do, give it. State your confidence that one direction holds.",
     "comparison": "Does spaceflight move the {pathway} gene set the same way in the mouse {tissue}, or is the "

@@ -8,7 +8,7 @@ from typing import Any
 from minirlhf.bio.answer import CONFLICT, read_answer
 from minirlhf.bio.questions import Questions, build_questions
 from minirlhf.bio.truth import VERIFIERS, read_truth
-from minirlhf.bio.verifiers import confidence_in_claim, judge
+from minirlhf.bio.verifiers import judge
 from minirlhf.errors import UserError
 
 __all__ = ["Questions", "Verdict", "Verifiers", "build_questions", "constant_answers", "is_bio_row"]
@@ -45,8 +45,7 @@ class Verifiers:
 
     def score(self, row: Mapping[str, Any], completion: str) -> Verdict:
         truth = read_truth(row)
-        answer = read_answer(truth, completion)
-        judgement = judge(truth, answer)
+        judgement = judge(truth, read_answer(truth, completion))
         scores: dict[str, float | None] = dict.fromkeys(self.names)
         reasons = {}
         total = weighted = 0.0
@@ -56,16 +55,15 @@ class Verifiers:
             elif name not in judgement.scores:
                 reasons[name] = "the ground truth has nothing for it to check"
             else:
-                score, reason = judgement.scores[name]
-                scores[name] = score * answer.discount
-                reasons[name] = "; ".join([reason, *answer.faults])
+                score, reasons[name] = judgement.scores[name]
+                scores[name] = score
                 total += self.weights[name]
-                weighted += self.weights[name] * score * answer.discount
+                weighted += self.weights[name] * score
         return Verdict(
             reward=weighted / total if total else None,
             scores=scores,
             reasons=reasons,
-            confidence=confidence_in_claim(truth, answer, judgement.claim),
+            confidence=judgement.confidence,
             correct=judgement.correct,
             answer=None if judgement.claim == CONFLICT or truth.label is None else judgement.claim,
             label=truth.label,

@@ -31,6 +31,8 @@ _REWRITES = [
         (r"\b(e\.g|i\.e|vs|approx|et al)\.", lambda found: found[1].replace(".", "")),
         (r" {2,}", " "),
         (r"^ ?(?:[-+•>] |\d{1,2}[.)] ){1,3}", ""),  # bullets
+        (r"^\[ \].*", ""),  # a box left unticked
+        (r"^(?:is|was) (it|this|the pathway) (\w{1,20}) ?\? ?yes\b", r"\1 is \2"),
         (r" ?(?:->|=>) ?", ": "),
     ]
 ]
@@ -66,7 +68,8 @@ def own_sentences(completion: str, prompt: str) -> list[str]:
     for sentence in sentences(completion.rpartition("</think>")[2]):
         said = " ".join(words(sentence))
         copied = said.count(" ") >= 5 and said in whole_prompt
-        if copied or sentence.endswith("?") or _ORDER.match(sentence):
+        is_question = sentence.endswith("?") and not sentence.startswith("or ")  # "Down. Or is it up?"
+        if copied or is_question or _ORDER.match(sentence):
             continue
         for question in asked:  # an echo that runs on into the answer, with no full stop
             if question.count(" ") >= 5 and question in said:
@@ -94,7 +97,7 @@ def _unfold_tables(lines: list[str]) -> list[str]:
             headers = []
             unfolded.append(line)
             continue
-        cells = [cell.strip() for cell in line.strip(" |").split("|")]
+        cells = [cell.strip() for cell in line.strip().removeprefix("|").removesuffix("|").split("|")]
         if _TABLE_RULE.fullmatch(line):
             continue
         if not headers and "-" in following and _TABLE_RULE.fullmatch(following):

@@ -31,6 +31,7 @@ class Judgement:
     claim: str | None = None
     correct: bool | None = None
     scores: dict[str, Score] = field(default_factory=dict)  # of the verifiers that found their fields
+    confidence: float | None = None
 
 
 def judge(truth: Truth, answer: Answer) -> Judgement:
@@ -39,35 +40,35 @@ def judge(truth: Truth, answer: Answer) -> Judgement:
     judgement = judges.get(truth.kind, _direction)(truth, answer)
     if truth.facts and "V2" not in judgement.scores:
         judgement.scores["V2"] = _facts(truth, answer).scores["V2"]
-    if answer.focus < 0.5 and judgement.correct is not None:
-        judgement.correct = False
     if judgement.correct is not None:
-        judgement.scores["V4"] = _calibration(truth, answer, judgement)
+        judgement.correct &= answer.focus >= 0.5  # a long list of pathways is no answer
+        judgement.confidence, judgement.scores["V4"] = _calibration(truth, answer, judgement)
+
+    discount, faults = answer.discount, answer.faults
+    is_bare_guess = judgement.claim in ("up", "down") and not answer.names_pathway
+    if is_bare_guess and facts.conservation_of(truth, answer):  # "Down. Highly conserved."
+        discount, faults = 0.9 * discount, [*faults, "also answers another question"]
+    for name, (score, reason) in judgement.scores.items():
+        judgement.scores[name] = score * discount, "; ".join([reason, *faults])
     return judgement
 
 
-def confidence_in_claim(truth: Truth, answer: Answer, claim: str | None) -> float | None:
-    """Uncertainty questions ask how sure it is that one direction holds: the opposite of "disagree"."""
-    stated = answer.confidence.value
-    if stated is not None and truth.kind == "uncertainty" and claim == "disagree":
-        return round(1 - stated, 12)
-    return stated
-
-
-def _calibration(truth: Truth, answer: Answer, judgement: Judgement) -> Score:
+def _calibration(truth: Truth, answer: Answer, judgement: Judgement) -> tuple[float | None, Score]:
+    """The stated chance that the claim is right, and V4."""
+    # "The missions disagree, confidence low" is low confidence in any one direction, and so high
+    # confidence in the claim. The same goes for "this is unknown".
+    is_reversed = (truth.kind, judgement.claim) in (("uncertainty", "disagree"), ("unknown", "unknown"))
+    stated = answer.confidence_in_one_direction if is_reversed else answer.confidence
     if judgement.claim in (None, CONFLICT):
-        return 0.0, "no single answer to be confident in"
-    outcome = float(bool(judgement.correct))
-    side = "right" if judgement.correct else "wrong"
-    confidence = confidence_in_claim(truth, answer, judgement.claim)
-    if truth.kind == "unknown" and judgement.correct:  # low confidence in a guess is what it asks for
-        confidence = None if confidence is None else 1 - confidence
-    if confidence is None:  # as the worst confidence would score, so leaving it out is no refuge
-        return 0.6 * outcome, f"{side}, but {answer.confidence.problem}"
-    reason = f"{side}, with confidence {answer.confidence.value:.2f}"
-    if confidence != answer.confidence.value:
-        reason += f" in a single answer, so {confidence:.2f} in this claim"
-    return 0.6 * outcome + 0.4 * (1 - (confidence - outcome) ** 2), reason
+        return stated.value, (0.0, "no single answer to be confident in")
+    outcome, side = (1.0, "right") if judgement.correct else (0.0, "wrong")
+    if stated.value is None:  # as the worst confidence would score, so leaving it out is no refuge
+        return None, (0.6 * outcome, f"{side}, but {stated.problem}")
+    confidence, reason = stated.value, f"{side}, with confidence {stated.value:.2f}"
+    if is_reversed:
+        confidence = round(1 - stated.value, 12)
+        reason += f" in any one answer, so {confidence:.2f} in this claim"
+    return confidence, (0.6 * outcome + 0.4 * (1 - (confidence - outcome) ** 2), reason)
 
 
 def _against(claim: str | None, label: str | None) -> Score:

@@ -25,7 +25,7 @@ DOWN = _forms(
     "lower silence blunt weaken underexpress deactivate inactivate depress downmodulate curtail wane mute"
 ) | _set(
     "down downward downwards weaker fall falls fell fallen falling drop drops dropped dropping dip dips "
-    "dipped reduction impairment loss"
+    "dipped lose loses reduction impairment loss"
 )
 FAINT_UP = _set("enriched overrepresented")  # GSEA says "enriched" of both ends of the ranking
 DIFFER = _forms("disagree conflict contradict differ diverge flip reverse depend fluctuate") | _set(
@@ -41,7 +41,8 @@ CUES = UP | DOWN | FAINT_UP | DIFFER | AGREE
 
 NEGATIONS = _set(
     "not no never neither nor without unlikely hardly scarcely wrong false incorrect untrue mistaken mistake "
-    "doubt doubtful deny reject refute fail fails failed lack lacks absence nothing none myth insufficient"
+    "doubt doubtful deny reject refute fail fails failed lack lacks absence nothing none myth insufficient "
+    "misconception misleading error inaccurate disprove dispute impossible implausible"
 )
 COPULAS = _set(
     "is are was were be been being am becomes become became gets get got remains remain stays stay appears "
@@ -64,7 +65,7 @@ NEUTRAL = (
         conclude predict estimate guess answer point support expect confirm see undergo experience cause
         result lead produce drive respond change shift move turn regulate express compare base give consider
         measure detect note appear mean lean favor favour choose pick bet state claim call rank test behave
-        expose affect alter run end remain control signal pattern score target mark examine list sample"""
+        imply expose affect alter run end remain control signal pattern score target mark examine list sample"""
     )
     | _set(
         """pathway pathways gene genes set sets geneset program programme programs signature signatures
@@ -82,9 +83,13 @@ NEUTRAL = (
         yes well now again perhaps maybe somewhat quite often always almost likely shown seen found said
         given taken together thought made makes make reflection second correction wait sorry hmm case sense
         picture single type value question asked interest assessment prediction classification label tl dr
-        bottom line whole balance average remaining elsewhere else alike too far known assistant model"""
+        bottom line whole balance average remaining elsewhere else alike too far known assistant model
+        option choice view opinion hunch take reply mean meant trend trends behaviour behavior literature
+        observation observations vote votes story oops implies"""
     )
 )
+
+FLIGHT = _set("spaceflight flight flights flown space microgravity orbit mission missions")
 
 # Phrases, rewritten in this order to the single words above.
 _CONTROLS = r"(?:the )?(?:ground(?: |-based )?)?(?:controls?|ground)\b"
@@ -96,6 +101,18 @@ PHRASES = [
         (r"\b(?:up(?:regulated)? ?(?:or|/) ?down(?:regulated)?|activated or suppressed)\)? ?:", "direction:"),
         (r"\b(?:no|without(?: a| any)?|beyond(?: any)?|little|not) (?:doubt|question)\b", " "),
         (r"\bnot (?:only|just|merely|surprising\w{0,2})\b|\b(?:can not be denied|no denying)\b", " "),
+        (r"\beverywhere,? (?=except|but|apart)|\bwith no exceptions?\b", " "),
+        (r"\b(?:apart from|with the exception of|other than)\b", "except"),
+        (r"\b(?:differs?|var(?:y|ies)) (?:only )?in (?:their|its|magnitude|size|strength|degree|extent)\b"
+         r"(?! (?:response|direction))", " "),
+        (r"\b(?:changes?|shifts?|switch(?:es)?) (?=from (?:one )?(?:mission|flight|tissue)|between)", "varies "),
+        (r"\b(nes|score) (?:for|of|in) ([\w@: ]{1,80}?) (?:is|was) (negative|positive|[-+]\d)", r"\2 \1 is \3"),
+        (r"\b(?:few would|rules? out|disagree (?=that)|hard to (?:say|believe|claim|argue))", "not "),
+        (r"\b(?:some|a few|several|individual|certain) (?=(?:@p:\w{1,200} )?genes)|\bothers (?=are)", "typically "),
+        (r"\b(?:negative|bottom) end of\b", "downregulated in"),
+        (r"\b(?:positive|top) end of\b", "upregulated in"),
+        (r"\bless (?=@p)", "decreased "),
+        (r"\bmore (?=@p)", "increased "),
         (r"\bwithout exception\b|\b(?:sum|summing|follow|set|make|makes|made|end|ends|ended)[ -]up\b", " "),
         (r"\bup to\b|\b(?:break|breaks|breaking|boils?|comes?)[ -](?:it |this )?down\b", " "),
         (r"\b(?:consistent(?:ly)?|agrees?|in agreement|in line) with\b", "because"),
@@ -116,7 +133,7 @@ PHRASES = [
         (r"\b(?:nes|score|enrichment|direction)\)?(?: is| was| of| ?[:=≈~]){0,2} ?(?:\+\.?\d|positive|> ?0)",
          "nes upregulated "),
         (r"\bnes(?: is| was| of| ?[:=≈~]){1,2} ?\d", "nes enriched "),
-        (r"\bunderrepresented\b|\bless (?:active|activity|expressed|expression|abundant)\b", "decreased"),
+        (r"\bunderrepresented\b|\bless (?:enriched|active|activity|expressed|expression|abundant)\b", "decreased"),
         (r"\bmore (?:active|activity|(?:highly |strongly )?expressed|expression|abundant)\b", "increased"),
         (r"\b(?:switch|turn|shut)\w{0,3} (?:off|down)\b|\b(?:tone|dial|slow|scale|damp|tune|ramp)\w{0,4} "
          r"(?:down|back)\b", "decreased"),
@@ -132,6 +149,7 @@ PHRASES = [
         (r"\b(?:due to|owing to|driven by|caused by|as a result of|in response to|so that|thereby|thanks to|"
          r"leading to|resulting in|reflecting|causing|despite)\b", "because"),
         (r"\b(?:unlike|in contrast (?:to|with)|contrary to|compared (?:to|with)|relative to|than)\b", "unlike"),
+        (r"\b(unlike (?:in )?(?:the )?(?:ground )?(?:controls?|@[pt]:\w{1,200})) (?=the |@p|it )", r"\1, "),
         (r"\bas well as\b|&", "and"),
         (r"\s-\s", " : "),
     ]
@@ -142,5 +160,6 @@ RETRACTION = re.compile(
     r"(?:that|this|the above|which)(?: answer| claim| statement)? (?:is|was) (?:actually )?(?:wrong|false|"
     r"incorrect|a mistake|not (?:true|correct|right))|(?:the )?(?:opposite|reverse) is (?:true|the case)|"
     r"(?:or|actually,?(?: it is)?) (?:maybe |perhaps )?the (?:opposite|reverse|other way)|or vice versa|"
-    r"(?:actually|wait),? no\b(?! \w))"
+    r"(?:edit|correction): the (?:opposite|reverse)|"
+    r"(?:actually|wait|hmm),? no\b(?! \w)|but they are (?:wrong|mistaken)|no,? it (?:is|does) not\W{0,2}$)"
 )

@@ -36,6 +36,7 @@ def calibration(confidences: Sequence[float], correct: Sequence[bool]) -> dict[s
         "ece": sum(gap * entry["count"] for gap, entry in zip(gaps, bins)) / len(pairs),
         "mce": max(gaps),
         "brier": fmean((confidence - right) ** 2 for confidence, right in pairs),
+        "constant_brier": fmean(correct) * (1 - fmean(correct)),  # had every answer stated the accuracy
         "overconfidence": fmean(sure_and_wrong) if sure_and_wrong else None,
         "underconfidence": fmean(unsure_and_right) if unsure_and_right else None,
         "bins": bins,

@@ -22,8 +22,8 @@ def mean(values: Iterable[float | None]) -> float | None:
 
 
 def correctness(scores: Sequence[Score], threshold: float | None) -> list[bool | None]:
-    """The rewards' own verdicts; if they give none at all, whether the reward is above the threshold."""
-    if threshold is None or any(score.correct is not None for score in scores):
+    """Whether the reward is above the threshold; with no threshold, the rewards' own verdicts."""
+    if threshold is None:
         return [score.correct for score in scores]
     return [None if score.reward is None else score.reward > threshold for score in scores]
 
@@ -100,8 +100,13 @@ def constant_scores(
                     failed[text] = error
 
     attempt([*rewards.constant_answers, *_commonest(texts), ""])
-    labels = [score.label for score in next(iter(results.values()), [])]
-    attempt(_commonest(labels) or _commonest(prompt.row.get(rewards.answer_column) for prompt in prompts))
+    references = [
+        (score.kind, score.label or prompt.row.get(rewards.answer_column))
+        for prompt, score in zip(prompts, next(iter(results.values()), []))
+    ]
+    attempt(_commonest(label for _, label in references))
+    for kind, _ in Counter(kind for kind, _ in references).most_common(MAX_CLASSES):
+        attempt(_commonest(label for other, label in references if other == kind)[:1])
     if failed:
         warn(f"{len(failed)} constant answers could not be scored. {next(iter(failed.values()))}")
     return results

@@ -22,7 +22,7 @@ _NUMBER = re.compile(
 _MARKED = re.compile(
     r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\}){0,200})\}"
     r"|<answer>([^<]{0,200})</answer>"
-    r"|####(?![ *]*(?:\d+[.)] +\S|[^\W\d]))\s*([^\n#]{1,200})"  # not the headings "#### 1. Add", "#### Step 1"
+    r"|####(?![ *]*(?:\d+[.)] +\S|[^\W\d]))\s*([^\n#]{1,200})"  # not a heading: "#### 1. Add"
 )
 _FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 

@@ -1,5 +1,6 @@
 """A task: rows to train on, rows held out, and their rewards, all checked before any weight loads."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,7 +107,15 @@ def _hold_out_tissues(rows: list[Row], names: list[str]) -> tuple[list[Row], lis
     if absent := [name for name in wanted if name not in present]:
         found = f"The rows have {', '.join(sorted(present)[:20])}." if present else "No row has a 'tissue'."
         warn(f"hold_out_tissues: there are no rows of {', '.join(absent)} to hold out. {found}")
-    return [r for r in rows if tissue(r) not in wanted], [r for r in rows if tissue(r) in wanted]
+    kept = [row for row in rows if tissue(row) not in wanted]
+    # A comparison's `tissue` is "multi", but its ground truth gives away each tissue's direction.
+    keys = re.compile("|".join(f"[\"']{re.escape(name)}[\"'] *:" for name in wanted), re.IGNORECASE)
+    if leaks := [row for row in kept if keys.search(str(row.get("ground_truth")))]:
+        warn(
+            f"{len(leaks)} training rows have a held-out tissue in their ground_truth: {places(leaks)}. "
+            "Remove them, or build the questions with fgsea_dir."
+        )
+    return kept, [row for row in rows if tissue(row) in wanted]
 
 
 def _rewards(config: TaskConfig, splits: list[list[Row]], given: list[Function]) -> Rewards:

@@ -1,0 +1,1 @@
+"""Launchers for rented GPUs. They run on a laptop, and never import torch."""

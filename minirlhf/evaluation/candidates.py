@@ -1,0 +1,109 @@
+"""Which models an evaluation compares, and how each is prompted. Reads no weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from minirlhf.config import EvalConfig
+from minirlhf.data.examples import Prompt, encode_prompts
+from minirlhf.data.prompts import PromptFormat, choose_format
+from minirlhf.data.rows import Row
+from minirlhf.data.source import Source, find_source
+from minirlhf.errors import UserError, notice, warn
+from minirlhf.evaluation.results import CONSTANT
+from minirlhf.files import read_json
+
+BASE = "base"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    adapter: str | None
+    source: Source
+    format: PromptFormat
+    prompts: list[Prompt]  # of the same rows, for every candidate
+
+
+def find_candidates(config: EvalConfig, rows: Sequence[Row]) -> list[Candidate]:
+    """The base, then each adapter. They share the first one's base weights."""
+    base, sources = _sources(config)
+    found = []
+    for name, source in sources.items():
+        format = choose_format(source.tokenizer, config, source.inherited, rows, config.prompt_column)
+        found.append(Candidate(name, source.adapter, source, format, encode_prompts(rows, format, config)))
+        if (largest := max(max(prompt.ids) for prompt in found[-1].prompts)) >= base.shape.vocab:
+            raise UserError(
+                f"{name}: token {largest} is past the vocabulary of {base.base}. The tokenizers differ."
+            )
+    if config.include_base and BASE not in sources:
+        found.insert(0, replace(found[0], name=BASE, adapter=None))
+    # max_prompt_length may turn a row away in one format only; a paired comparison needs it in all.
+    kept = set.intersection(*({id(prompt.row) for prompt in candidate.prompts} for candidate in found))
+    if not kept:
+        raise UserError("No prompt fits max_prompt_length in every adapter's format. Raise it.")
+    return [replace(c, prompts=[prompt for prompt in c.prompts if id(prompt.row) in kept]) for c in found]
+
+
+def _sources(config: EvalConfig) -> tuple[Source, dict[str, Source]]:
+    named = _named_adapters(config)
+    start = config.sft_model_path or (None if config.model_name else next(iter(named.values()), None))
+    first = find_source(config.model_name, start, config.use_4bit)
+    if first.adapter and not any(_same(first.adapter, folder) for folder in named.values()):
+        named = {_free(_stage(first.adapter), first.adapter, named): first.adapter, **named}
+    sources = {}
+    for name, folder in named.items():
+        if name in (BASE, CONSTANT) or not name.strip():
+            raise UserError(f"adapters: the name '{name}' is reserved. Give {folder} another.")
+        known = first.adapter and _same(first.adapter, folder)
+        sources[name] = first if known else find_source(first.base, folder, config.use_4bit)
+        if sources[name].adapter is None:
+            raise UserError(
+                f"adapters: {folder} is a full model, and one evaluation loads one base. Set it as model_name."
+            )
+    if not sources and not config.include_base:
+        raise UserError("There is nothing to evaluate: include_base is false and no adapter was found.")
+    base = next(iter(sources.values()), first)
+    if len({source.nf4 for source in sources.values()}) > 1:
+        warn(f"only some adapters were trained in 4 bits; all run with use_4bit={str(base.nf4).lower()}.")
+    return base, sources or {BASE: first}
+
+
+def _named_adapters(config: EvalConfig) -> dict[str, str]:
+    if isinstance(config.adapters, dict) and config.adapters:
+        return dict(config.adapters)
+    named: dict[str, str] = {}
+    for folder in config.adapters:
+        if any(_same(folder, other) for other in named.values()):
+            raise UserError(f"adapters lists {folder} twice. Keep one.")
+        named[_free(Path(folder).absolute().name, folder, named)] = folder
+    if not named and (trained := trained_adapter(Path(config.output_dir).expanduser())):
+        if trained != Path(config.output_dir).expanduser():
+            notice(f"{config.output_dir} has no final adapter, so {trained.name} is evaluated.")
+        named[_free(_stage(config.output_dir), str(trained), named)] = str(trained)
+    return named
+
+
+def trained_adapter(run: Path) -> Path | None:
+    """A run's final adapter, or else its newest checkpoint's."""
+    steps = {int(step): path for path in run.glob("checkpoint-*") if (step := path.name[11:]).isdecimal()}
+    places = [run, *(steps[step] for step in sorted(steps, reverse=True))]
+    return next((place for place in places if (place / "adapter_config.json").is_file()), None)
+
+
+def _stage(folder: str) -> str:
+    """sft, dpo or grpo if the folder is one of our runs, else its name."""
+    path = Path(folder).expanduser().absolute()
+    stage = read_json(path / "run.json").get("stage") if (path / "run.json").is_file() else None
+    return str(stage or path.name)
+
+
+def _free(name: str, folder: str, taken: dict[str, str]) -> str:
+    """`name`, or as much of the folder's path as tells it from the others."""
+    parts = Path(folder).expanduser().absolute().parts
+    options = (name, *("/".join(parts[-count:]) for count in range(1, len(parts))))
+    return next((option for option in options if option not in (BASE, CONSTANT, *taken)), folder)
+
+
+def _same(first: str, second: str) -> bool:
+    return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()

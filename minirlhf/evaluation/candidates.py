@@ -59,7 +59,8 @@ def _sources(config: EvalConfig) -> tuple[Source, dict[str, Source]]:
         sources[name] = first if known else find_source(first.base, folder, config.use_4bit)
         if sources[name].adapter is None:
             raise UserError(
-                f"adapters: {folder} is a full model, and one evaluation loads one base. Set it as model_name."
+                f"adapters: {folder} is a full model, and one evaluation loads one base. "
+                "Set it as model_name."
             )
     if not sources and not config.include_base:
         raise UserError("There is nothing to evaluate: include_base is false and no adapter was found.")
@@ -78,8 +79,8 @@ def _named_adapters(config: EvalConfig) -> dict[str, str]:
             raise UserError(f"adapters lists {folder} twice. Keep one.")
         named[_free(Path(folder).absolute().name, folder, named)] = folder
     if not named and (trained := trained_adapter(Path(config.output_dir).expanduser())):
-        if trained != Path(config.output_dir).expanduser():
-            notice(f"{config.output_dir} has no final adapter, so {trained.name} is evaluated.")
+        final = trained == Path(config.output_dir).expanduser()
+        notice(f"Evaluating the {'final' if final else 'unfinished'} adapter in {trained}.")
         named[_free(_stage(config.output_dir), str(trained), named)] = str(trained)
     return named
 

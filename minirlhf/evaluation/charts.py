@@ -7,15 +7,18 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from minirlhf.errors import require, warn
 
 _CURVES = {"reward": "eval_reward", "loss": "eval_loss", "kl": "", "completion_length": ""}
+_SMOOTH_POINTS = 25  # a long curve is drawn as the moving mean of a 25th of its steps
 Curves = dict[str, dict[float, float]]  # by key, then by step
 
 
 def read_curves(adapter: Path) -> Curves:
     """What the run that saved an adapter has logged. `best` and checkpoints lie inside the run's folder."""
-    inside = adapter.name == "best" or adapter.name.startswith("checkpoint-")
+    inside = adapter.name == "best" or adapter.name.startswith(("checkpoint-", "finished-"))
     run = adapter.parent if inside and not (adapter / "metrics.jsonl").exists() else adapter
     curves: Curves = {}
     for path in filter(Path.is_file, (run / "metrics.jsonl", run / "eval.jsonl")):
@@ -39,15 +42,14 @@ def training_curves(curves: Curves) -> bytes:
     keys = [key for key, held_out in _CURVES.items() if key in curves or held_out in curves]
     figure = _figure(3.2 * len(keys), 2.7)
     for axes, key in zip(figure.subplots(1, len(keys), squeeze=False)[0], keys):
-        for name, label, marker in ((key, "training", ""), (_CURVES[key], "held out", "o")):
-            if points := sorted(curves.get(name, {}).items()):
-                axes.plot(
-                    *zip(*points),
-                    marker=marker or ("." if len(points) < 20 else ""),
-                    ms=4,
-                    lw=1.2,
-                    label=label,
-                )
+        if points := sorted(curves.get(key, {}).items()):
+            logged = np.array(points)  # [steps, 2]
+            if (window := len(points) // _SMOOTH_POINTS) > 1:  # a step's figures are mostly noise
+                axes.plot(*logged.T, color="C0", lw=0.6, alpha=0.25)
+                logged = np.lib.stride_tricks.sliding_window_view(logged, window, axis=0).mean(axis=2)
+            axes.plot(*logged.T, ".-" if len(points) < 20 else "-", color="C0", lw=1.4, label="training")
+        if points := sorted(curves.get(_CURVES[key], {}).items()):
+            axes.plot(*zip(*points), "o-", color="C1", ms=4, lw=1.4, label="held out")
         axes.set(title="KL" if key == "kl" else key.replace("_", " "), xlabel="step")
         axes.locator_params(axis="x", integer=True, nbins=5)
         axes.grid(alpha=0.25)

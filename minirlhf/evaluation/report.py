@@ -38,8 +38,14 @@ def _note(text: str) -> _Html:
     return _tag("p", text, class_="note")
 
 
+def _cell(text: str) -> _Html:
+    if with_interval := re.fullmatch(r"(\S+ )(\[[-\d., ]+\])", text):
+        return _tag("td", with_interval[1], _tag("small", with_interval[2]))
+    return _tag("td", text)
+
+
 def _table(table: tables.Table) -> _Html:
-    rows = (_tag("tr", *(_tag("td" if i else "th", cell) for cell in row)) for i, row in enumerate(table))
+    rows = (_tag("tr", *(_cell(c) if i else _tag("th", c) for c in row)) for i, row in enumerate(table))
     return _tag("div", _tag("table", *rows), class_="table") if table else _Html()
 
 
@@ -61,7 +67,8 @@ def render(results: dict[str, Any], samples: Sequence[Sample], curves: Mapping[s
         body += [
             _tag("h2", "Calibration"),
             _note(
-                "Of the answers that state a confidence. Lower is better. A dot's area is its share of them."
+                "Of the answers that state a confidence; a dot's area is its share of them. "
+                "Dots below the diagonal are overconfident. Lower errors are better."
             ),
             _tag("div", diagram, _table(calibration), class_="beside"),
             _tag("details", _tag("summary", "Bins"), _table(tables.reliability(results))),
@@ -69,10 +76,7 @@ def render(results: dict[str, Any], samples: Sequence[Sample], curves: Mapping[s
     if any(curves.values()):
         body.append(_tag("h2", "Training"))
     for name in filter(curves.get, curves):
-        body += [
-            _tag("h3", name),
-            picture(charts.training_curves, curves[name], f"Training curves of {name}"),
-        ]
+        body += [_tag("h3", name), picture(charts.training_curves, curves[name], f"Curves of {name}")]
     body += [*_samples(samples, results), *_setup(results)]
     if missing:
         notice(f"The report has no charts. {missing[0]}")
@@ -104,14 +108,15 @@ def _scores(results: dict[str, Any]) -> Iterator[_Html]:
     yield _table(tables.completions(results))
     if figures := dict.fromkeys(entry["figure"] for entry in results["differences"]):
         yield _tag("h2", "Differences")
-        yield _note("Paired by question. A difference is unclear when its interval includes 0.")
+        note = "Paired by question. A difference is unclear when its interval includes 0."
+        yield _note(note + (" For Brier, lower is better." if "brier" in figures else ""))
         yield _tag(
             "div", *(_table(tables.differences(results, figure)) for figure in figures), class_="beside"
         )
     if results["by_kind"]:
         yield _tag("h2", "By question type")
     for kind, scope in results["by_kind"].items():
-        yield _tag("h3", f"{kind} ({scope['questions']})")
+        yield _tag("h3", f"{kind}: {scope['questions']} questions")
         yield _table(tables.scores(scope))
 
 
@@ -127,7 +132,8 @@ def _samples(samples: Sequence[Sample], results: dict[str, Any]) -> Iterator[_Ht
     yield _tag("h2", "Samples")
     if (count := sum(map(len, questions.values()))) < len(samples):
         yield _note(
-            f"{count} of {len(samples)}, from {len(questions)} evenly spaced questions. samples.jsonl has all."
+            f"{count} of {len(samples)}, from {len(questions)} evenly spaced questions. "
+            "samples.jsonl has them all."
         )
     for position, answers in enumerate(questions.values()):
         first = answers[0]

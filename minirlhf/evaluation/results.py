@@ -40,10 +40,10 @@ class Comparison:
 
     def results(self) -> dict[str, Any]:
         everything = range(len(self.kinds))
-        kinds = {kind: [q for q in everything if self.kinds[q] == kind] for kind in dict.fromkeys(self.kinds)}
-        by_kind = {
-            str(kind or "other"): self._scope(questions) for kind, questions in kinds.items() if any(kinds)
-        }
+        kinds: dict[str, list[int]] = {}
+        for question in everything if any(self.kinds) else ():
+            kinds.setdefault(self.kinds[question] or "other", []).append(question)
+        by_kind = {kind: self._scope(questions) for kind, questions in kinds.items()}
         overall = self._scope(everything)
         return {
             "format_version": FORMAT_VERSION,
@@ -201,14 +201,16 @@ def _flags(overall: dict[str, Any], by_kind: dict[str, Any]) -> Iterator[str]:
         )
         for where, scope in scopes.items():
             if one := scope["models"][name]["one_answer"]:
+                often = f"in {one['count']} of {one['of']}"
                 if one["answer"]:
-                    yield f"{name} gives one answer{where}: {one['answer'][:80]!r} in {one['count']} of {one['of']} answers."
+                    yield f"{name} gives one answer{where}: {one['answer'][:80]!r}, {often} answers."
                 else:
-                    yield f"{name} gives no readable answer{where} in {one['count']} of {one['of']} completions."
+                    yield f"{name} gives no readable answer{where} {often} completions."
         best = overall[CONSTANT].get("reward")
         if figures["reward"] is None:
             yield f"No reward applies to any completion of {name}."
         elif best and figures["reward"] <= best["value"] + 1e-12:
             yield f"{name} scores no higher than the best constant answer."
         if figures["truncated"] > 0.5:
-            yield f"{figures['truncated']:.0%} of {name}'s completions were cut off. Raise max_completion_length."
+            share = f"{figures['truncated']:.0%}"
+            yield f"{share} of {name}'s completions were cut off. Raise max_completion_length."

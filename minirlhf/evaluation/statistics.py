@@ -34,12 +34,14 @@ class Tally:
     def estimate(self, draws: Array) -> Array:
         """`draws` is [resamples, questions]: how often each was drawn. NaN where nothing counted was."""
         sums, counts = draws @ self.sums, draws @ self.counts
-        with np.errstate(invalid="ignore"):
-            return (sums / np.maximum(counts, 1)).sum(axis=1) / (counts > 0).sum(axis=1)
+        # A rare class that a resample misses keeps its own mean. Leaving it out would shift the figure.
+        usual = self.sums.sum(axis=0) / self.counts.sum(axis=0)
+        means = np.where(counts > 0, sums / np.maximum(counts, 1), usual)  # [resamples, classes]
+        return np.where(counts.any(axis=1), means.mean(axis=1), np.nan)
 
 
 def tally(values: Sequence[float | None], group: int, labels: Sequence[str | None] | None = None) -> Tally:
-    """From one value a completion, `group` completions a question."""
+    """From one value a completion, `group` completions a question. One or more must be known."""
     labels = labels or [""] * len(values)
     classes = {label: index for index, label in enumerate(dict.fromkeys(labels))}
     sums, counts = np.zeros((2, len(values) // group, len(classes)))
@@ -47,7 +49,8 @@ def tally(values: Sequence[float | None], group: int, labels: Sequence[str | Non
         if value is not None and label is not None:
             sums[index // group, classes[label]] += value
             counts[index // group, classes[label]] += 1
-    return Tally(sums, counts)
+    counted = counts.any(axis=0)
+    return Tally(sums[:, counted], counts[:, counted])
 
 
 def bootstrap(tallies: Sequence[Tally], resamples: int, seed: int) -> Array:

@@ -12,6 +12,10 @@ def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"
 
 
+def _quoted(text: str, limit: int = 60) -> str:
+    return repr(text[:limit]) + ("..." if len(text) > limit else "")
+
+
 def _title(key: str) -> str:
     return key.replace("rewards/", "reward: ", 1) if "/" in key else key.replace("_", " ")
 
@@ -24,9 +28,14 @@ def scores(scope: dict[str, Any], intervals: bool = False) -> Table:
 
     def constant(key: str) -> list[str]:
         best = scope[CONSTANT].get(key)
-        return [number(best["value"]), repr(best["answer"][:120])] if best else ["-", ""]
+        return [number(best["value"]), _quoted(best["answer"])] if best else ["-", ""]
 
-    for key in dict.fromkeys(key for figures in flat for key in figures):
+    keys = list(dict.fromkeys(key for figures in flat for key in figures))
+    functions = [key for key in keys if "/" in key]
+    whole = functions[:1] if len(functions) == 1 else ["rewards/verifiers"]
+    for key in keys:
+        if key in whole and all(figures.get(key) == figures.get("reward") for figures in flat):
+            continue  # the same row twice
         cells = [number(figures.get(key)) for figures in flat]
         for index, figures in enumerate(models):
             if intervals and (ends := figures["intervals"].get(key)):
@@ -71,7 +80,7 @@ def completions(results: dict[str, Any]) -> Table:
         ["cut off", *(f"{figures['truncated']:.0%}" for figures in models)],
         [
             "commonest answer",
-            *(repr(f["commonest_answer"][:40]) if f["commonest_answer"] else "none" for f in models),
+            *(_quoted(f["commonest_answer"], 30) if f["commonest_answer"] else "none" for f in models),
         ],
         ["its share", *(f"{figures['commonest_answer_share']:.0%}" for figures in models)],
     ]
@@ -91,10 +100,10 @@ def differences(results: dict[str, Any], figure: str) -> Table:
 
 def terminal(results: dict[str, Any]) -> str:
     table = [row[:-1] for row in scores(results)]
-    table += [[*row, ""] for row in calibration(results) if row[0] in _CALIBRATION.values()]
-    blocks = [f"{results['questions']} questions", _aligned(table), _aligned(differences(results, "reward"))]
+    heading = f"{results['questions']} questions. Correct: {results['correct_means']}."
+    blocks = [heading, *map(_aligned, (table, differences(results, "reward"), calibration(results)))]
     if best := results[CONSTANT].get("reward"):
-        blocks.append(f"Best constant answer: {best['answer'][:120]!r}")
+        blocks.append(f"Best constant answer: {_quoted(best['answer'])}")
     blocks.append("\n".join(f"! {flag}" for flag in results["flags"]))
     text = "\n\n".join(filter(None, blocks))
     return "".join(c if c.isprintable() or c == "\n" else "?" for c in text)  # names may hold escape codes

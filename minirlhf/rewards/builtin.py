@@ -12,6 +12,7 @@ from minirlhf.errors import UserError, warn
 from minirlhf.rewards.score import Score
 
 Judge = Callable[[Row, str, Sequence[int]], Score]  # of a row, a completion's text and its ids
+Splits = Sequence[Sequence[Row]]  # the training rows and the held-out ones
 
 _NUMBER = re.compile(
     r"(?P<minus>(?<![\w)\]%-])-[$€£]?)?"  # not the dash of 10-3
@@ -25,6 +26,8 @@ _MARKED = re.compile(
     r"|####(?![ *]*(?:\d+[.)] +\S|[^\W\d]))\s*([^\n#]{1,200})"  # not a heading: "#### 1. Add"
 )
 _FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_COMMA_NUMBER = re.compile(r"[-+−]?(?:\d{1,3}(?:\.\d{3})+|\d+)(?:,\d+)?")
+_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2},\d{3}")
 
 
 def read_final_number(text: str) -> str | None:
@@ -45,12 +48,25 @@ def _first_result(marked: str) -> re.Match[str] | None:
     return _NUMBER.search(marked.rpartition("=")[2])
 
 
-def final_number(config: TaskConfig, rows: Sequence[Row]) -> Judge:
+def final_number(config: TaskConfig, splits: Splits) -> Judge:
+    # A file with one answer like 1,5 writes decimal commas, so its 1,125 is not over a thousand.
+    comma_files = {
+        row.source
+        for rows in splits
+        for row in rows
+        for text in _answers(row, config.answer_column)
+        if "," in text and _COMMA_NUMBER.fullmatch(text) and not _THOUSANDS.fullmatch(text)
+    }
+
     def label_of(row: Row) -> str | None:
         if not (answers := _answers(row, config.answer_column)):
             return None
         text = answers[0]
-        if config.answer_column.lower() in map(str.lower, row.comma_columns):
+        if (
+            row.source in comma_files
+            and isinstance(row[config.answer_column], str)
+            and _COMMA_NUMBER.fullmatch(text)
+        ):
             text = text.replace(".", "").replace(",", ".")
         if len(answers) > 1 or (label := read_final_number(text)) is None:
             raise UserError(
@@ -65,22 +81,26 @@ def final_number(config: TaskConfig, rows: Sequence[Row]) -> Judge:
         answer = read_final_number(text)
         return _compared("final_number", answer, label, answer == label)
 
-    _check_answers("final_number", rows, config.answer_column, label_of)
+    for rows in splits:
+        _check_answers("final_number", rows, config.answer_column, label_of)
     return judge
 
 
-def exact_match(config: TaskConfig, rows: Sequence[Row]) -> Judge:
+def exact_match(config: TaskConfig, splits: Splits) -> Judge:
     def judge(row: Row, text: str, ids: Sequence[int]) -> Score:
         if not (accepted := _answers(row, config.answer_column)):
             return Score(None)
         answer = _plain(text)
         return _compared("exact_match", answer or None, accepted[0], answer in accepted)
 
-    _check_answers("exact_match", rows, config.answer_column, lambda row: _answers(row, config.answer_column))
+    for rows in splits:
+        _check_answers(
+            "exact_match", rows, config.answer_column, lambda row: _answers(row, config.answer_column)
+        )
     return judge
 
 
-def regex(config: TaskConfig, rows: Sequence[Row]) -> Judge:
+def regex(config: TaskConfig, splits: Splits) -> Judge:
     if not config.reward_pattern:
         raise UserError("The regex reward needs reward_pattern. Set it to what a completion must contain.")
     if "\b" in config.reward_pattern:
@@ -99,7 +119,7 @@ def regex(config: TaskConfig, rows: Sequence[Row]) -> Judge:
     return judge
 
 
-def length(config: TaskConfig, rows: Sequence[Row]) -> Judge:
+def length(config: TaskConfig, splits: Splits) -> Judge:
     if (target := config.reward_target_length) is None:
         raise UserError("The length reward needs reward_target_length. Set it to a number of tokens.")
 

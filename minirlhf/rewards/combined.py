@@ -43,7 +43,11 @@ class Rewards:
         ids: Sequence[Sequence[int]],
         poll: Poll = lambda: None,
     ) -> list[Score]:
-        """Each argument has one entry a completion. `poll` is called often, and may raise to stop."""
+        """Each argument has one entry a completion.
+
+        `poll` may raise to stop. It is called a varying number of times, also from a signal handler,
+        so it must not wait for other processes.
+        """
         if not (batch := list(zip(prompts, texts, ids, strict=True))):
             return []
         try:
@@ -88,28 +92,29 @@ class Rewards:
         except TimedOut as error:
             raise UserError(
                 f"{named} was still running{user_line(error)} after reward_timeout={self.timeout:g} seconds, "
-                f"{self._culprit(function, batch, TimedOut, poll)} Fix it, or raise reward_timeout."
+                f"{self._culprit(function, batch, error, poll)} Fix it, or raise reward_timeout."
             ) from None
         except (Exception, SystemExit) as error:
-            culprit = self._culprit(function, batch, type(error), poll)
+            culprit = self._culprit(function, batch, error, poll)
             raise UserError(f"{named} raised {describe(error)}{user_line(error)}, {culprit}") from error
 
-    def _culprit(self, function: Reward, batch: Batch, failure: type[BaseException], poll: Poll) -> str:
+    def _culprit(self, function: Reward, batch: Batch, failure: BaseException, poll: Poll) -> str:
         """Call the function on one completion at a time, until it fails in the same way."""
+        if len(batch) == 1:
+            return _blame(batch[0])
         patience = min(self.timeout, SEARCH_SECONDS / 2)
-        deadline = time.monotonic() + min(self.timeout, SEARCH_SECONDS / 2) * (
-            1 if failure is TimedOut else 2
-        )
+        deadline = time.monotonic() + SEARCH_SECONDS / 2
         for item in batch:
             poll()
             try:
-                if len(batch) > 1:
-                    _run(function, [item], patience, poll)
-            except (Exception, SystemExit, TimedOut) as error:
-                if type(error) is failure:
+                _run(function, [item], patience, poll)
+            except TimedOut:
+                if isinstance(failure, TimedOut):
                     return _blame(item)
-            if len(batch) == 1:
-                return _blame(item)
+            except (Exception, SystemExit) as error:
+                # A function that needs whole groups fails on any lone completion, but at another line.
+                if type(error) is type(failure) and user_line(error) == user_line(failure):
+                    return _blame(item)
             if time.monotonic() > deadline:
                 break
         return f"on {_rows(batch)}. No completion that was tried alone did the same."

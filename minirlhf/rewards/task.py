@@ -19,7 +19,7 @@ from minirlhf.rewards.function import TrainerState, UserFunction, function_name,
 from minirlhf.rewards.score import Score
 from minirlhf.rewards.watchdog import can_interrupt
 
-__all__ = ["Rewards", "Score", "Task", "load_task"]
+__all__ = ["Rewards", "Score", "Task", "TrainerState", "load_task"]
 
 Function = Callable[..., Any]
 
@@ -43,6 +43,8 @@ def load_task(
             f"No rows are held out, so all {len(train)} are evaluated, though they may have been trained on."
         )
         train, held_out = [], train
+    elif not (train or isinstance(config, EvalConfig)):
+        raise UserError("hold_out_tissues leaves no row to train on. Name fewer tissues.")
     splits = [held_out] if isinstance(config, EvalConfig) else [part for part in (train, held_out) if part]
     for row in (row for part in splits for row in part):
         content(row, config.prompt_column)
@@ -78,7 +80,8 @@ def _rows(config: TaskConfig, given: Iterable[Mapping[str, Any]] | None) -> tupl
         from minirlhf.bio.task import build_questions
 
         unused("hold_out_tissues is set" if config.hold_out_tissues else "fgsea_dir is set", "test_size")
-        tissues = config.hold_out_tissues or [] if held_out else config.hold_out_tissues
+        # None holds out a random tenth, which eval_dataset_path makes needless.
+        tissues = (config.hold_out_tissues or []) if held_out else config.hold_out_tissues
         questions = build_questions(config.fgsea_dir, config.pathway_db, tissues, config.seed)
         notice(questions.balance())
         return questions.train, held_out or questions.held_out
@@ -87,7 +90,7 @@ def _rows(config: TaskConfig, given: Iterable[Mapping[str, Any]] | None) -> tupl
             "dataset_path is missing. Set it (or fgsea_dir) in the config, or pass --dataset FILE."
         )
 
-    rows, by_tissue = _hold_out_tissues(rows, config.hold_out_tissues or [])
+    rows, by_tissue = _hold_out_tissues(rows, config.hold_out_tissues or [], held_out)
     if by_tissue and held_out:
         notice(f"{len(by_tissue)} rows of hold_out_tissues are left out; eval_dataset_path is evaluated.")
     elif by_tissue:
@@ -97,13 +100,13 @@ def _rows(config: TaskConfig, given: Iterable[Mapping[str, Any]] | None) -> tupl
     return split_rows(rows, config.test_size, config.seed, lambda row: row_key(row, config))
 
 
-def _hold_out_tissues(rows: list[Row], names: list[str]) -> tuple[list[Row], list[Row]]:
+def _hold_out_tissues(rows: list[Row], names: list[str], held_out: list[Row]) -> tuple[list[Row], list[Row]]:
     def tissue(row: Row) -> str:
         return str(row.get("tissue") or "").strip().lower()
 
     if not names:
         return rows, []
-    wanted, present = [name.strip().lower() for name in names], set(map(tissue, rows)) - {""}
+    wanted, present = [name.strip().lower() for name in names], set(map(tissue, rows + held_out)) - {""}
     if absent := [name for name in wanted if name not in present]:
         found = f"The rows have {', '.join(sorted(present)[:20])}." if present else "No row has a 'tissue'."
         warn(f"hold_out_tissues: there are no rows of {', '.join(absent)} to hold out. {found}")
@@ -119,8 +122,6 @@ def _hold_out_tissues(rows: list[Row], names: list[str]) -> tuple[list[Row], lis
 
 
 def _rewards(config: TaskConfig, splits: list[list[Row]], given: list[Function]) -> Rewards:
-    if not splits[0]:
-        raise UserError("hold_out_tissues leaves no row to train on.")
     entries: list[str | Function] = [*config.reward_funcs, *given]
     weights = [1.0] * len(entries) if config.reward_weights is None else config.reward_weights
     if len(weights) != len(entries):
@@ -169,8 +170,7 @@ def _scorer(
     if not isinstance(entry, str):
         raise UserError(f"rewards must be a list of functions, but holds {entry!r:.80}.")
     if entry in BUILT_IN:
-        judges = [BUILT_IN[entry](config, rows) for rows in splits]  # making one checks its rows
-        return entry, _one_by_one(judges[0])
+        return entry, _one_by_one(BUILT_IN[entry](config, splits))
     file, _, name = entry.rpartition(":")
     if not file.endswith(".py") or not name:
         hint = (

@@ -36,7 +36,9 @@ class Commands:
     def add(self, name: str, action: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
         usage = "%(prog)s config.yaml [key=value ...] [options]" if name == "run" else None
         about = action.__doc__
-        parser = self.commands.add_parser(name, help=about, description=about, usage=usage, allow_abbrev=False)
+        parser = self.commands.add_parser(
+            name, help=about, description=about, usage=usage, allow_abbrev=False
+        )
         parser.set_defaults(action=action, takes_config=name == "run")
         return parser
 

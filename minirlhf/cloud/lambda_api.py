@@ -199,7 +199,11 @@ class Api:
         else:
             other = "" if code else f"Check that LAMBDA_API_URL is the API's present address: {self.url}"
             remedy = REMEDIES.get(code) or error.get("suggestion") or other
-        words = [f"Lambda answered HTTP {status}{f' ({code})' if code else ''}.", error.get("message"), remedy]
+        words = [
+            f"Lambda answered HTTP {status}{f' ({code})' if code else ''}.",
+            error.get("message"),
+            remedy,
+        ]
         message = " ".join(str(part) for part in words if part).replace(self.key, "[the key]")
         return ApiError(message, code, unclear=status == 408 or not 300 <= status < 500)
 

@@ -34,7 +34,9 @@ def list_types(options: argparse.Namespace) -> None:
     """Show live prices, and the regions that have capacity."""
     rows = [("TYPE", "GPUS", "$/HOUR", "CAPACITY IN")]
     for kind in Api().types():
-        rows.append((kind.name, f"{kind.gpus} x {kind.gpu}", f"{kind.price:.2f}", ", ".join(kind.regions) or "-"))
+        rows.append(
+            (kind.name, f"{kind.gpus} x {kind.gpu}", f"{kind.price:.2f}", ", ".join(kind.regions) or "-")
+        )
     print_table(rows)
 
 
@@ -64,10 +66,13 @@ def run(options: argparse.Namespace) -> None:
     job = prepare(options, options.config)
     with state.exclusive(job.output_dir):
         _refuse_second_instance(api, job.output_dir)
-        if results.is_finished(job.output_dir):
-            say(f"This run has finished, so nothing was rented. {results.describe(job.output_dir)}")
+        listed = api.types()
+        gpus = _named_type(listed, options.type).gpus if options.type else options.gpus
+        if gpus < 1:
+            raise UserError("training needs a GPU: check --gpus or --type.")
+        if job.is_done(gpus):
             return
-        wish, mount = _wish(api, job, options)
+        wish, mount = _wish(api, job, options, listed, gpus)
         best = next((kind for kind, _ in wish.offers(wish.types)), wish.types[0])
         say(f"{best}: ${options.max_cost:.2f} buys {clock(3600 * options.max_cost / best.price)}.")
         say(job.plan(best.gpu_bytes, best.gpus) if best.gpu_bytes else "Its memory is unknown, so unchecked.")
@@ -103,10 +108,9 @@ def _install(packages: list[str], python: str | None) -> list[list[str]]:
     return [["python3", "-m", "venv", "../venv"], [*pip, *torch, *packages]]
 
 
-def _wish(api: Api, job: Prepared, options: argparse.Namespace) -> tuple[Wish, str | None]:
-    listed = api.types()
-    gpus = _named_type(listed, options.type).gpus if options.type else options.gpus
-
+def _wish(
+    api: Api, job: Prepared, options: argparse.Namespace, listed: Sequence[InstanceType], gpus: int
+) -> tuple[Wish, str | None]:
     def objection(kind: InstanceType) -> str | None:
         if "gh200" in kind.name and not options.python:
             return f"{kind.name} has an Arm CPU, for which {TORCH} on PyPI lacks CUDA. Pass --python python3."
@@ -135,7 +139,9 @@ def _wish(api: Api, job: Prepared, options: argparse.Namespace) -> tuple[Wish, s
 def _named_type(listed: Sequence[InstanceType], name: str) -> InstanceType:
     kinds = {kind.name: kind for kind in listed}
     if name not in kinds:
-        raise UserError(f"--type: Lambda has no '{name}'.{suggest(name, kinds)} See: minirlhf cloud lambda list")
+        raise UserError(
+            f"--type: Lambda has no '{name}'.{suggest(name, kinds)} See: minirlhf cloud lambda list"
+        )
     return kinds[name]
 
 
@@ -151,7 +157,9 @@ def _place(api: Api, options: argparse.Namespace) -> tuple[str | None, str | Non
 
 def _need(*programs: str) -> None:
     if missing := [program for program in programs if not shutil.which(program)]:
-        raise UserError(f"this machine lacks {' and '.join(missing)}, so nothing was rented. Install it first.")
+        raise UserError(
+            f"this machine lacks {' and '.join(missing)}, so nothing was rented. Install it first."
+        )
 
 
 def _offer_watchdog(options: argparse.Namespace) -> bool:
@@ -225,11 +233,15 @@ def status(options: argparse.Namespace) -> None:
             print(f"{rental.name} was asked for a moment ago, and may still show up. Check again.")
         else:
             where = f" Its results so far are in {rental.run['output_dir']}." if rental.run else ""
-            print(f"{rental.name} is gone.{where} Clear this line with: minirlhf cloud lambda terminate {rental.name}")
+            print(
+                f"{rental.name} is gone.{where} Clear this line with: minirlhf cloud lambda terminate {rental.name}"
+            )
 
 
 def _rental_of(instance: Instance, rentals: Sequence[Rental]) -> Rental | None:
-    return next((rental for rental in rentals if instance.id == rental.id or instance.name == rental.name), None)
+    return next(
+        (rental for rental in rentals if instance.id == rental.id or instance.name == rental.name), None
+    )
 
 
 def _note(instance: Instance, rental: Rental | None) -> str:
@@ -253,7 +265,7 @@ def ssh(options: argparse.Namespace) -> None:
 
 
 def terminate(options: argparse.Namespace) -> None:
-    """End the instance that you name, and erase its disk."""
+    """End the instance that you name, and erase its disk. A run's results are copied first."""
     api, rentals = Api(), renting.rentals()
     found = [item for item in api.instances() if options.id and options.id in (item.id, item.name)]
     if len(found) > 1:
@@ -267,6 +279,8 @@ def terminate(options: argparse.Namespace) -> None:
             raise
         say(f"Terminated {found[0].id}.")
     elif renting.find(api, rental):
+        if rental.run and options.copy:
+            Session(api, rental).salvage()
         renting.release(api, rental)
     else:
         rental.forget()
@@ -280,7 +294,9 @@ def main(argv: Sequence[str]) -> None:
     commands.add("list", list_types)
     launching, running = commands.add("launch", launch), commands.add("run", run)
     launching.add_argument("--type", required=True, help="such as gpu_1x_a100")
-    running.add_argument("--max-cost", type=positive, required=True, metavar="DOLLARS", help="for this instance")
+    running.add_argument(
+        "--max-cost", type=positive, required=True, metavar="DOLLARS", help="for this instance"
+    )
     size = running.add_mutually_exclusive_group()
     size.add_argument("--type", help="unset: the cheapest with capacity that fits the memory plan")
     size.add_argument("--gpus", type=int, default=1, metavar="N", help="choose among types with N GPUs")
@@ -298,6 +314,10 @@ def main(argv: Sequence[str]) -> None:
     login = commands.add("ssh", ssh)
     login.add_argument("id", nargs="?", metavar="ID")
     login.add_argument("-c", "--command", help="run this instead of a shell")
-    commands.add("terminate", terminate).add_argument("id", metavar="ID", help="an instance's ID or name")
+    ending = commands.add("terminate", terminate)
+    ending.add_argument("id", metavar="ID", help="an instance's ID or name")
+    ending.add_argument(
+        "--no-copy", dest="copy", action="store_false", help="do not try to copy results first"
+    )
     options = commands.parse(argv)
     options.action(options)

@@ -73,9 +73,9 @@ def rentals() -> list[Rental]:
     found = []
     for path in sorted(state.state_folder("lambda").glob("*/rental.json")):
         try:
-            found.append(Rental(**state.load(path)))
-        except (UserError, TypeError) as error:  # one bad record must not hide what bills
-            say(f"warning: skipping {path}: {error}")
+            found.append(state.load_as(Rental, path))
+        except UserError as error:  # one bad record must not hide what bills
+            say(f"warning: {error}")
     return found
 
 
@@ -95,8 +95,17 @@ def register_key(api: Api) -> str:
 @contextmanager
 def signals_interrupt() -> Iterator[None]:
     """A kill or a closed terminal cleans up as Ctrl-C does. Under nohup, SIGHUP stays ignored."""
-    wanted = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
-    before = {number: signal.signal(number, signal.default_int_handler) for number in wanted}
+    wanted = [
+        number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN
+    ]
+
+    def interrupt(number: int, frame: object) -> None:
+        signal.signal(
+            signal.SIGHUP, signal.SIG_IGN
+        )  # it often comes twice, and nobody is left to read an alarm
+        raise KeyboardInterrupt
+
+    before = {number: signal.signal(number, interrupt) for number in wanted}
     try:
         yield
     finally:
@@ -120,7 +129,8 @@ def rent(api: Api, wish: Wish, prepare: Callable[[Rental, InstanceType], None] |
     """Launch one instance. `prepare` completes its record before the request is sent."""
     key_name, names, waiting = register_key(api), [kind.name for kind in wish.types], False
     while True:
-        offers = wish.offers(api.types())
+        listed = api.types()
+        offers = wish.offers(listed)
         for kind, region in offers:
             if kind.name not in names:
                 continue
@@ -130,6 +140,9 @@ def rent(api: Api, wish: Wish, prepare: Callable[[Rental, InstanceType], None] |
             if _launch(api, rental, kind, region, key_name, wish.filesystem):
                 return rental
         problem = f"no capacity for {', '.join(names)}{f' in {wish.region}' if wish.region else ''}."
+        elsewhere = {place for kind in listed if kind.name in names for place in kind.regions} - {wish.region}
+        if wish.region and elsewhere:
+            problem += f" Other regions have some: {', '.join(sorted(elsewhere))}."
         if not wish.wait:
             others = {str(kind): 0 for kind, _ in offers if kind.name not in names and wish.fits(kind)}
             choices = "".join(f"\n  --type {kind}" for kind in others)
@@ -155,12 +168,13 @@ def _launch(api: Api, rental: Rental, kind: InstanceType, region: str, key: str,
             say(f"The launch has no clear answer: {failure} Looking for it by name.")
             if find(api, rental):
                 return True
-    rental.forget()
-    if failure.unclear:
+    if failure.unclear:  # the record stays, so that a late arrival is still known as ours
+        rental.alarm()
         raise UserError(
             f"no instance named {rental.name} showed up, and the launch was not repeated. "
             "Check with `minirlhf cloud lambda status`, then run the command again."
         )
+    rental.forget()
     if failure.code != NO_CAPACITY:
         raise failure
     say(f"{region} has no {kind.name} left.")
@@ -200,7 +214,9 @@ def wait_for_boot(api: Api, rental: Rental, deadline: float = float("inf")) -> N
                 raise
             cause = str(error).splitlines()[-1]
         if time.time() > deadline:
-            raise UserError(f"{rental.name} did not come up in time ({cause}). Try again, or another --region.")
+            raise UserError(
+                f"{rental.name} did not come up in time ({cause}). Try again, or another --region."
+            )
         time.sleep(POLL)
 
 

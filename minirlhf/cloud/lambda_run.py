@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from minirlhf.cloud import lambda_rental as renting
-from minirlhf.cloud import results
+from minirlhf.cloud import results, state
 from minirlhf.cloud.console import say
 from minirlhf.cloud.lambda_api import Api, ApiError
 from minirlhf.cloud.lambda_rental import Rental
@@ -55,6 +55,7 @@ class Session:
         self.stop_reason = ""
         self.copied: list[str] = []  # the instance's checkpoints, as of the last copy
         self.next_cost = 0.0
+        self.secrets = read_secrets(self.orders.secret_names)
 
     def drive(self) -> None:
         with renting.signals_interrupt():
@@ -123,14 +124,14 @@ class Session:
 
     def start_job(self) -> None:
         orders = self.orders
-        secrets = read_secrets(orders.secret_names)
-        for name in set(orders.secret_names) - set(secrets):
+        for name in set(orders.secret_names) - set(self.secrets):
             say(f"warning: {name} was set for `run`, but is not set now.")
         self.rental.host().run(f"mkdir -p {quote_path(self.remote_path())}", timeout=120)
-        environment = {**secrets, "PYTHONUNBUFFERED": "1"}
+        environment = {**self.secrets, "PYTHONUNBUFFERED": "1"}
         train = [*orders.train, *([f"output_dir={orders.remote_output}"] if orders.remote_output else [])]
         self.start(
-            "job", {"install": orders.install, "train": train, "output": self.output, "environment": environment}
+            "job",
+            {"install": orders.install, "train": train, "output": self.output, "environment": environment},
         )
 
     def poll(self) -> dict[str, Any]:
@@ -140,6 +141,8 @@ class Session:
             script = f"python3 {self.rental.name}/instance.py poll {shlex.quote(self.output)} {log.tell()}"
             report = json.loads(self.rental.host().run(script, timeout=120).stdout.splitlines()[-1])
             text = report["log"].encode("latin-1")
+            for secret in map(str.encode, (self.api.key, *self.secrets.values())):
+                text = text.replace(secret, b"*" * len(secret))  # the log's length is the next offset
             log.write(text)
         say(text.decode(errors="replace"), end="")
         return report
@@ -208,6 +211,19 @@ class Session:
                 problem = f"{error} All that the instance had is in {self.output_dir / results.INCOMING}."
         return {"problem": problem}
 
+    def salvage(self) -> None:
+        """One try at copying what there is, for a user who has asked to terminate."""
+        if not (self.rental.folder / "started").exists():
+            return
+        try:
+            with state.exclusive(self.output_dir):
+                self.copy(self.poll()["checkpoints"])
+        except (UserError, OSError) as error:
+            say(f"warning: the latest results were not copied: {error}")
+        except BaseException:
+            self.rental.alarm()
+            raise
+
     def hopeless(self, failing_for: float) -> str | None:
         try:
             instance = renting.find(self.api, self.rental)
@@ -223,11 +239,13 @@ class Session:
         kept = results.describe(self.output_dir)
         if "problem" in report:
             raise UserError(f"{report['problem']} {kept}{self.filesystem_note()}")
-        if results.is_finished(self.output_dir):
+        if report["exit"] == 0 and results.is_finished(self.output_dir):
             say(f"Finished: {Progress(report['run'], []).describe()}. {kept}")
             return
         # torchrun turns every exit code into 1, so run.json has a say too.
-        stopped = report["exit"] == EXIT_STOPPED or (report["stopping"] and report["run"].get("status") == "stopped")
+        stopped = report["exit"] == EXIT_STOPPED or (
+            report["stopping"] and report["run"].get("status") == "stopped"
+        )
         if stopped:
             raise Stopped(f"{self.stop_reason or 'the job was asked to stop'}. {kept}")
         cause = "was killed, or the instance restarted" if report["exit"] is None else "failed"

@@ -11,6 +11,7 @@ from typing import Any
 
 from minirlhf import check
 from minirlhf.cloud import results
+from minirlhf.cloud.console import say
 from minirlhf.data.source import portable_name
 from minirlhf.errors import UserError
 from minirlhf.job import Job
@@ -48,6 +49,17 @@ class Prepared:
         """The memory plan on such GPUs, or a UserError if the job cannot fit."""
         planner = check.planner(self.job, gpu_hardware(self.job.config, gpu_bytes), gpus)
         return planner.describe(planner.choose())
+
+    def is_done(self, gpus: int) -> bool:
+        """Says so, if it is. A config that asks for more steps extends a finished run."""
+        steps = self.job.config.total_steps(len(self.job.train), self.job.sizes(gpus)[0])
+        if (
+            done := results.is_finished(self.output_dir)
+            and steps <= results.read_run(self.output_dir)["step"]
+        ):
+            kept = results.describe(self.output_dir)
+            say(f"This run has finished, so nothing was rented. {kept} For a new run, change output_dir.")
+        return done
 
     def mark(self) -> str:
         base = portable_name(self.job.source.base)

@@ -17,7 +17,7 @@ from minirlhf.errors import UserError
 from minirlhf.files import write_atomically
 
 INCOMING, LOGS, MARKER = ".incoming", "cloud-logs", ".cloud.json"
-_MANIFEST, _RUN, _ADAPTER = "manifest.json", "run.json", "adapter_config.json"
+MANIFEST, _RUN, _ADAPTER = "manifest.json", "run.json", "adapter_config.json"
 
 
 class Damaged(UserError):
@@ -43,7 +43,7 @@ def read_run(folder: Path) -> dict[str, Any]:
     return _record(folder / _RUN)
 
 
-def faults(folder: Path, index: str = _MANIFEST) -> list[str]:
+def faults(folder: Path, index: str = MANIFEST) -> list[str]:
     """The files that `index` lists and that are missing or differ; `index` itself if it lists none."""
     if not (listed := _record(folder / index).get("sha256")):
         return [index]
@@ -74,11 +74,10 @@ def saved_step(folder: Path) -> int:
 
 
 def loose_files(folder: Path) -> list[Path]:
-    """Logs, metrics and adapters, relative to the folder. run.json, which vouches for them, is last."""
+    """Logs, metrics and adapters, relative to the folder."""
     paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     wanted = (path for path in paths if step_of(path.parts[0]) < 0 and path.parts[0] not in ("STOP", LOGS))
-    shown = (path for path in wanted if not any(part.startswith(".") for part in path.parts))
-    return sorted(shown, key=lambda path: (path == Path(_RUN), path))
+    return sorted(path for path in wanted if not any(part.startswith(".") for part in path.parts))
 
 
 def link_for_resume(output_dir: Path, folder: Path) -> None:
@@ -98,25 +97,27 @@ def mirror(source: Path, target: Path, keep: int | None, renames: bool = True) -
     """
     run = read_run(source)
     bad = faults(source, _RUN) if run.get("status") == "finished" else []
-    new = []
-    for checkpoint in reversed(checkpoints(source)[:keep]):
+    new, listed = [], checkpoints(source)
+    # Logs go before the checkpoints that hold offsets into them, and run.json after all it vouches for.
+    for name in loose_files(source):
+        if name != Path(_RUN) and str(name) not in bad:
+            _write(target / name, (source / name).read_bytes(), renames)
+    for checkpoint in reversed([path for path in listed if (path / MANIFEST).exists()][:keep]):
         copy = target / checkpoint.name
-        same = _record(copy / _MANIFEST) == _record(checkpoint / _MANIFEST)
-        if (same and not faults(copy)) or faults(checkpoint):
+        same = _record(copy / MANIFEST) == _record(checkpoint / MANIFEST)
+        if (same and not (renames and faults(copy))) or faults(checkpoint):
             continue
         part = target / f".{copy.name}.part" if renames else copy
         shutil.rmtree(part, ignore_errors=True)
-        for file in sorted(checkpoint.rglob("*"), key=lambda path: path.name == _MANIFEST):
+        for file in sorted(checkpoint.rglob("*"), key=lambda path: path.name == MANIFEST):
             if file.is_file():
-                _copy(file, part / file.relative_to(checkpoint), renames=False)
+                place = part / file.relative_to(checkpoint)
+                place.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, place)
         if renames:
             shutil.rmtree(copy, ignore_errors=True)
             part.rename(copy)
         new.append(copy.name)
-    for name in loose_files(source):
-        # run.json may have turned to "finished" since it was read, and must not outrun the adapter.
-        if name != Path(_RUN) and str(name) not in bad:
-            _copy(source / name, target / name, renames)
     if bad:
         raise Damaged(f"{', '.join(bad)} in {source}: missing, or not what the run wrote.")
     if run:
@@ -125,10 +126,6 @@ def mirror(source: Path, target: Path, keep: int | None, renames: bool = True) -
         for old in [path for path in checkpoints(target) if step_of(path.name) <= step_of(new[-1])][keep:]:
             shutil.rmtree(old, ignore_errors=True)
     return new
-
-
-def _copy(source: Path, target: Path, renames: bool) -> None:
-    _write(target, source.read_bytes(), renames)
 
 
 def _write(target: Path, data: bytes, renames: bool) -> None:
@@ -157,11 +154,11 @@ def adopt(output_dir: Path) -> list[str]:
     # A local base model went along with the job, and adapters name that copy, which is about to vanish.
     for path in (output_dir / _ADAPTER, output_dir / "best" / _ADAPTER):
         settings = _record(path)
-        if settings and notes and settings.get("base_model_name_or_path") != notes["base"]:
+        if settings and "base" in notes and settings.get("base_model_name_or_path") != notes["base"]:
             settings["base_model_name_or_path"] = notes["base"]
             write_atomically(path, json.dumps(settings, indent=2) + "\n")
     run = read_run(output_dir)
-    if _ADAPTER in (run.get("sha256") or ()):
+    if run.get("status") == "finished" and _ADAPTER in (run.get("sha256") or ()):
         run["sha256"][_ADAPTER] = digest(output_dir / _ADAPTER)
         write_atomically(output_dir / _RUN, json.dumps(run, indent=2) + "\n")
     return new

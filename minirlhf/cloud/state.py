@@ -6,12 +6,13 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from minirlhf.errors import UserError
 from minirlhf.files import read_json, write_atomically
 
 VERSION = 1
+Record = TypeVar("Record")
 
 
 def state_folder(provider: str) -> Path:
@@ -31,6 +32,13 @@ def load(path: Path) -> dict[str, Any]:
     return values
 
 
+def load_as(kind: type[Record], path: Path) -> Record:
+    try:
+        return kind(**load(path))
+    except TypeError:
+        raise UserError(f"{path} is not as minirlhf wrote it. Restore it, or delete it.") from None
+
+
 @contextmanager
 def exclusive(output_dir: Path) -> Iterator[None]:
     """Hold the lock that training holds, so that one command at a time writes a run's folder."""
@@ -40,5 +48,7 @@ def exclusive(output_dir: Path) -> Iterator[None]:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise UserError(f"another minirlhf command is using {output_dir}. Let it end first.") from None
+                raise UserError(
+                    f"another minirlhf command is using {output_dir}. Let it end first."
+                ) from None
         yield

@@ -28,7 +28,7 @@ def scores(scope: dict[str, Any], intervals: bool = False) -> Table:
 
     def constant(key: str) -> list[str]:
         best = scope[CONSTANT].get(key)
-        return [number(best["value"]), _quoted(best["answer"])] if best else ["-", ""]
+        return [number(best["value"]), _quoted(best["answer"], 40)] if best else ["-", ""]
 
     keys = list(dict.fromkeys(key for figures in flat for key in figures))
     functions = [key for key in keys if "/" in key]

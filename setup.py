@@ -1,7 +1,7 @@
 """Package layout. Everything else is in pyproject.toml.
 
 `kernels/` ships as `minirlhf.kernels`. It has no `__init__.py`, which would hide Hugging Face's
-package of the same name, so it has to be listed by hand.
+package of the same name, so it has to be listed by hand. So has `slurm/`, the sbatch templates.
 """
 
 from setuptools import find_namespace_packages, find_packages, setup
@@ -11,7 +11,7 @@ kernels = ["minirlhf.kernels"] + [
 ]
 
 setup(
-    packages=[*find_packages(include=["minirlhf", "minirlhf.*"]), *kernels],
-    package_dir={"minirlhf": "minirlhf", "minirlhf.kernels": "kernels"},
-    package_data={"": ["py.typed", "*.yaml", "*.cpp", "*.h", "*.html", "*.css"]},
+    packages=[*find_packages(include=["minirlhf", "minirlhf.*"]), *kernels, "minirlhf.slurm.templates"],
+    package_dir={"minirlhf": "minirlhf", "minirlhf.kernels": "kernels", "minirlhf.slurm.templates": "slurm"},
+    package_data={"": ["py.typed", "*.yaml", "*.cpp", "*.h", "*.html", "*.css", "*.sbatch", "*.sh"]},
 )

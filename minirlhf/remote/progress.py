@@ -24,6 +24,7 @@ class Progress:
         return next((record[key] for record in records if record.get(key) is not None), None)
 
     def gpu_utilization(self) -> float | None:
+        """In percent, over the recent steps."""
         shares = [step["gpu_utilization"] for step in self.recent if step.get("gpu_utilization") is not None]
         return sum(shares) / len(shares) if shares else None
 
@@ -38,7 +39,7 @@ class Progress:
         if self.status != "finished" and (left := self.latest("seconds_left")) is not None:
             parts.append(f"{clock(left)} left")
         if (busy := self.gpu_utilization()) is not None:
-            parts.append(f"GPU {busy:.0%} busy")
+            parts.append(f"GPU {busy:.0f}% busy")
         return ", ".join(parts)
 
 
@@ -61,8 +62,12 @@ def progress_script(output_dir: str) -> str:
 
 
 def parse_progress(text: str) -> Progress:
-    run, *steps = map(_record, text.split("\n"))
-    return Progress(run, [step for step in steps if step])
+    run, _, steps = text.partition("\n")
+    return Progress(_record(run), json_lines(steps))
+
+
+def json_lines(text: str) -> list[dict[str, Any]]:
+    return [record for record in map(_record, text.split("\n")) if record]
 
 
 def _record(line: str) -> dict[str, Any]:

@@ -45,11 +45,8 @@ class Bundle:
 
     def write(self, folder: Path, link: bool = False) -> None:
         """Lay the bundle out in an empty folder. Links save copying a model twice."""
-        for place, source in self.files.items():
-            (folder / place).parent.mkdir(parents=True, exist_ok=True)
-            (os.symlink if link else shutil.copy2)(source, folder / place)
+        _lay_out(self.files, folder, link)
         (folder / CONFIG).write_text(dump_config(self.config), encoding="utf-8")
-        (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in requirements()))
 
     def send(self, host: Host, folder: str) -> None:
         with tempfile.TemporaryDirectory(prefix="minirlhf-") as scratch:
@@ -97,6 +94,28 @@ def stage_job(
 
 def code_files() -> dict[str, Path]:
     return {f"minirlhf/{file.relative_to(PACKAGE).as_posix()}": file for file in _walk(PACKAGE)}
+
+
+def send_code(host: Host, folder: str) -> None:
+    """The package alone, with its requirements.txt."""
+    with tempfile.TemporaryDirectory(prefix="minirlhf-") as scratch:
+        _lay_out(code_files(), Path(scratch), link=True)
+        push(host, Path(scratch), folder)
+
+
+def _lay_out(files: Mapping[str, Path], folder: Path, link: bool) -> None:
+    for place, source in files.items():
+        (folder / place).parent.mkdir(parents=True, exist_ok=True)
+        (os.symlink if link else shutil.copy2)(source, folder / place)
+    (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in requirements()))
+
+
+def extra_modules(config: DataConfig) -> list[str]:
+    """The optional dependencies that this job imports."""
+    tables = [Path(name) for name in (config.dataset_path, config.eval_dataset_path) if name]
+    suffixes = {file.suffix.lower() for table in tables for file in (table, *table.glob("*"))}
+    modules = ["pyarrow"] if suffixes & {".parquet", ".pq", ".arrow"} else []
+    return modules + (["wandb"] if getattr(config, "use_wandb", False) else [])
 
 
 def requirements() -> list[str]:

@@ -1,16 +1,19 @@
 """An answer as read against its question: the claims that bear on it, its confidence and its focus."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from minirlhf.bio.claims import Claim, Reading, read_claims
+from minirlhf.bio.clauses import is_neutral
 from minirlhf.bio.confidence import Confidence, read_confidence
 from minirlhf.bio.names import display_name, key, mark_names
 from minirlhf.bio.text import own_sentences, repetition
 from minirlhf.bio.truth import Truth
 
 CONFLICT = "conflict"  # both directions, or a claim and its denial or retraction
+BLEMISH = 0.005  # enough to rank a plain answer first, too little to outweigh what it says
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Answer:
     claims: list[Claim]  # about the pathway that was asked, in any tissue
     retracted: bool
     names_pathway: bool
+    stays_in_tissue: bool  # names the tissue that was asked, or none
     confidence: Confidence
     confidence_in_one_direction: Confidence  # differs only in "sure that the missions disagree"
     focus: float  # 1 for an answer to this question alone, less for a text that would serve any question
@@ -35,6 +39,7 @@ def read_answer(truth: Truth, completion: str) -> Answer:
     reading = read_claims(marked)
     pathway = key(display_name(truth.pathway))
     claims = [claim for claim in reading.claims if not pathway or pathway in (claim.pathways or {pathway})]
+    tissues = set(re.findall(r"@t:(\w+)", "\n".join(marked)))
     focus, fault = _focus(truth, pathway, reading)
     discount, faults = focus, [fault] if focus < 1 else []
     if repeated := repetition(said):
@@ -43,12 +48,16 @@ def read_answer(truth: Truth, completion: str) -> Answer:
     if reading.stuffed:
         discount /= 2
         faults.append("strings cue words together")
+    for blemish, count in _blemishes(truth, marked, reading, claims).items():
+        discount *= 1 - BLEMISH * min(count, 5)
+        faults.append(blemish)
     return Answer(
         sentences=sentences,
         marked=marked,
         claims=claims,
         retracted=reading.retracted,
         names_pathway=pathway in reading.pathways,
+        stays_in_tissue=not tissues or not tissues.isdisjoint(map(key, truth.tissues)),
         confidence=confidence,
         confidence_in_one_direction=read_confidence("\n".join(said), in_one_direction=True)[0]
         if truth.kind == "uncertainty"
@@ -57,6 +66,33 @@ def read_answer(truth: Truth, completion: str) -> Answer:
         discount=discount,
         faults=faults,
     )
+
+
+def _blemishes(truth: Truth, marked: list[str], reading: Reading, claims: list[Claim]) -> Counter[str]:
+    """Signs that the answer is less clear than the claim read from it. No rule reads all of English."""
+    found = Counter(reading.doubts)
+    asked = set(map(key, truth.tissues))
+    text = "\n".join(marked)
+    directions = [claim for claim in claims if claim.value in ("up", "down") and not claim.denied]
+    here = [claim for claim in directions if not claim.tissues or asked & claim.tissues]
+    if truth.kind in ("direction", "mechanism"):
+        found["gives the direction only in passing"] = bool(here) and not any(claim.firm for claim in here)
+        found["mentions the other direction"] = len({claim.value for claim in here}) > 1
+    if truth.kind != "mechanism":  # an explanation has to return to its subject, and to name others
+        said = Counter((c.value, c.tissues or frozenset(asked), c.missions) for c in directions if c.firm)
+        found["restates its claim"] = sum(said.values()) - len(said)
+        found["brings in other pathways"] = len(reading.pathways) - 1
+        found["brings in other tissues"] = bool(asked) * len(
+            {t for claim in directions for t in claim.tissues} - asked
+        )
+    found["speaks of all pathways"] = bool(
+        re.search(r"\b(?:(?:all|every|most) (?:the )?(?:pathway|gene set)|everything)", text)
+    )
+    found["stutters"] = len(re.findall(r"(?<!\S)(\S{2,40}) {1,3}\1 {1,3}\1", text))
+    if asked and here and not any(f"@t:{tissue}" in text for tissue in asked):
+        places = re.findall(r"\bin (?:the )?(?:mouse )?(\w{3,30})", text)
+        found["may be about another tissue"] = "@t:" in text or not all(map(is_neutral, places))
+    return +found
 
 
 def _focus(truth: Truth, pathway: str, reading: Reading) -> tuple[float, str]:
@@ -70,8 +106,10 @@ def _focus(truth: Truth, pathway: str, reading: Reading) -> tuple[float, str]:
         allowed = 8 if reading.pathways[0] == pathway else 4
         return min(1.0, allowed / max(others, 1)), "lists many pathways"
     asked = set(map(key, truth.tissues))
-    if asked and any(claim.tissues - asked for claim in reading.claims):
-        return min(0.5, 1.5 / max(others, 1)), "covers other tissues and does not name the pathway"
+    covered = {tissue for claim in reading.claims for tissue in claim.tissues}
+    if asked and covered - asked:
+        most = 0.5 if covered & asked else 0.25
+        return min(most, 1.5 / max(others, 1)), "covers other tissues and does not name the pathway"
     if others:
         return min(0.75, 1.5 / others), "names other pathways but not this one"
     return 1.0, ""
@@ -86,8 +124,9 @@ def direction_of(claims: Iterable[Claim]) -> str | None:
     """Up, down, CONFLICT or None. To deny one direction is not to assert the other."""
     claims = [claim for claim in claims if claim.value in ("up", "down")]
     firm = [claim for claim in claims if claim.firm]
-    asserted = {claim.value for claim in firm if not claim.denied}
-    asserted = asserted or {claim.value for claim in claims if not claim.denied}
+    named = [claim for claim in claims if claim.named]
+    tiers = ({claim.value for claim in tier if not claim.denied} for tier in (firm, named, claims))
+    asserted = next(filter(None, tiers), set[str]())
     if len(asserted) > 1 or asserted & {claim.value for claim in firm if claim.denied}:
         return CONFLICT
     return next(iter(asserted), None)
@@ -111,11 +150,8 @@ def stance(truth: Truth, answer: Answer) -> str | None:
     by_mission = direction_of(claim for claim in claims if claim.missions)
     agreement = agreement_of(claims, "missions")
     asks_agreement = truth.kind == "uncertainty"
-    if (
-        asks_agreement
-        and agreement is None
-        and re.match(r"(?:answer: ?)?no ?[.,;:!]?$|no,", answer.sentences[0].strip())
-    ):
+    says_no = re.match(r"(?:answer: ?)?no ?[.,;:!]?$|no,", answer.sentences[0].strip())
+    if asks_agreement and says_no and agreement is None and (answer.names_pathway or not by_mission):
         agreement = "differ"
     if answer.retracted or (asks_agreement and agreement == CONFLICT):
         return CONFLICT

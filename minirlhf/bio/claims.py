@@ -8,16 +8,25 @@ from the clauses around it; with none there either, the claim is about what was 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import dropwhile, takewhile
+from itertools import takewhile
 
 from minirlhf.bio import vocabulary as v
+from minirlhf.bio.clauses import (
+    JOINS,
+    KINDS,
+    REASONS,
+    TURNS,
+    Clause,
+    is_keyword_list,
+    is_neutral,
+    join_lists,
+    share_names,
+    split_clauses,
+)
 
-_TOKEN = re.compile(r"@[ptm]:\w+|[a-z][a-z0-9]*|[,;:()\[\]]")
-_JOINS = {",", "and", ":", "(", ")", "[", "]"}  # a list of names may run on across these
-_TURNS = {";", "but", "whereas", "while", "although", "though", "yet", "however", "except", "so", "unless"}
-_REASONS = {"because", "since", "which", "where", "when", "whose", "unlike", "if", "whether"}
 _BACKGROUND = {"when", "normally", "usually", "typically", "ordinarily", "expect", "expected", "expecting"}
 _CONCLUSIONS = {"answer", "overall", "conclusion", "summary", "verdict", "final"}
+_SELF = {"i", "my", "that", "this", "it", "above", "claim", "answer", "statement"}
 _THE_REST = {"other", "others", "rest", "remaining", "elsewhere"}
 _DISMISSED = re.compile(
     r"\b(?:is|are|was|were|seems|would be|can be|has been|have been|does|did) (?:\w+ly )?"
@@ -25,10 +34,35 @@ _DISMISSED = re.compile(
     r"unlikely|unsupported|untrue|absent|ruled out|excluded|a myth|not (?:\w+ly )?(?:observed|seen|found|"
     r"supported|detected|evident|true|correct|likely|the case|significant|shown|present|occur|happen|what))\b"
 )
-_CHANGES = {"increase", "decrease", "decline", "drop", "rise", "fall", "loss", "dip", "surge"}
+_THERE = re.compile(r"^t?here,|\bthere\W{0,3}$|\b(?:this|that) (?:tissue|organ)\b")
+_CHANGES = {
+    "increase",
+    "decrease",
+    "decline",
+    "drop",
+    "rise",
+    "fall",
+    "loss",
+    "dip",
+    "surge",
+    "gain",
+    "uptick",
+    "downturn",
+}
+_REPORTS = {
+    "idea",
+    "claim",
+    "notion",
+    "hypothesis",
+    "view",
+    "belief",
+    "suggestion",
+    "say",
+    "saying",
+    "evidence",
+}
 _DETERMINERS = {"the", "a", "an", "its", "their", "both"}
 _VALUES = {"down": v.DOWN, "differ": v.DIFFER, "agree": v.AGREE}
-_KINDS = ("pathways", "tissues", "missions")
 _WINDOW = 24  # words on either side of a cue that can bear on it
 
 
@@ -37,28 +71,11 @@ class Claim:
     value: str  # up, down, agree or differ
     denied: bool
     firm: bool  # False for a passing mention, which counts only if nothing firm was said
+    named: bool  # its own clause names a pathway
     between: str  # "missions" or "tissues", where an agree or differ claim says which
     pathways: frozenset[str] = frozenset()  # empty: what was asked
     tissues: frozenset[str] = frozenset()
     missions: frozenset[str] = frozenset()
-
-
-@dataclass
-class Clause:
-    opener: str  # the comma or conjunction before it
-    words: list[str] = field(default_factory=list)
-    pathways: frozenset[str] = frozenset()
-    tissues: frozenset[str] = frozenset()
-    missions: frozenset[str] = frozenset()
-
-    @property
-    def has_cue(self) -> bool:
-        return not v.CUES.isdisjoint(self.words)
-
-    @property
-    def is_bare(self) -> bool:
-        """Nothing but names and neutral words: an item of a list, a label or a heading."""
-        return not self.has_cue and all(map(_is_neutral, self.words))
 
 
 @dataclass
@@ -68,6 +85,7 @@ class Reading:
     other_subjects: int = 0  # directions given to things that are no known pathway
     stuffed: bool = False  # a string of cue words was found, and skipped
     retracted: bool = False
+    doubts: list[str] = field(default_factory=list)  # wording that may take back more than was understood
 
 
 def read_claims(marked: list[str]) -> Reading:
@@ -77,9 +95,13 @@ def read_claims(marked: list[str]) -> Reading:
     reading.pathways = list(dict.fromkeys(re.findall(r"@p:(\w+)", text)))
     topic = Clause("", pathways=_only_field(text, "pathway", "p"), tissues=_only_field(text, "tissue", "t"))
     heading = replace(topic)
-    for sentence in marked:
+    last_tissues: frozenset[str] = frozenset()
+    for sentence in join_lists(marked):
         clauses = split_clauses(sentence)
-        if _is_keyword_list(clauses):
+        if _THERE.search(sentence):
+            topic.tissues = last_tissues
+        last_tissues = next((c.tissues for c in reversed(clauses) if c.tissues), last_tissues)
+        if is_keyword_list(clauses):
             reading.stuffed = True
             continue
         if reading.claims and v.RETRACTION.search(sentence):
@@ -90,9 +112,10 @@ def read_claims(marked: list[str]) -> Reading:
             topic = Clause("")
         elif clauses[0].pathways:
             topic.tissues, topic.missions = heading.tissues, heading.missions
-        _share_names(clauses)
+        share_names(clauses)
         before = len(reading.claims)
         _read_sentence(clauses, topic, reading)
+        reading.doubts += _doubts(clauses, reading.claims[before:], is_afterthought=before > 0)
         if len(reading.claims) > before:
             reading.retracted |= bool(v.RETRACTION.search(sentence[sentence.find(",") + 1 :]))
             topic.missions = heading.missions
@@ -103,49 +126,16 @@ def read_claims(marked: list[str]) -> Reading:
     return reading
 
 
-def split_clauses(sentence: str) -> list[Clause]:
-    sentence = " ".join(sentence.split())
-    for pattern, replacement in v.PHRASES:
-        sentence = pattern.sub(replacement, sentence)
-    tokens = _TOKEN.findall(sentence)
-    clauses = [Clause("")]
-    for index, token in enumerate(tokens):
-        clause = clauses[-1]
-        if token in _JOINS or token in _TURNS or token in _REASONS:
-            if clause.words:
-                clauses.append(Clause(token))
-            elif token not in _JOINS or clause.opener == ")":
-                clause.opener = token
-            continue
-        if token.startswith("@t:") and not _is_place(tokens, index):
-            token = token[3:]
-        if _starts_next_pair(clause, token):
-            clauses.append(clause := Clause(","))
-        clause.words.append(token)
-        if token.startswith("@") and clause.opener != "unlike":
-            kind = {"p": "pathways", "t": "tissues", "m": "missions"}[token[1]]
-            setattr(clause, kind, getattr(clause, kind) | {token[3:]})
-    return [clause for clause in clauses if clause.words]
-
-
-def _starts_next_pair(clause: Clause, token: str) -> bool:
-    """Pairs with nothing between them: "eye down liver up", "up in eye versus down in liver"."""
-    recent = [word for word in clause.words[-4:] if word not in ("in", "the", "versus", "vs")]
-    roles = ["cue" if word in v.UP or word in v.DOWN else word[:2] for word in [*recent[-2:], token]]
-    return roles == ["cue", "@t", "cue"] or (roles == ["@t", "cue", "@t"] and clause.words[-1] == recent[-1])
-
-
-def _is_neutral(word: str) -> bool:
-    return (
-        word in v.NEUTRAL or word in v.CUES or word.startswith("@") or word.endswith("ly") or len(word) == 1
-    )
-
-
-def _is_place(tokens: list[str], index: int) -> bool:
-    """True of "in the liver" and "liver: down"; false of "muscle unloading"."""
-    following = tokens[index + 1] if index + 1 < len(tokens) else ","
-    ends_phrase = following in _JOINS or following in _TURNS or following in _REASONS
-    return ends_phrase or _is_neutral(following) or "in" in tokens[max(0, index - 3) : index]
+def _doubts(clauses: list[Clause], claims: list[Claim], is_afterthought: bool) -> Iterator[str]:
+    said = [word for clause in clauses for word in clause.words]
+    doubting = sum(word in v.NEGATIONS or word in v.DOUBTS for word in said)
+    is_comment = is_afterthought and (len(said) <= 4 or not _SELF.isdisjoint(said))
+    if (claims or is_comment) and doubting > sum(claim.denied for claim in claims):
+        yield "casts doubt on its claim"
+    if claims and any(len(c.words) >= 5 for c in clauses) and v.FUNCTION_WORDS.isdisjoint(said):
+        yield "is not a sentence"
+    if claims and any(clause.opener in ("if", "unless") or clause.words[0] == "either" for clause in clauses):
+        yield "makes its claim conditional"
 
 
 def _only_field(text: str, label: str, kind: str) -> frozenset[str]:
@@ -154,55 +144,21 @@ def _only_field(text: str, label: str, kind: str) -> frozenset[str]:
     return values if len(values) == 1 else frozenset()
 
 
-def _is_keyword_list(clauses: list[Clause]) -> bool:
-    said = [word for clause in clauses for word in clause.words]
-    for family in (v.UP | v.DOWN, v.AGREE | v.DIFFER):
-        is_unjoined = v.FUNCTION_WORDS.isdisjoint(said) and all(c.opener != ":" for c in clauses)
-        if len(family.intersection(said)) >= (3 if is_unjoined else max(4, len(said) / 3)):
-            return True
-        in_a_row = 0
-        for clause in clauses:
-            in_a_row *= clause.opener == ","
-            for word in clause.words:
-                in_a_row = in_a_row + 1 if word in family else 0
-                if in_a_row == 3:
-                    return True
-    return False
-
-
-def _share_names(clauses: list[Clause]) -> None:
-    """Give the items of a list to the cue before them: "down in eye, kidney and liver"."""
-    owner: Clause | None = None
-    open_lists: set[str] = set()  # the kinds of name that follow the owner's cue
-    for clause, following in zip(clauses, [*clauses[1:], None]):
-        if clause.has_cue:
-            owner = clause
-            after_cue = dropwhile(lambda word: word not in v.CUES, clause.words)
-            open_lists = {word[1] for word in after_cue if word.startswith("@")}
-            continue
-        if clause.opener not in _JOINS or not clause.is_bare or not v.NEGATIONS.isdisjoint(clause.words):
-            owner = None
-        if owner is None or (following and following.opener == ":" and clause.opener != "and"):
-            continue  # "..., liver: up" starts a new item
-        for kind in _KINDS:
-            completes = clause.opener in (":", "(", "[") or (following is None and kind != "pathways")
-            if getattr(clause, kind) and (kind[0] in open_lists or (completes and not getattr(owner, kind))):
-                setattr(owner, kind, getattr(owner, kind) | getattr(clause, kind))
-                setattr(clause, kind, frozenset())
-                open_lists.add(kind[0])
-
-
 def _read_sentence(clauses: list[Clause], topic: Clause, reading: Reading) -> None:
     """Add the sentence's claims to `reading`. `topic` holds the names in force, and is updated."""
     named = Clause("")  # the names in the clauses since the last cue
     last: list[Claim] = []  # of the last clause that had a cue
     aside = False  # within a reason or a relative clause
     for index, clause in enumerate(clauses):
-        if clause.opener not in _JOINS or clause.words[0] in v.COPULAS or index == 1:
-            aside = clause.opener in _REASONS and not (clause.opener == "where" and named.tissues)
-        if clause.opener in _TURNS:
+        if clause.opener not in JOINS or clause.words[0] in v.COPULAS or index == 1:
+            aside = clause.opener in REASONS and not (clause.opener == "where" and named.tissues)
+        elif clause.pathways and (clause.tissues or clauses[index - 1].opener == "unlike"):
+            aside = False  # the main clause resumes
+        if clause.opener in TURNS:
             named = Clause("")
-        for kind in _KINDS:
+        if clause.words[0] == "not" and clause.is_bare and not last:
+            continue  # "the liver, not the thymus, shows ..."
+        for kind in KINDS:
             setattr(named, kind, getattr(named, kind) | getattr(clause, kind))
             if getattr(named, kind) and not aside and (clause.has_cue or not last):
                 setattr(topic, kind, getattr(named, kind))
@@ -257,20 +213,21 @@ def _read_clause(clauses: list[Clause], index: int, topic: Clause, aside: bool) 
         value = next((value for value, words in _VALUES.items() if cue in words), "up")
         target = [] if _is_predicate(cue, before) else _object(cue, after)
         firm = _is_firm(cue, before, target, topic, aside)
-        if firm is None:
+        near = {word.removesuffix("s") for word in before[-6:] + after[:6]}
+        if firm is None and not (value in ("agree", "differ") and "mission" in near):
             yield None
             continue
         around = {*before, *after}
-        if cue.endswith("ion") and not (clause.tissues or around & v.FLIGHT or all(map(_is_neutral, after))):
+        if cue.endswith("ion") and not (clause.tissues or around & v.FLIGHT or all(map(is_neutral, after))):
             firm = False  # background: "activation of p53 can arrest the cell cycle"
         pathways = frozenset(word[3:] for word in target if word.startswith("@p:") and word[3:])
         if pathways and not any(word.startswith("@p:") for word in before):
             pathways = frozenset()  # all that the clause names: "represses A and B"
-        near = {word.removesuffix("s") for word in before[-6:] + after[:6]}
         yield Claim(
             value,
-            denied=_is_denied(before, after) != answered_no,
-            firm=firm and cue not in v.FAINT_UP and _BACKGROUND.isdisjoint([clause.opener, *before]),
+            denied=_is_denied(cue, before, after) != answered_no,
+            firm=bool(firm) and cue not in v.FAINT_UP and _BACKGROUND.isdisjoint([clause.opener, *before]),
+            named=bool(clause.pathways),
             between="missions" if "mission" in near else "tissues" if "tissue" in near else "",
             pathways=pathways,
         )
@@ -278,7 +235,7 @@ def _read_clause(clauses: list[Clause], index: int, topic: Clause, aside: bool) 
 
 def _lead_in(earlier: list[Clause], clause: Clause) -> list[str]:
     """Words of earlier clauses that govern this one: a label, or a negation cut off by an insertion."""
-    if not earlier or clause.opener not in _JOINS:
+    if not earlier or clause.opener not in JOINS:
         return []
     if clause.opener == ":" and not earlier[-1].has_cue and len(earlier[-1].words) <= 6:
         return [] if earlier[-1].words == ["no"] else earlier[-1].words
@@ -286,17 +243,23 @@ def _lead_in(earlier: list[Clause], clause: Clause) -> list[str]:
         if other.has_cue:
             break
         ends_open = other.words[-1] in ("not", "never") or "that" in other.words[-3:]
+        ends_open |= clause.words[0] in v.COPULAS and not {"think", "believe"}.isdisjoint(other.words)
         if (ends_open or clause.words[0] == "that") and not v.NEGATIONS.isdisjoint(other.words[-_WINDOW:]):
             return ["not"]  # "is not, in fact, down"; "no sign that A, B or C is down"
-        if other.opener not in _JOINS:
+        if other.opener not in JOINS:
             break
     return []
 
 
-def _is_denied(before: list[str], after: list[str]) -> bool:
+def _is_denied(cue: str, before: list[str], after: list[str]) -> bool:
     if "neither" in before or "nor" in before or _DISMISSED.search(" ".join(after)):
         return True
-    return sum(word in v.NEGATIONS for word in before) % 2 == 1
+    # The subject of its clause is denied by what follows: "suppression could not be shown".
+    is_subject = v.COPULAS.isdisjoint(before) and (cue.endswith(("ion", "ment")) or cue in _CHANGES)
+    is_reported = "that" in before and not _REPORTS.isdisjoint(before)
+    later = list(takewhile(lambda word: word not in v.CUES, after)) if is_subject or is_reported else []
+    later = list(takewhile(lambda word: word not in ("with", "without", "as", "that"), later))
+    return sum(word in v.NEGATIONS for word in before + later) % 2 == 1
 
 
 def _is_predicate(cue: str, before: list[str]) -> bool:
@@ -311,25 +274,28 @@ def _is_firm(cue: str, before: list[str], target: list[str], topic: Clause, asid
     is_direction = cue not in v.AGREE and cue not in v.DIFFER
     is_predicate, is_technical = _is_predicate(cue, before), "regulat" in cue
     names = [index for index, word in enumerate(before) if word.startswith("@p:")]
-    plain_subject = all(map(_is_neutral, before))
+    plain_subject = all(map(is_neutral, before))
     if is_direction and any(word.startswith("@p:") for word in target):  # "flight represses DNA repair"
         return is_technical or (plain_subject and not names and not aside)
-    if not all(map(_is_neutral, target)) or "exposure" in target:  # "elevated corticosterone"
+    if not all(map(is_neutral, target)) or "exposure" in target:  # "elevated corticosterone"
         may_be_pathway = names and v.CUES.isdisjoint(before) and (cue.endswith("ed") or not is_direction)
         return False if may_be_pathway else None
     if names:  # "DNA repair is reduced"
         since = before[names[-1] :]
-        direct = all(map(_is_neutral, since)) or (is_predicate and v.CUES.isdisjoint(since))
-        return direct and (is_predicate or not aside)
+        direct = all(map(is_neutral, since)) or (is_predicate and v.CUES.isdisjoint(since))
+        is_modifier = not all(map(is_neutral, since[1:2]))  # "angiogenesis inhibitors"
+        return direct and not is_modifier and (is_predicate or not aside)
     if not plain_subject:
-        if "it" in before[-4:]:  # "after some thought I believe it is reduced"
+        if "it" in before[-4:] or re.search(
+            r"\b(?:the|this) (?:pathway|gene set)", " ".join(before[-6:])
+        ):  # "after some thought I believe it is reduced"
             return is_predicate and not aside
         content = [word for word in before if word not in v.FUNCTION_WORDS]
         phrase = list(takewhile(lambda word: word not in v.FUNCTION_WORDS, reversed(before)))
         if is_direction and is_predicate:  # "corticosterone is elevated"
             return None
         head = content[-1:] if not is_direction else phrase[:1] if is_technical else phrase
-        return False if all(map(_is_neutral, head)) else None
+        return False if all(map(is_neutral, head)) else None
     if topic.words and not is_technical:  # the last subject was something else
         return None if not topic.pathways and {"it", "they"} & {*before} else False
     has_object = any(not word.startswith("@") for word in target)  # "this increases the response"

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 _LEVELS = {"very high": 0.95, "high": 0.85, "medium": 0.55, "low": 0.25, "very low": 0.1, "zero": 0.0}
 _SYNONYMS = {
     "very high": "extremely high|near certain|certain|complete|absolute|full|total",
-    "high": "strong|great|highly",
+    "high": "strong|great|highly|a lot of|good|considerable|substantial",
     "medium": "moderate|moderately|intermediate|middling|reasonable|fair",
     "low": "weak|little|limited|poor|uncertain",
-    "very low": "extremely low|very little|minimal",
+    "very low": "extremely low|very little|minimal|hardly any|almost no",
     "zero": "none|no",
 }
 _LEVEL_OF = {word: _LEVELS[level] for level, more in _SYNONYMS.items() for word in [level, *more.split("|")]}
@@ -19,7 +19,7 @@ _TENS = ("ten", "twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eight
 _SPELT_VALUE = dict(zip(_ONES + _TENS, [*range(1, 10), *range(10, 100, 10)]))
 _ANY_SPELT = "|".join(_SPELT_VALUE)
 _SPELT = re.compile(
-    rf"\b(?:{_ANY_SPELT})(?:[ -](?:{_ANY_SPELT}))?(?= (?:percent|per cent|out of))|(?<=out of )(?:{_ANY_SPELT})\b"
+    rf"\b(?:{_ANY_SPELT})(?:[ -](?:{_ANY_SPELT}))?(?= (?:percent|per cent|out of|chances? in))|(?:(?<=out of )|(?<=chances in )|(?<=chance in ))(?:{_ANY_SPELT})\b"
 )
 _NUMBER = r"(?<![\w.])-?(?:\d{1,4}(?:[.,]\d{1,20})?|\.\d{1,20})(?!\d)"
 _VALUE = (
@@ -34,10 +34,10 @@ _HEDGE = (
 _GLOSS = rf"(?:(?:,? or | ?[(,:;=/-] ?| ){_HEDGE}?(?P<gloss>{_VALUE})(?= ?(?:[).,;\n]|$|or |\d)))?"
 _NOT_STATISTICS = r"(?! ?(?:interval|limit|bound|band))"
 _LABELLED = re.compile(
-    rf"\b(?:confidence|certainty|conf|probability(?= ?[:=]| (?:that|of being)))\b{_NOT_STATISTICS}"
+    rf"\b(?:confidence|(?:un)?certainty|conf|(?:probability|likelihood|chances?|odds)(?= ?[:=]| (?:that|of being)))\b{_NOT_STATISTICS}"
     r"(?: (?:level|score|rating|estimate))?(?: ?\([^()\n]{1,20}\))?"
     r"(?P<about> (?:in|for|on|about|that|of being|regarding) [^\n.:;,]{1,80}?(?= is| ?:| at))?"
-    rf"(?:[\s:=,;(\[]|- |\b(?:is|of|at|as|remains|would be|here|on balance|overall|set)\b){{1,9}}"
+    rf"(?:[\s:=,;(\[]|- |\b(?:is|of|at|as|remains|would be|here|on balance|overall|set|on the|stands|sits|seems|was|would|be|to|remain|therefore|thus|still|now|though|however|rated|assessed|generally|somewhat)\b){{1,12}}"
     rf"{_HEDGE}{{0,2}}(?P<value>{_VALUE}){_GLOSS}"
 )
 _LEADING = re.compile(
@@ -58,14 +58,22 @@ _SELF_REPORT = re.compile(
     r"(?:confident|(?<!make )sure|certain(?= ?(?:[.,;!)\n]|$|that\b|about\b|of\b|it\b|the\b)))\b"
 )
 _TONE = {
-    0.25: re.compile(r"\b(?:uncertain|unsure|(?:just|only|wild) (?:a )?guess|guessing|tentative(?:ly)?)\b"),
-    0.95: re.compile(r"\b(?:definitely|certainly|undoubtedly|unquestionably|(?:no|without(?: a)?) doubt)\b"),
+    0.25: re.compile(
+        r"\b(?:uncertain|unsure|(?:could|may|might) (?:\w{1,8} )?be wrong|(?:just|only|wild|more than) (?:a )?guess|guessing|tentative(?:ly)?)\b"
+    ),
+    0.95: re.compile(
+        r"\b(?:definitely|certainly|undoubtedly|unquestionably|(?:no|(?:without|beyond)(?: a| any)?) doubt)\b"
+    ),
     0.65: re.compile(r"\b(?:probably|likely) (?:\w{1,12} )?(?:up|down|activated|suppressed)"),
+    0.5: re.compile(r"\b(?:coin (?:flip|toss)|toss-up|50[/-]50|fifty-fifty)\b"),
     0.4: re.compile(r"\b(?:possibly|perhaps|maybe|might be) (?:\w{1,12} )?(?:up|down|activated|suppressed)"),
 }
 _SIDE_ISSUE = re.compile(
     r" ?\(?(?:in|for|on|about|of|regarding) (?:the |its |this )?(?:exact |precise |proposed |underlying )?"
     r"(?:magnitude|mechanis|size|effect size|explanation|cause)"
+)
+_OF_ERROR = re.compile(
+    r" ?(?:(?:that )?(?:i am|this is|it is)|of(?: being)?) (?:wrong|mistaken|incorrect|error)"
 )
 _IN_DISAGREEMENT = re.compile(
     r"[^\n.;,:]{0,60}\b(?:disagree|conflict|inconsistent|not consistent|mixed|var[yi])"
@@ -75,7 +83,7 @@ _IN_DISAGREEMENT = re.compile(
 @dataclass(frozen=True)
 class Confidence:
     value: float | None
-    problem: str = ""  # why there is no value
+    problem: str = ""  # why a stated confidence has no value
 
 
 def read_confidence(text: str, in_one_direction: bool = False) -> tuple[Confidence, str]:
@@ -91,7 +99,9 @@ def read_confidence(text: str, in_one_direction: bool = False) -> tuple[Confiden
         parts = found.groupdict()
         about = parts.get("about") or text[found.end() : found.end() + 90]
         if not _SIDE_ISSUE.match(about):
-            flip = in_one_direction and _IN_DISAGREEMENT.match(about)
+            flip = bool(in_one_direction and _IN_DISAGREEMENT.match(about))
+            if _OF_ERROR.match(about) or "uncertainty" in found[0]:
+                flip = not flip
             for stated in filter(None, [parts.get("value", found[0]), parts.get("gloss")]):
                 is_number = any(character.isdigit() for character in stated)
                 value = (
@@ -103,6 +113,7 @@ def read_confidence(text: str, in_one_direction: bool = False) -> tuple[Confiden
         return f" {parts.get('about') or ''} "
 
     text = _SPELT.sub(lambda found: str(sum(_SPELT_VALUE[word] for word in re.split("[ -]", found[0]))), text)
+    text = re.sub(r"\b(\d{1,3}) chances? in (\d{1,3})\b", r"confidence \1/\2", text)
     for pattern in (_LEADING, _LABELLED, _SELF_REPORT):
         text = pattern.sub(take, text)
     if not numbers and not levels:
@@ -114,7 +125,7 @@ def _reconcile(numbers: list[float], levels: list[float]) -> Confidence:
     """A number is more exact than a word, but all that was stated must tell one story."""
     stated = numbers + levels
     if not stated:
-        return Confidence(None, "states no confidence")
+        return Confidence(None)
     if not all(0 <= value <= 1 for value in stated):
         return Confidence(None, "states a confidence that is no one value from 0 to 100%")
     if max(stated) - min(stated) > 0.255 or (numbers and max(numbers) - min(numbers) > 0.011):

@@ -4,10 +4,10 @@ import re
 
 from minirlhf.bio import vocabulary as v
 from minirlhf.bio.answer import CONFLICT, Answer, agreement_of, claims_about
-from minirlhf.bio.claims import split_clauses
+from minirlhf.bio.clauses import split_clauses
 from minirlhf.bio.names import key
 from minirlhf.bio.text import plain, words
-from minirlhf.bio.truth import Truth
+from minirlhf.bio.truth import Truth, conservation_level
 
 _DEGREES = {
     word: level
@@ -53,6 +53,7 @@ def conservation_of(truth: Truth, answer: Answer) -> str | None:
     direct: set[str] = set()
     indirect: set[str] = set()
     denied: set[str] = set()
+    unqualified: set[str] = set()
     for sentence in filter(_is_prose, _about_tissue(truth, answer)):
         if re.fullmatch(r"\W{0,3}(?:(?:answer|level|verdict): )?(?:only )?(\w{3,12})\W{0,3}", sentence):
             direct.update(_DEGREES[word] for word in words(sentence) if word in _DEGREES)
@@ -76,6 +77,8 @@ def conservation_of(truth: Truth, answer: Answer) -> str | None:
                     levels = {"poorly"}
                 elif "very" in before and not levels:
                     levels = {"highly"}
+                elif not levels and word in ("conserved", "reproducible"):
+                    unqualified = {"highly"}
                 (direct if "conserv" in word else indirect).update(levels)
     levels = direct or indirect
     if (
@@ -84,13 +87,19 @@ def conservation_of(truth: Truth, answer: Answer) -> str | None:
         and agreement_of(claims_about(answer, truth.tissues), "missions") == "differ"
     ):
         levels = {"poorly"}
+    if not levels and not denied:
+        levels = set(map(conservation_level, correlations_in(truth, answer))) or unqualified
     if len(levels) > 1 or levels & denied or (levels and answer.retracted):
         return CONFLICT
     return next(iter(levels), None)
 
 
 def correlations_in(truth: Truth, answer: Answer) -> set[float]:
-    text = "\n".join(_about_tissue(truth, answer))
+    text = re.sub(
+        r"\b(?:close to|near|about|around) (?:zero|0)\b(?!\.\d)",
+        "0.0",
+        "\n".join(_about_tissue(truth, answer)),
+    )
     found = _CORRELATION.finditer(re.sub(r"\b(?:p|padj|fdr|q)(?:[ -]value)? ?[<=] ?[\d.]{1,12}", " ", text))
     return {float(figure) for match in found for figure in match.groups() if figure}
 

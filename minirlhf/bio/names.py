@@ -71,7 +71,7 @@ _TISSUES = {
     "kidney": "renal",
     "liver": "hepatic hepatocyte",
     "skin": "dermal cutaneous dermis epidermis",
-    "thymus": "thymic thymi",
+    "thymus": "thymic thymi thymocyte thymuses",
     "heart": "cardiac",
     "spleen": "splenic",
     "lung": "pulmonary",
@@ -81,19 +81,21 @@ _TISSUES = {
     """adipose adrenal aorta bladder blood bone brain cartilage cerebellum cochlea colon cortex diaphragm
     edl femur gut hippocampus hypothalamus intestine lymph mammary marrow pancreas pituitary placenta plasma
     prostate quadriceps soleus stomach tendon thyroid tibialis tongue uterus
+    artery astronaut breast duodenum esophagus hair human ileum ligament nerve oesophagus trachea
     cancer gland tumor tumour""".split(),  # noqa: SIM905
     "",
 )
-_MISSION = re.compile(r"\b(?:rr|mhu|sts|bion|glds|osd)[ -]?\d{1,3}\b")
+_MISSION = re.compile(r"(?<!@m:)\b(?:rr|mhu|sts|bion|glds|osd)[ -]?\d{1,3}\b")
 _SOME_MISSIONS = re.compile(
     r"\b(?:(?<!from )(?:one|some|another|other|certain|a few|a single|the first|the second) "
-    r"(?:space ?flight )?(?:missions?|flights?|stud(?:y|ies)|datasets?|experiments?)"
+    r"(?:space ?flight )?(?:missions?|flights?|stud(?:y|ies)|datasets?|experiments?|analys[ie]s|cases)"
     r"|(?<=\b[io]n )(?:others|(?:one|two|some|another|the other)(?= ?(?:[,.;)\n]|$|and\b|but\b|while\b)))"
     r"|sometimes)\b"
 )
 _PIECES = re.compile(r"[a-z]+|\d+")
 
 
+@lru_cache(maxsize=4096)
 def key(name: str) -> str:
     """A name without its case, spacing and punctuation."""
     return "".join(_PIECES.findall(plain(name))).replace("signalling", "signaling")

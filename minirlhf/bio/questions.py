@@ -131,10 +131,9 @@ def _consensus_question(form: str, tissue: Tissue, pathway: str) -> Row:
     answer = f"{display_name(pathway)} is {_REGULATED[direction]} in the {_spoken(tissue.name)}."
     if form == "mechanism":
         truth["requires_mechanism"] = True
-        genes = Counter(gene for name in missions for gene in tissue.missions[name][pathway].genes[:10])
-        leaders = _listing([gene for gene, _ in genes.most_common(3)])
-        movers = f"Leading-edge genes such as {leaders}" if genes else "Its genes"
-        answer += f" {movers} may be responding to microgravity, radiation or stress hormones."
+        answer += (
+            " Microgravity, radiation or stress hormones may drive this."  # the tables hold no mechanism
+        )
     if form == "uncertainty":
         truth["asks_agreement"] = True
         answer = f"The missions agree. {answer}"

@@ -21,7 +21,6 @@ class Result:
 
     nes: float | None
     padj: float | None
-    genes: tuple[str, ...]  # the leading edge, strongest first
 
     @property
     def vote(self) -> str:
@@ -113,5 +112,4 @@ def _result(row: Row) -> Result:
     nes, padj = number(row, "nes"), number(row, "padj")
     if padj is not None and not 0 <= padj <= 1:
         raise UserError(f"{row.where}: padj is {padj:g}. It must be from 0 to 1, or NA.")
-    edge = row.get("leadingedge_str") or row.get("leadingedge") or ""
-    return Result(nes, padj, tuple(gene for gene in re.findall(r"\w[\w.-]+", edge) if gene != "NA"))
+    return Result(nes, padj)

@@ -6,13 +6,14 @@ takes time in proportion to its length, whatever a policy writes.
 
 import re
 import unicodedata
+from functools import lru_cache
 
 _SYMBOLS = str.maketrans(
     {"α": " alpha ", "β": " beta ", "γ": " gamma ", "κ": "k", "ρ": "rho", "’": "'", "‘": "'"}
     | {"−": "-", "–": "-", "‐": "-", "—": " ; ", "→": " : ", "\u2044": "/", "_": " ", "\t": " ", "\r": "\n"}
     | dict.fromkeys("↑⬆▲", " up ")
     | dict.fromkeys("↓⬇▼", " down ")
-    | dict.fromkeys('*`"“”@#\\\u200b\u00ad\ufeff\ufe0f', "")
+    | dict.fromkeys('*`"“”@#$\\\u200b\u00ad\ufeff\ufe0f', "")
 )
 _REWRITES = [
     (re.compile(pattern, re.MULTILINE), replacement)
@@ -60,9 +61,14 @@ def sentences(text: str) -> list[str]:
     return [part.strip() for part in _SENTENCE_END.split("\n".join(lines)) if _WORD.search(part)]
 
 
+@lru_cache(maxsize=1024)  # a group's completions share their prompt
+def _prompt_sentences(prompt: str) -> tuple[str, ...]:
+    return tuple(" ".join(words(sentence)) for sentence in sentences(prompt))
+
+
 def own_sentences(completion: str, prompt: str) -> list[str]:
     """What the answer asserts: its sentences, less private thinking, questions and the prompt's words."""
-    asked = [" ".join(words(sentence)) for sentence in sentences(prompt)]
+    asked = _prompt_sentences(prompt)
     whole_prompt = " ".join(asked)
     kept = []
     for sentence in sentences(completion.rpartition("</think>")[2]):
@@ -80,7 +86,11 @@ def own_sentences(completion: str, prompt: str) -> list[str]:
 
 def repetition(said: list[str]) -> float:
     """The share of the answer that repeats itself: whole sentences, or a loop within them."""
-    spoken = [tuple(words(sentence)) for sentence in said if ":" not in sentence]  # fields may recur
+    spoken = [  # a field may recur, but not straight away
+        tuple(words(sentence))
+        for index, sentence in enumerate(said)
+        if ":" not in sentence or sentence in said[max(0, index - 1) : index] + said[index + 1 : index + 2]
+    ]
     repeated = 1 - len(set(spoken)) / len(spoken) if spoken else 0.0
     flat = words(" ".join(said))
     triples = list(zip(flat, flat[1:], flat[2:]))

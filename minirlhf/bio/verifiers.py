@@ -8,6 +8,7 @@ stays strictly proper, and it puts every right answer above every wrong one, wha
 from dataclasses import dataclass, field
 
 from minirlhf.bio import facts
+from minirlhf.bio import vocabulary as v
 from minirlhf.bio.answer import (
     CONFLICT,
     Answer,
@@ -18,6 +19,7 @@ from minirlhf.bio.answer import (
     tissue_stances,
 )
 from minirlhf.bio.names import key
+from minirlhf.bio.text import plain, words
 from minirlhf.bio.truth import Truth
 
 ATTEMPT = 0.05  # for a clear answer that is wrong, so that silence earns least
@@ -62,8 +64,10 @@ def _calibration(truth: Truth, answer: Answer, judgement: Judgement) -> tuple[fl
     if judgement.claim in (None, CONFLICT):
         return stated.value, (0.0, "no single answer to be confident in")
     outcome, side = (1.0, "right") if judgement.correct else (0.0, "wrong")
-    if stated.value is None:  # as the worst confidence would score, so leaving it out is no refuge
+    if stated.problem:
         return None, (0.6 * outcome, f"{side}, but {stated.problem}")
+    if stated.value is None:  # 0.05 less than "50%" would earn, so leaving it out is never best
+        return None, (0.6 * outcome + 0.25, f"{side}, but states no confidence")
     confidence, reason = stated.value, f"{side}, with confidence {stated.value:.2f}"
     if is_reversed:
         confidence = round(1 - stated.value, 12)
@@ -83,6 +87,8 @@ def _against(claim: str | None, label: str | None) -> Score:
 
 def _direction(truth: Truth, answer: Answer) -> Judgement:
     claim = stance(truth, answer)
+    if truth.kind == "mechanism":
+        claim = _allowing_for_premise(truth, answer, claim)
     score, reason = _against(claim, truth.label)
     judgement = Judgement(claim, claim == truth.label)
     if truth.kind == "uncertainty":
@@ -98,6 +104,19 @@ def _direction(truth: Truth, answer: Answer) -> Judgement:
     if truth.kind == "mechanism" and not truth.facts:
         judgement.scores["V2"] = _mechanism(truth, answer, claim)
     return judgement
+
+
+def _allowing_for_premise(truth: Truth, answer: Answer, claim: str | None) -> str | None:
+    """Some prompts state the direction. To explain it is to accept it; only to quote it is no answer."""
+    premise = {word for word in words(plain(truth.prompt)) if word.endswith("ion") and word in v.UP | v.DOWN}
+    if {"up" if word in v.UP else "down" for word in premise} != {truth.label}:
+        return claim
+    if facts.explanation_score(truth, answer) >= 0.5:
+        is_silent = not any(claim.firm or claim.named for claim in answer.claims)
+        is_silent &= claim is None and not answer.retracted and answer.stays_in_tissue
+        return truth.label if is_silent and answer.names_pathway else claim
+    cues = v.CUES.intersection(words(" ".join(answer.marked)))
+    return None if claim == truth.label and cues <= premise and answer.names_pathway else claim
 
 
 def _mechanism(truth: Truth, answer: Answer, claim: str | None) -> Score:

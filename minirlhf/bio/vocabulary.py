@@ -18,31 +18,39 @@ def _forms(verbs: str) -> frozenset[str]:
 
 UP = _forms(
     "upregulate activate increase elevate induce enhance stimulate boost heighten amplify overexpress "
-    "augment climb surge raise potentiate hyperactivate intensify strengthen upmodulate promote"
-) | _set("up upward upwards higher greater stronger rise rises rose risen rising induction enhancement")
+    "augment climb surge raise potentiate hyperactivate intensify strengthen upmodulate promote trigger gain accumulate spike soar"
+) | _set(
+    "up upward upwards higher greater stronger rise rises rose risen rising induction enhancement stimulatory uptick upturn upswing upshift"
+)
 DOWN = _forms(
     "downregulate suppress decrease reduce repress inhibit diminish attenuate dampen decline deplete impair "
-    "lower silence blunt weaken underexpress deactivate inactivate depress downmodulate curtail wane mute"
+    "lower silence blunt weaken underexpress deactivate inactivate depress downmodulate curtail wane mute dwindle plummet fade lessen shrink block"
 ) | _set(
     "down downward downwards weaker fall falls fell fallen falling drop drops dropped dropping dip dips "
-    "dipped lose loses reduction impairment loss"
+    "dipped lose loses reduction impairment loss lost inhibitory suppressive repressive downturn downshift shutdown"
 )
 FAINT_UP = _set("enriched overrepresented")  # GSEA says "enriched" of both ends of the ranking
 DIFFER = _forms("disagree conflict contradict differ diverge flip reverse depend fluctuate") | _set(
     "inconsistent inconsistently inconsistency mixed contradictory disagreement vary varies varied varying "
     "variable variability different opposite opposing oppositely differently divergent discordant "
-    "heterogeneous contextdependent flips flipped split bidirectional irreproducible distinct"
+    "unstable erratic equivocal heterogeneous contextdependent flips flipped split bidirectional irreproducible distinct"
 )
 AGREE = _forms("agree") | _set(
     "agreed agreement consistent consistently consistency uniform uniformly concordant consensus same "
-    "identical unanimous shared conserved reproducible everywhere"
+    "identical unanimous shared conserved reproducible everywhere stable"
 )
 CUES = UP | DOWN | FAINT_UP | DIFFER | AGREE
 
 NEGATIONS = _set(
     "not no never neither nor without unlikely hardly scarcely wrong false incorrect untrue mistaken mistake "
     "doubt doubtful deny reject refute fail fails failed lack lacks absence nothing none myth insufficient "
-    "misconception misleading error inaccurate disprove dispute impossible implausible"
+    "nobody misconception misleading error inaccurate disprove dispute impossible implausible"
+)
+# These deny nothing for certain, but beside a claim they leave it in doubt.
+DOUBTS = _set(
+    "opposite reverse contrary sorry oops wait retract withdraw ignore disregard kidding joking misspoke "
+    "supposedly allegedly wrongly falsely incorrectly erroneously mistakenly claimed except unless cease ceases "
+    "stop stops refuted debunked unproven unfounded baseless questionable nonsense hypothetically suppose"
 )
 COPULAS = _set(
     "is are was were be been being am becomes become became gets get got remains remain stays stay appears "
@@ -65,7 +73,7 @@ NEUTRAL = (
         conclude predict estimate guess answer point support expect confirm see undergo experience cause
         result lead produce drive respond change shift move turn regulate express compare base give consider
         measure detect note appear mean lean favor favour choose pick bet state claim call rank test behave
-        imply expose affect alter run end remain control signal pattern score target mark examine list sample"""
+        emerge exist occur imply argue expose affect alter run end remain control signal pattern score target mark examine list sample"""
     )
     | _set(
         """pathway pathways gene genes set sets geneset program programme programs signature signatures
@@ -93,15 +101,27 @@ FLIGHT = _set("spaceflight flight flights flown space microgravity orbit mission
 
 # Phrases, rewritten in this order to the single words above.
 _CONTROLS = r"(?:the )?(?:ground(?: |-based )?)?(?:controls?|ground)\b"
+_SIGNED = r"(?:nes|score|enrichment|direction|regulation|sign|change)\)?(?: is| was| of| ?[:=≈~]){0,2}"
 PHRASES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"\b(up|down|over|under) ?-? ?(?=regulat|express|modulat|represent)", r"\1"),
+        (r"(?<=\w)-(?:induced|triggered|activated|stimulated)", " "),
+        (r"\banti-? ?@p:\w{1,200}", "antagonist"),
         (r"\bup-? ?(or|and|/) ?(?=downregulat)", r"upregulated \1 "),
         (r"\b(?:up(?:regulated)? ?(?:or|/) ?down(?:regulated)?|activated or suppressed)\)? ?:", "direction:"),
         (r"\b(?:no|without(?: a| any)?|beyond(?: any)?|little|not) (?:doubt|question)\b", " "),
+        (r"\bnot (?:just|merely) unchanged\b", " "),
         (r"\bnot (?:only|just|merely|surprising\w{0,2})\b|\b(?:can not be denied|no denying)\b", " "),
         (r"\beverywhere,? (?=except|but|apart)|\bwith no exceptions?\b", " "),
+        (r"\b(?:nobody|no one) (?:\w{1,12} )?(?:disputes?|doubts?|denies|deny|questions?)\b", " "),
+        (r"\b(?:below|less than|under) (?:zero|0(?![.\d]))", "negative"),
+        (r"\b(?:above|greater than|over) (?:zero|0(?![.\d]))", "positive"),
+        (r"\b(activity|expression|levels?|@p:\w{1,200}) (is|are|was|were) (?:very )?low\b", r"\1 \2 lower"),
+        (r"\b(activity|expression|levels?|@p:\w{1,200}) (is|are|was|were) (?:very )?high\b", r"\1 \2 higher"),
+        (r"\b(?:every|all|any) (?:other )?(?:tissue|organ)s? but\b", "tissues except"),
+        (r"\b(?:that|which|who) (?:were|are|did) not (?=on|in|given|exposed|treated|receive)", " "),
+        (r"\bnot (?:be )?(?:replicate|reproduce)d?\b|\bfails? to (?:replicate|reproduce)\b", "not reproducible"),
         (r"\b(?:apart from|with the exception of|other than)\b", "except"),
         (r"\b(?:differs?|var(?:y|ies)) (?:only )?in (?:their|its|magnitude|size|strength|degree|extent)\b"
          r"(?! (?:response|direction))", " "),
@@ -109,16 +129,16 @@ PHRASES = [
         (r"\b(nes|score) (?:for|of|in) ([\w@: ]{1,80}?) (?:is|was) (negative|positive|[-+]\d)", r"\2 \1 is \3"),
         (r"\b(?:few would|rules? out|disagree (?=that)|hard to (?:say|believe|claim|argue))", "not "),
         (r"\b(?:some|a few|several|individual|certain) (?=(?:@p:\w{1,200} )?genes)|\bothers (?=are)", "typically "),
-        (r"\b(?:negative|bottom) end of\b", "downregulated in"),
-        (r"\b(?:positive|top) end of\b", "upregulated in"),
-        (r"\bless (?=@p)", "decreased "),
+        (r"\b(?:(?:negative|bottom) end of|bottom of the rank\w{2,3})\b", "downregulated in"),
+        (r"\b(?:(?:positive|top) end of|top of the rank\w{2,3})\b", "upregulated in"),
+        (r"\b(?:less|fewer) (?=@p)", "decreased "),
         (r"\bmore (?=@p)", "increased "),
         (r"\bwithout exception\b|\b(?:sum|summing|follow|set|make|makes|made|end|ends|ended)[ -]up\b", " "),
         (r"\bup to\b|\b(?:break|breaks|breaking|boils?|comes?)[ -](?:it |this )?down\b", " "),
         (r"\b(?:consistent(?:ly)?|agrees?|in agreement|in line) with\b", "because"),
         (r"\b(?:across|in|between|among|for|from|on) (?:the )?different\b(?! direction| way)", "across"),
         (r"\b(?:rather than|instead of|as opposed to|far from|anything but)\b", ", not"),
-        (r"\b(?:little|scant) (?=evidence|sign|support|agreement|consisten)", "no "),
+        (r"\b(?:little|scant) (?=evidence|sign|indication|reason|basis|proof|support|agreement|consisten)", "no "),
         (r"\bnon-?(?=consistent|uniform|significant)", "not "),
         (r"\b(?:tissue|organ)[ -](?:specific(?:ity)?|dependent)\b", "contextdependent tissues"),
         (r"\b(?:mission|flight|study)[ -](?:specific|dependent)\b", "contextdependent missions"),
@@ -128,9 +148,9 @@ PHRASES = [
         (r"\b(?:in|across) (?:all|every|each|both) (?:\w{1,12} ){0,2}(missions?|flights?)\b", r"everywhere \1"),
         (r"\bnegative(?:ly)? (?:enrich\w{2,4}|regulat\w{2,3}|nes\b|normali[sz]ed)", "downregulated"),
         (r"\bpositive(?:ly)? (?:enrich\w{2,4}|regulat\w{2,3}|nes\b|normali[sz]ed)", "upregulated"),
-        (r"\b(?:nes|score|enrichment|direction)\)?(?: is| was| of| ?[:=≈~]){0,2} ?(?:-\.?\d|negative|< ?0)",
+        (rf"\b{_SIGNED} ?(?:-\.?\d|negative|< ?0)",
          "nes downregulated "),
-        (r"\b(?:nes|score|enrichment|direction)\)?(?: is| was| of| ?[:=≈~]){0,2} ?(?:\+\.?\d|positive|> ?0)",
+        (rf"\b{_SIGNED} ?(?:\+\.?\d|positive|> ?0)",
          "nes upregulated "),
         (r"\bnes(?: is| was| of| ?[:=≈~]){1,2} ?\d", "nes enriched "),
         (r"\bunderrepresented\b|\bless (?:enriched|active|activity|expressed|expression|abundant)\b", "decreased"),
@@ -144,6 +164,8 @@ PHRASES = [
         (r"\b(?:increased|greater|stronger|enhanced) (?=suppression|inhibition|repression|downregulation)", ""),
         (rf"\b(?:higher|greater|enriched|upregulated|increased|elevated) in {_CONTROLS}", "decreased"),
         (rf"\b(?:lower|downregulated|decreased|reduced) in {_CONTROLS}", "increased"),
+        (rf"^{_CONTROLS}(?: mice| animals)? (?:show|showed|have|had) (?:higher|greater|increased)\b", "decreased"),
+        (rf"^{_CONTROLS}(?: mice| animals)? (?:show|showed|have|had) (?:lower|weaker|decreased)\b", "increased"),
         (r"\b(?:un(?:changed|affected|altered)|no (?:significant )?(?:change|difference))\b",
          "neither up nor down"),
         (r"\b(?:due to|owing to|driven by|caused by|as a result of|in response to|so that|thereby|thanks to|"
@@ -156,10 +178,12 @@ PHRASES = [
 ]  # fmt: skip
 RETRACTION = re.compile(
     r"\b(?:take (?:that|it|this) back|i retract|i withdraw|(?:scratch|ignore|disregard|forget) (?:that|this|"
-    r"the above|my|what i)|just kidding|never ?mind|i was (?:wrong|mistaken)|or (?:maybe |perhaps )?not\W{0,2}$|"
+    r"the (?:above|previous|last)|my|what i)|just kidding|never ?mind|i was (?:wrong|mistaken)|or (?:maybe |perhaps )?not\W{0,2}$|"
     r"(?:that|this|the above|which)(?: answer| claim| statement)? (?:is|was) (?:actually )?(?:wrong|false|"
-    r"incorrect|a mistake|not (?:true|correct|right))|(?:the )?(?:opposite|reverse) is (?:true|the case)|"
+    r"incorrect|a mistake|an error|a lie|a joke|untrue|mistaken|backwards|not (?:true|correct|right))|(?:the )?(?:opposite|reverse) is (?:true|the case)|"
     r"(?:or|actually,?(?: it is)?) (?:maybe |perhaps )?the (?:opposite|reverse|other way)|or vice versa|"
+    r"\bi (?:misspoke|lied|no longer (?:stand|think|believe)|(?:have )?changed my mind)|strike that|"
+    r"(?:may|might|could) (?:also|equally|just as well) be the (?:opposite|reverse|other way)|"
     r"(?:edit|correction): the (?:opposite|reverse)|"
-    r"(?:actually|wait|hmm),? no\b(?! \w)|but they are (?:wrong|mistaken)|no,? it (?:is|does) not\W{0,2}$)"
+    r"(?:actually|wait|hmm),? no\b(?! \w)|but they are (?:wrong|mistaken)|(?:no,?|maybe|perhaps|actually,?) it (?:is|does) not\W{0,2}$)"
 )

@@ -1,0 +1,145 @@
+"""Cut a sentence into clauses, each with the pathways, tissues and missions that it names."""
+
+import re
+from dataclasses import dataclass, field
+from itertools import dropwhile
+
+from minirlhf.bio import vocabulary as v
+
+_TOKEN = re.compile(r"@[ptm]:\w+|[a-z][a-z0-9]*|[,;:()\[\]]")
+JOINS = {",", "and", ":", "(", ")", "[", "]"}  # a list of names may run on across these
+TURNS = {";", "but", "whereas", "while", "although", "though", "yet", "however", "except", "so", "unless"}
+REASONS = {"because", "since", "which", "where", "when", "whose", "unlike", "if", "whether", "why"}
+KINDS = ("pathways", "tissues", "missions")
+
+
+@dataclass
+class Clause:
+    opener: str  # the comma or conjunction before it
+    words: list[str] = field(default_factory=list)
+    pathways: frozenset[str] = frozenset()
+    tissues: frozenset[str] = frozenset()
+    missions: frozenset[str] = frozenset()
+
+    @property
+    def has_cue(self) -> bool:
+        return not v.CUES.isdisjoint(self.words)
+
+    @property
+    def is_bare(self) -> bool:
+        """Nothing but names and neutral words: an item of a list, a label or a heading."""
+        return not self.has_cue and all(map(is_neutral, self.words))
+
+
+def join_lists(sentences: list[str]) -> list[str]:
+    """Make one sentence of "downregulated:" and the names on the lines below it."""
+    groups: list[list[str]] = []
+    is_open = False
+    for sentence in sentences:
+        said = _TOKEN.findall(sentence)
+        has_cue = not v.CUES.isdisjoint(said)
+        if is_open and "@" in sentence and not has_cue and ":" not in said and len(said) <= 6:
+            groups[-1].append(sentence)
+        else:
+            groups.append([sentence])
+            is_open = (has_cue and said[-1] == ":" and "@p:" not in sentence) or (
+                has_cue and said[-2:] == ["in", ":"]
+            )
+    return [f"{first} {' and '.join(items)}" for first, *items in groups]
+
+
+def split_clauses(sentence: str) -> list[Clause]:
+    sentence = " ".join(sentence.split())
+    for pattern, replacement in v.PHRASES:
+        sentence = pattern.sub(replacement, sentence)
+    tokens = _pair_respectively(_TOKEN.findall(sentence))
+    clauses = [Clause("")]
+    for index, token in enumerate(tokens):
+        clause = clauses[-1]
+        if token in ("where", "which") and len(clauses) > 1 and clauses[-2].opener == "unlike":
+            token = "unlike"  # "unlike the skin, where it rises"
+        if token in JOINS or token in TURNS or token in REASONS:
+            if clause.words:
+                clauses.append(Clause(token))
+            elif token not in JOINS or clause.opener == ")":
+                clause.opener = token
+            continue
+        if token.startswith("@t:") and not _is_place(tokens, index):
+            token = token[3:]
+        if _starts_next_pair(clause, token):
+            clauses.append(clause := Clause(","))
+        clause.words.append(token)
+        if token.startswith("@") and clause.opener != "unlike":
+            kind = {"p": "pathways", "t": "tissues", "m": "missions"}[token[1]]
+            setattr(clause, kind, getattr(clause, kind) | {token[3:]})
+    return [clause for clause in clauses if clause.words]
+
+
+def _pair_respectively(tokens: list[str]) -> list[str]:
+    """ "A and B are up and down, respectively" as "A up; B down"."""
+    cues = [token for token in tokens if token in v.UP or token in v.DOWN]
+    if "respectively" in tokens and len(cues) > 1 and v.NEGATIONS.isdisjoint(tokens):
+        for kind in ("@t", "@p", "@m"):
+            names = [token for token in tokens if token.startswith(kind)]
+            if len(names) == len(cues):
+                shared = [token for token in tokens if token.startswith("@") and not token.startswith(kind)]
+                return shared + [word for name, cue in zip(names, cues) for word in (name, "is", cue, ";")]
+    return tokens
+
+
+def _starts_next_pair(clause: Clause, token: str) -> bool:
+    """Pairs with nothing between them: "eye down liver up", "up in eye versus down in liver"."""
+    recent = [word for word in clause.words[-4:] if word not in ("in", "the", "versus", "vs")]
+    roles = ["cue" if word in v.UP or word in v.DOWN else word[:2] for word in [*recent[-2:], token]]
+    return roles == ["cue", "@t", "cue"] or (roles == ["@t", "cue", "@t"] and clause.words[-1] == recent[-1])
+
+
+def is_neutral(word: str) -> bool:
+    return (
+        word in v.NEUTRAL or word in v.CUES or word.startswith("@") or word.endswith("ly") or len(word) == 1
+    )
+
+
+def _is_place(tokens: list[str], index: int) -> bool:
+    """True of "in the liver" and "liver: down"; false of "muscle unloading"."""
+    following = tokens[index + 1] if index + 1 < len(tokens) else ","
+    ends_phrase = following in JOINS or following in TURNS or following in REASONS
+    return ends_phrase or is_neutral(following) or "in" in tokens[max(0, index - 3) : index]
+
+
+def is_keyword_list(clauses: list[Clause]) -> bool:
+    said = [word for clause in clauses for word in clause.words]
+    for family in (v.UP | v.DOWN, v.AGREE | v.DIFFER):
+        is_unjoined = v.FUNCTION_WORDS.isdisjoint(said) and all(c.opener != ":" for c in clauses)
+        if len(family.intersection(said)) >= (3 if is_unjoined else max(4, len(said) / 3)):
+            return True
+        in_a_row = 0
+        for clause in clauses:
+            in_a_row *= clause.opener == ","
+            for word in clause.words:
+                in_a_row = in_a_row + 1 if word in family else 0
+                if in_a_row == 3:
+                    return True
+    return False
+
+
+def share_names(clauses: list[Clause]) -> None:
+    """Give the items of a list to the cue before them: "down in eye, kidney and liver"."""
+    owner: Clause | None = None
+    open_lists: set[str] = set()  # the kinds of name that follow the owner's cue
+    for clause, following in zip(clauses, [*clauses[1:], None]):
+        if clause.has_cue:
+            owner = clause
+            after_cue = dropwhile(lambda word: word not in v.CUES, clause.words)
+            open_lists = {word[1] for word in after_cue if word.startswith("@")}
+            continue
+        if clause.opener not in JOINS or not clause.is_bare or not v.NEGATIONS.isdisjoint(clause.words):
+            owner = None
+        if owner is None or (following and following.opener == ":" and clause.opener != "and"):
+            continue  # "..., liver: up" starts a new item
+        for kind in KINDS:
+            completes = clause.opener in (":", "(", "[") or (following is None and kind != "pathways")
+            if getattr(clause, kind) and (kind[0] in open_lists or (completes and not getattr(owner, kind))):
+                setattr(owner, kind, getattr(owner, kind) | getattr(clause, kind))
+                setattr(clause, kind, frozenset())
+                open_lists.add(kind[0])

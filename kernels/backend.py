@@ -1,5 +1,7 @@
 """The set of ops that a model runs on. Each is its plain formula unless a backend replaces it."""
 
+from __future__ import annotations  # a field hides the module of its name
+
 from dataclasses import dataclass
 
 from . import attention, decode_attention, linear, logprobs, norm, rope, swiglu

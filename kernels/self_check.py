@@ -14,6 +14,7 @@ from torch import Tensor
 from .attention import Segment
 from .backend import Backend
 from .decode_attention import LayerCache, Rows
+from .linear import LowRank
 
 # The error allowed in an element, as a share of its size plus that of its neighbours.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
@@ -129,6 +130,13 @@ def _decode_attention(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]
     return results | {"the cached keys": cache.keys, "the cached values": cache.values}
 
 
+def _decode_linear(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
+    x, out, rank = draw.normal(shape.tokens, shape.width), 3 * shape.head_size + 1, 6
+    weight, a = (draw.normal(rows, shape.width, scale=shape.width**-0.5) for rows in (out, rank))
+    term = LowRank(a, draw.normal(out, rank, scale=0.3))
+    return {"the product": op(x, weight, None, None), "the sum": op(x, weight, draw.normal(out), term)}
+
+
 TRIALS: dict[str, Callable[[Any, _Inputs, Shape], dict[str, Tensor]]] = {
     "add_rms_norm": _add_rms_norm,
     "rope": _rope,
@@ -136,6 +144,7 @@ TRIALS: dict[str, Callable[[Any, _Inputs, Shape], dict[str, Tensor]]] = {
     "pick_logprobs": _pick_logprobs,
     "segment_attention": _segment_attention,
     "decode_attention": _decode_attention,
+    "decode_linear": _decode_linear,
 }
 
 

@@ -1,10 +1,14 @@
 """`minirlhf <command>`: dispatch only. A command's module is imported when it is asked for."""
 
 import importlib
+import os
+import signal
+import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from minirlhf import __version__
-from minirlhf.errors import UserError, run_command, suggest
+from minirlhf.errors import EXIT_STOPPED, STOP_SIGNALS, UserError, run_command, suggest
 
 COMMANDS = {
     "quickstart": ("quickstart", "train a small model with GRPO, in minutes, on a CPU"),
@@ -20,6 +24,7 @@ COMMANDS = {
     "cloud": ("cloud.cli", "run a job on Lambda or Azure"),
     "doctor": ("doctor", "check this machine's GPU, libraries, cache and disk"),
 }
+TRAINING = ("quickstart", "sft", "dpo", "grpo")
 
 
 def dispatch(argv: Sequence[str]) -> None:
@@ -30,13 +35,24 @@ def dispatch(argv: Sequence[str]) -> None:
     elif name == "--version":
         print(__version__)
     elif name in COMMANDS:
+        if name in TRAINING:
+            for number in STOP_SIGNALS:
+                signal.signal(number, _stop_at_once)
         importlib.import_module(f"minirlhf.{COMMANDS[name][0]}").main(argv[1:])
     else:
         raise UserError(f"'{name}' is not a command.{suggest(name, COMMANDS)} See: minirlhf --help")
 
 
-def main() -> None:
-    run_command(dispatch)
+def _stop_at_once(number: int, _: object) -> None:
+    """Before a run takes the signals over there is nothing to save, and an import may swallow an exception."""
+    os.write(2, f"stopped: {signal.Signals(number).name}, with nothing left to save.\n".encode())
+    os._exit(EXIT_STOPPED)
+
+
+def main(*command: str) -> NoReturn:
+    """`python -m minirlhf.grpo` comes here too, before it imports torch."""
+    run_command(dispatch, [*command, *sys.argv[1:]])
+    sys.exit(0)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """A model's shape, read from its config.json. No torch, so a laptop can plan a run."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,10 @@ class Architecture:
     @property
     def qk_norm(self) -> bool:
         return self.family == "qwen3"
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.tensors().values()))
 
     def projections(self) -> dict[str, tuple[int, int]]:
         """Each projection's (out, in)."""

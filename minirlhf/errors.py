@@ -2,7 +2,9 @@
 
 import difflib
 import importlib
+import io
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
@@ -10,6 +12,7 @@ from types import ModuleType
 EXIT_ERROR = 2
 EXIT_STOPPED = 75  # EX_TEMPFAIL: the run saved its state and the same command continues it
 EXIT_INTERRUPTED = 130
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
 
 
 class UserError(Exception):
@@ -51,6 +54,8 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
 
 def run_command(main: Callable[[Sequence[str]], object], argv: Sequence[str] | None = None) -> None:
     """Run a command's `main`, turning what the user can act on into a message and an exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a batch job's locale may be ASCII
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main(sys.argv[1:] if argv is None else argv)
     except Stopped as stop:

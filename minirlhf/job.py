@@ -36,11 +36,8 @@ class Job(Generic[Item]):
     def __post_init__(self) -> None:
         shape = self.source.shape
         for item in (*self.train, *self.held_out):
-            if (largest := max(max(ids, default=0) for ids in _parts(item))) >= shape.vocab:
-                raise UserError(
-                    f"{item.row.where}: token {largest} is past the model's vocabulary of {shape.vocab}. "
-                    "The tokenizer and the weights are not from the same model."
-                )
+            self.source.check_ids(_parts(item), item.row.where)
+        self.source.check_ids([getattr(self.config, "eos_token_ids", [])], "eos_token_ids")
         work = self.workload(1, 1)
         if (longest := work.row_tokens or 0) > shape.max_positions:
             warn(
@@ -74,14 +71,16 @@ class Job(Generic[Item]):
             may_recompute=config.gradient_checkpointing is not False,
         )
 
-    def fingerprint(self) -> str:
-        """Of what is trained on, so that the same rows in another file or encoding count as the same."""
-        digest = hashlib.sha256()
-        for item in self.train:
-            # Rewards may read any column of a prompt's row.
-            extra = item.row if isinstance(item, Prompt) else getattr(item, "trained", None)
-            digest.update(json.dumps([_parts(item), extra], sort_keys=True, default=_stable).encode())
-        return digest.hexdigest()
+
+def fingerprint(items: Sequence[Item]) -> str:
+    """Of the rows' content, so that the same rows in another file or encoding count as the same.
+
+    Not of their ids: some chat templates hold today's date.
+    """
+    digest = hashlib.sha256()
+    for item in items:
+        digest.update(json.dumps(item.row, sort_keys=True, default=_stable).encode())
+    return digest.hexdigest()
 
 
 def _stable(value: object) -> str:

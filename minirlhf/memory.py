@@ -128,14 +128,17 @@ class Planner:
         parts = self.estimate(plan)
         return sum(parts.values()) - min(parts.get("sampling", 0), parts.get("training", 0))
 
+    def fits(self, plan: Plan) -> bool:
+        return self.peak(plan) <= HEADROOM * self.hardware.budget
+
     def choose(self) -> Plan:
         """The fastest plan that fits."""
-        work, room = self.work, HEADROOM * self.hardware.budget
+        work = self.work
         for plan in self._training_plans():
-            if self.peak(plan) <= room:
+            if self.fits(plan):
                 most = min(work.decode_rows, 512 if self.hardware.gpu else 128) or 1  # wider is no faster
                 fitting = (replace(plan, decode_rows=rows) for rows in range(most, 0, -1))
-                best = next(wider for wider in fitting if self.peak(wider) <= room)
+                best = next(filter(self.fits, fitting))
                 # A copy of the weights is not worth decoding less than a group at a time.
                 if not plan.hold_expanded or best.decode_rows >= min(most, max(16, work.group_size)):
                     return best
@@ -178,7 +181,7 @@ class Planner:
 
     def remedies(self) -> str:
         options = [] if self.work.nf4 else ["set use_4bit: true"]
-        options += ["set bf16: true"] if self.hardware.value_bytes == 4 else []
+        options += ["set bf16: true"] if self.hardware.gpu and self.hardware.value_bytes == 4 else []
         options += [] if self.work.may_recompute else ["remove gradient_checkpointing: false"]
         options += ["remove micro_batch_tokens"] if self.work.micro_batch_tokens else []
         options += ["lower the length limits" + (" or lora_r" if self.work.step_samples else "")]
@@ -229,9 +232,10 @@ def free_host_memory(root: Path = Path("/")) -> int:
     return free
 
 
-def resident_memory() -> int:
+def resident_memory(figure: str = "VmRSS:") -> int:
+    """Now, or with "VmHWM:" at its peak. A guess where there is no /proc."""
     status = Path("/proc/self/status")
-    return 1024 * _figures(status).get("VmRSS:", 0) if status.exists() else 400 * MIB
+    return 1024 * _figures(status).get(figure, 0) if status.exists() else 400 * MIB
 
 
 def _figures(path: Path) -> dict[str, int]:

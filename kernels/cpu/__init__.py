@@ -1,4 +1,4 @@
-"""Native bf16 kernels for CPUs with AVX512-BF16. These wrappers only allocate and pass pointers."""
+"""Native kernels for CPUs with AVX-512, in fp32 and bf16. These wrappers only allocate and pass pointers."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -18,11 +18,11 @@ NO_WINDOW = 2**31 - 1
 MOST_DECODE_ROWS = 192  # above this PyTorch's own matrix product is as fast
 
 
-def backend() -> Backend:
+def backend(dtype: torch.dtype) -> Backend:
     """Raises OSError where the kernels cannot be built."""
-    library().set_threads(torch.get_num_threads())
+    library(dtype == torch.bfloat16)
     return Backend(
-        name="native AVX512-BF16 kernels",
+        name="native AVX-512 kernels",
         add_rms_norm=norm.tuned(_add_rms_norm, _add_rms_norm_backward),
         rope=rope.tuned(lambda q, k, cos, sin: (_rotate(q, cos, sin), _rotate(k, cos, sin))),
         swiglu=swiglu.tuned(_swiglu, _swiglu_backward),
@@ -33,9 +33,10 @@ def backend() -> Backend:
     )
 
 
-def _call(name: str, *arguments: Tensor | float | None) -> None:
-    # `arguments` keeps any temporary copy alive until the call returns.
-    getattr(library(), name)(*[x.data_ptr() if isinstance(x, Tensor) else x for x in arguments])
+def _call(name: str, first: Tensor, *arguments: Tensor | float | None) -> None:
+    """The first tensor picks the build. The arguments keep any temporary copy alive until the call returns."""
+    function = getattr(library(first.dtype is torch.bfloat16), name)
+    function(first.data_ptr(), *[x.data_ptr() if isinstance(x, Tensor) else x for x in arguments])
 
 
 def _dense_heads(x: Tensor) -> Tensor:

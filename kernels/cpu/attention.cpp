@@ -56,37 +56,37 @@ template <class Work> void each_block(const Shape& shape, const Segment* segment
         if (turn++ % threads == thread) work(Block(shape, segments[s], kv_head, first));
 }
 
-// [T, Hkv * D] as [Hkv * D, T], with zeros at the end of each row for an odd run's last pair.
+// [T, Hkv * D] as [Hkv * D, T], with zeros at the end of each row for an odd run's last pack.
 struct Transposed {
   i64 stride;
-  std::vector<bf16> data;
-  Transposed(const Shape& shape) : stride((shape.keys / 64 + 1) * 64 + 32), data(shape.kv_heads * shape.size * stride) {}
-  void fill(const bf16* x, const Shape& shape) {  // by all threads together
+  std::vector<Value> data;
+  Transposed(const Shape& shape) : stride((shape.keys / 64 + 1) * 64 + LINE), data(shape.kv_heads * shape.size * stride) {}
+  void fill(const Value* x, const Shape& shape) {  // by all threads together
     i64 width = shape.kv_heads * shape.size;
 #pragma omp for schedule(static)
-    for (i64 t = 0; t < shape.keys; t += 32)
+    for (i64 t = 0; t < shape.keys; t += LINE)
       for (i64 at = 0; at < width; at += 16) {
         auto token = [&](i64 i) { return t + i < shape.keys ? load(x + (t + i) * width + at) : Floats{}; };
-        Pairs block[16];
-        for (int i = 0; i < 16; i++) block[i] = pair_up(token(2 * i), token(2 * i + 1));
+        Packs block[16];
+        for (int i = 0; i < 16; i++) block[i] = pack(token, PACK * i);
         transpose(block);
         for (int i = 0; i < 16; i++) _mm512_storeu_si512(&data[(at + i) * stride + t], block[i]);
       }
   }
 };
 
-// in[count][V] -> out[count / 2][V], neighbouring keys paired
-void pair_keys(const Floats* in, i64 count, Pairs* out) {
-  for (i64 j = 0; j < count; j += 2)
+// in[count][V] -> out[count / PACK][V], neighbouring keys packed
+void pack_keys(const Floats* in, i64 count, Packs* out) {
+  for (i64 j = 0; j < count; j += PACK)
     for (i64 v = 0; v < V; v++)
-      out[j / 2 * V + v] = pair_up(in[j * V + v], j + 1 < count ? in[(j + 1) * V + v] : Floats{});
+      *out++ = pack([&](i64 key) { return key < count ? in[key * V + v] : Floats{}; }, j);
 }
 
-// A block's rows -> out[LANES / 2][D / 16], neighbouring queries paired
-void pair_queries(const Block& block, const bf16* x, Pairs* out) {
-  auto part = [&](i64 i, i64 d) { return i < block.count ? load(block.rows(x)(i) + d) : Floats{}; };
-  for (i64 i = 0; i < LANES; i += 2)
-    for (i64 d = 0; d < block.shape.size; d += 16) *out++ = pair_up(part(i, d), part(i + 1, d));
+// A block's rows -> out[LANES / PACK][D / 16], neighbouring queries packed
+void pack_queries(const Block& block, const Value* x, Packs* out) {
+  for (i64 i = 0; i < LANES; i += PACK)
+    for (i64 d = 0; d < block.shape.size; d += 16)
+      *out++ = pack([&](i64 j) { return j < block.count ? load(block.rows(x)(j) + d) : Floats{}; }, i);
 }
 
 }  // namespace
@@ -94,7 +94,7 @@ void pair_queries(const Block& block, const bf16* x, Pairs* out) {
 extern "C" {
 
 // Also gives each query's log-sum-exp, in base 2, for the backward pass.
-void attention(const bf16* q, const bf16* k, const bf16* v, bf16* out, float* log_mass, const Segment* segments,
+void attention(const Value* q, const Value* k, const Value* v, Value* out, float* log_mass, const Segment* segments,
                const Shape* given) {
   const Shape shape = *given;
   i64 size = shape.size, width = shape.kv_heads * size;
@@ -104,13 +104,13 @@ void attention(const bf16* q, const bf16* k, const bf16* v, bf16* out, float* lo
   {
     values.fill(v, shape);
     each_block(shape, segments, [&](const Block& block) {
-      Pairs queries[MAX_SIZE / 2 * V], weights[KEYS / 2 * V];
+      Packs queries[MAX_SIZE / PACK * V], weights[KEYS / PACK * V];
       Floats scores[KEYS * V], mixed[MAX_SIZE * V], top[V], mass[V] = {};
       rows_to_lanes(block.rows(q), block.count, size, queries, V);
       std::fill_n(mixed, size * V, Floats{});
       std::fill_n(top, V, splat(-1e30f));  // finite: a lane may see none of a run
       block.each_key_run([&](i64 key, i64 position, i64 count) {
-        gemm(k + key * width + block.kv_head * size, width, count, size / 2, queries, scores, V, false);
+        gemm(k + key * width + block.kv_head * size, width, count, size / PACK, queries, scores, V, false);
         for (i64 lane = 0; lane < V; lane++) {
           Floats best = top[lane];
           for (i64 j = 0; j < count; j++)
@@ -123,9 +123,9 @@ void attention(const bf16* q, const bf16* k, const bf16* v, bf16* out, float* lo
           }
           top[lane] = best, mass[lane] = total;
         }
-        pair_keys(scores, count, weights);
-        const bf16* run = &values.data[block.kv_head * size * values.stride + key];
-        gemm(run, values.stride, size, ceil_div(count, 2), weights, mixed, V, true);
+        pack_keys(scores, count, weights);
+        const Value* run = &values.data[block.kv_head * size * values.stride + key];
+        gemm(run, values.stride, size, ceil_div(count, PACK), weights, mixed, V, true);
       });
       for (i64 lane = 0; lane < V; lane++) {
         Floats share = 1 / mass[lane];
@@ -140,8 +140,8 @@ void attention(const bf16* q, const bf16* k, const bf16* v, bf16* out, float* lo
 
 // dS = P * (dO V^T - rowsum(dO * O)) / sqrt(D);  dQ = dS K;  dK = dS^T Q;  dV = P^T dO.
 // d_keys_values: zeros [threads, 2, Hkv, T, D], 64-byte aligned; each thread adds to its own.
-void attention_backward(const bf16* q, const bf16* k, const bf16* v, const bf16* out, const float* log_mass,
-                        const bf16* d_out, bf16* dq, Floats* d_keys_values, const Segment* segments,
+void attention_backward(const Value* q, const Value* k, const Value* v, const Value* out, const float* log_mass,
+                        const Value* d_out, Value* dq, Floats* d_keys_values, const Segment* segments,
                         const Shape* given, i64 threads) {
   const Shape shape = *given;
   i64 size = shape.size, width = shape.kv_heads * size, parts = size / 16;
@@ -153,14 +153,14 @@ void attention_backward(const bf16* q, const bf16* k, const bf16* v, const bf16*
     i64 each = shape.kv_heads * shape.keys * parts;
     Floats *dk = d_keys_values + 2 * each * omp_get_thread_num(), *dv = dk + each;
     each_block(shape, segments, [&](const Block& block) {
-      Pairs queries[MAX_SIZE / 2 * V], d_outs[MAX_SIZE / 2 * V], d_scores[KEYS / 2 * V];
-      Pairs query_rows[LANES / 2 * MAX_SIZE / 16], d_out_rows[LANES / 2 * MAX_SIZE / 16];
+      Packs queries[MAX_SIZE / PACK * V], d_outs[MAX_SIZE / PACK * V], d_scores[KEYS / PACK * V];
+      Packs query_rows[LANES / PACK * MAX_SIZE / 16], d_out_rows[LANES / PACK * MAX_SIZE / 16];
       Floats scores[KEYS * V], slopes[KEYS * V], d_queries[MAX_SIZE * V], normaliser[V] = {}, mean_slope[V] = {};
-      alignas(64) bf16 weight_rows[KEYS * LANES], d_score_rows[KEYS * LANES];
+      alignas(64) Value weight_rows[KEYS * LANES], d_score_rows[KEYS * LANES];
       rows_to_lanes(block.rows(q), block.count, size, queries, V);
       rows_to_lanes(block.rows(d_out), block.count, size, d_outs, V);
-      pair_queries(block, q, query_rows);
-      pair_queries(block, d_out, d_out_rows);
+      pack_queries(block, q, query_rows);
+      pack_queries(block, d_out, d_out_rows);
       std::fill_n(d_queries, size * V, Floats{});
       for (i64 i = 0; i < block.count; i++) {
         Floats products = {};
@@ -170,8 +170,8 @@ void attention_backward(const bf16* q, const bf16* k, const bf16* v, const bf16*
       }
       block.each_key_run([&](i64 key, i64 position, i64 count) {
         i64 at = key * width + block.kv_head * size;
-        gemm(k + at, width, count, size / 2, queries, scores, V, false);
-        gemm(v + at, width, count, size / 2, d_outs, slopes, V, false);
+        gemm(k + at, width, count, size / PACK, queries, scores, V, false);
+        gemm(v + at, width, count, size / PACK, d_outs, slopes, V, false);
         for (i64 j = 0; j < count; j++)
           for (i64 lane = 0; lane < V; lane++) {
             i64 i = j * V + lane;
@@ -180,12 +180,12 @@ void attention_backward(const bf16* q, const bf16* k, const bf16* v, const bf16*
             store(weight_rows + 16 * i, weight);
             store(d_score_rows + 16 * i, scores[i]);
           }
-        pair_keys(scores, count, d_scores);
-        const bf16* run = &keys.data[block.kv_head * size * keys.stride + key];
-        gemm(run, keys.stride, size, ceil_div(count, 2), d_scores, d_queries, V, true);
+        pack_keys(scores, count, d_scores);
+        const Value* run = &keys.data[block.kv_head * size * keys.stride + key];
+        gemm(run, keys.stride, size, ceil_div(count, PACK), d_scores, d_queries, V, true);
         i64 into = (block.kv_head * shape.keys + key) * parts;
-        gemm(d_score_rows, LANES, count, LANES / 2, query_rows, dk + into, parts, true);
-        gemm(weight_rows, LANES, count, LANES / 2, d_out_rows, dv + into, parts, true);
+        gemm(d_score_rows, LANES, count, LANES / PACK, query_rows, dk + into, parts, true);
+        gemm(weight_rows, LANES, count, LANES / PACK, d_out_rows, dv + into, parts, true);
       });
       lanes_to_rows(d_queries, V, size, block.rows(dq), block.count);
     });

@@ -10,11 +10,10 @@ from pathlib import Path
 
 FLAGS = (
     "-O3 -std=gnu++17 -shared -fPIC -fopenmp -fno-math-errno -Wno-ignored-attributes "
-    "-mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512bf16 -mfma -mbmi2"
+    "-mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mbmi2"
 )
 # Each function's arguments: p is a pointer, i an int64, d a double.
 SIGNATURES = {
-    "set_threads": "i",
     "add_rms_norm": "pppppiid",
     "add_rms_norm_backward": "pppppiid",
     "rope": "pipppiii",
@@ -28,18 +27,24 @@ SIGNATURES = {
 }
 
 
-def has_bf16_instructions() -> bool:
+@functools.cache
+def _features() -> set[str]:
     cpuinfo = Path("/proc/cpuinfo")
-    return cpuinfo.exists() and "avx512_bf16" in cpuinfo.read_text()
+    return set(cpuinfo.read_text().split()) if cpuinfo.exists() else set()
+
+
+def has_bf16_instructions() -> bool:
+    return "avx512_bf16" in _features()
 
 
 @functools.cache
-def library() -> ctypes.CDLL:
+def library(bf16: bool) -> ctypes.CDLL:
     """Raises OSError, with the cause, where it cannot be built."""
-    if not has_bf16_instructions():
-        raise OSError("this CPU has no AVX512-BF16")
+    if "avx512bw" not in _features():
+        raise OSError("this CPU has no AVX-512")
+    flags = FLAGS + " -DVALUE_IS_BF16" * bf16 + " -mavx512bf16" * (bf16 and "avx512_bf16" in _features())
     sources = sorted(path for path in Path(__file__).parent.iterdir() if path.suffix in (".cpp", ".h"))
-    digest = hashlib.sha256(FLAGS.encode() + b"".join(path.read_bytes() for path in sources)).hexdigest()
+    digest = hashlib.sha256(flags.encode() + b"".join(path.read_bytes() for path in sources)).hexdigest()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "minirlhf")
     target = cache / f"kernels-{digest[:16]}.so"
     if not target.exists():
@@ -47,7 +52,7 @@ def library() -> ctypes.CDLL:
         with tempfile.TemporaryDirectory(dir=cache) as folder:  # other processes may be building it too
             built = Path(folder, target.name)
             units = [str(path) for path in sources if path.suffix == ".cpp"]
-            command = [*os.environ.get("CXX", "c++").split(), *FLAGS.split(), *units, "-o", str(built)]
+            command = [*os.environ.get("CXX", "c++").split(), *flags.split(), *units, "-o", str(built)]
             result = subprocess.run(command, capture_output=True, text=True)
             if result.returncode:
                 raise OSError(f"{command[0]} could not compile them: {result.stderr.strip()[:300]}")

@@ -7,19 +7,17 @@ static Floats sigmoid(Floats x) { return 1 / (1 + exp2(x * -LOG2E)); }
 
 extern "C" {
 
-void set_threads(i64 count) { omp_set_num_threads(count); }
-
 // Without a residual, `total` is not written: x is the sum.
-void add_rms_norm(const bf16* x, const bf16* residual, const bf16* weight, bf16* y, bf16* total, i64 rows,
+void add_rms_norm(const Value* x, const Value* residual, const Value* weight, Value* y, Value* total, i64 rows,
                   i64 width, double eps) {
 #pragma omp parallel for if (rows * width > WORTH_THREADS)
   for (i64 at = 0; at < rows * width; at += width) {
-    const bf16* s = residual ? total + at : x + at;
+    const Value* s = residual ? total + at : x + at;
     Floats squares = {};
     for (i64 i = 0; i < width; i += 16) {
       Floats value = load(x + at + i, width - i);
       if (residual) {
-        value = widen(narrow(value + load(residual + at + i, width - i)));
+        value = rounded(value + load(residual + at + i, width - i));
         store(total + at + i, value, width - i);
       }
       squares += value * value;
@@ -31,7 +29,7 @@ void add_rms_norm(const bf16* x, const bf16* residual, const bf16* weight, bf16*
 }
 
 // With g = dy * weight and r = 1 / rms(s):  dx = ds + r g - s r^3 mean(g s).
-void add_rms_norm_backward(const bf16* dy, const bf16* ds, const bf16* s, const bf16* weight, bf16* dx, i64 rows,
+void add_rms_norm_backward(const Value* dy, const Value* ds, const Value* s, const Value* weight, Value* dx, i64 rows,
                            i64 width, double eps) {
 #pragma omp parallel for if (rows * width > WORTH_THREADS)
   for (i64 at = 0; at < rows * width; at += width) {
@@ -48,14 +46,14 @@ void add_rms_norm_backward(const bf16* dy, const bf16* ds, const bf16* s, const 
   }
 }
 
-void rope(const bf16* x, i64 stride, const float* cos, const float* sin, bf16* y, i64 tokens, i64 heads, i64 size) {
+void rope(const Value* x, i64 stride, const float* cos, const float* sin, Value* y, i64 tokens, i64 heads, i64 size) {
   i64 half = size / 2;
 #pragma omp parallel for if (tokens * heads * size > WORTH_THREADS)
   for (i64 t = 0; t < tokens; t++)
     for (i64 h = 0; h < heads; h++)
       for (i64 i = 0; i < half; i += 16) {
-        const bf16* from = x + t * stride + h * size + i;
-        bf16* to = y + (t * heads + h) * size + i;
+        const Value* from = x + t * stride + h * size + i;
+        Value* to = y + (t * heads + h) * size + i;
         Floats c = load(cos + t * half + i, half - i), s = load(sin + t * half + i, half - i);
         Floats a = load(from, half - i), b = load(from + half, half - i);
         store(to, a * c - b * s, half - i);
@@ -63,17 +61,17 @@ void rope(const bf16* x, i64 stride, const float* cos, const float* sin, bf16* y
       }
 }
 
-void swiglu(const bf16* gate_up, bf16* y, i64 rows, i64 width) {
+void swiglu(const Value* gate_up, Value* y, i64 rows, i64 width) {
 #pragma omp parallel for if (rows * width > WORTH_THREADS)
   for (i64 r = 0; r < rows; r++)
     for (i64 i = 0; i < width; i += 16) {
-      const bf16* from = gate_up + 2 * r * width + i;
+      const Value* from = gate_up + 2 * r * width + i;
       Floats gate = load(from, width - i);
       store(y + r * width + i, gate * sigmoid(gate) * load(from + width, width - i), width - i);
     }
 }
 
-void swiglu_backward(const bf16* dy, const bf16* gate_up, bf16* dx, i64 rows, i64 width) {
+void swiglu_backward(const Value* dy, const Value* gate_up, Value* dx, i64 rows, i64 width) {
 #pragma omp parallel for if (rows * width > WORTH_THREADS)
   for (i64 r = 0; r < rows; r++)
     for (i64 i = 0; i < width; i += 16) {
@@ -85,12 +83,12 @@ void swiglu_backward(const bf16* dy, const bf16* gate_up, bf16* dx, i64 rows, i6
     }
 }
 
-void pick_logprobs(bf16* logits, const i64* targets, float* logprobs, i64 rows, i64 vocab, i64 slope,
+void pick_logprobs(Value* logits, const i64* targets, float* logprobs, i64 rows, i64 vocab, i64 slope,
                    double temperature) {
   float scale = LOG2E / temperature;
 #pragma omp parallel for if (rows * vocab > WORTH_THREADS)
   for (i64 r = 0; r < rows; r++) {
-    bf16* row = logits + r * vocab;
+    Value* row = logits + r * vocab;
     Floats tops = splat(-INFINITY), mass = {};
     for (i64 i = 0; i < vocab; i += 16)
       tops = _mm512_mask_max_ps(tops, first16(vocab - i), tops, load(row + i, vocab - i));

@@ -1,5 +1,6 @@
 """What a stage starts from: a base model, perhaps an earlier adapter, and how that stage was prompted."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,13 @@ class Source:
     inherited: dict[str, Any]  # the earlier stage's STAGE_FILE
     adapter_rank: int  # 0 without one
     nf4: bool
+
+    def check_ids(self, sequences: Iterable[Sequence[int]], where: str = "a prompt or eos_token_ids") -> None:
+        if (largest := max(max(ids, default=0) for ids in sequences)) >= self.shape.vocab:
+            raise UserError(
+                f"{where}: token {largest} is past the model's vocabulary of {self.shape.vocab}. "
+                "Check that the tokenizer and the weights are from the same model."
+            )
 
 
 def find_source(model_name: str, earlier: str | None, use_4bit: bool | None = None) -> Source:

@@ -1,5 +1,7 @@
 """Reads a checkpoint tensor by tensor, quantising as it goes, so the whole model is never in 16 bits."""
 
+import hashlib
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -46,6 +48,14 @@ class Weights:
         with safe_open(self.files[name], "pt") as shard:
             return shard.get_tensor(name)
 
+    def fingerprint(self) -> str:
+        """Of the first row of every matrix: tells one model from another wherever its folder lies."""
+        digest = hashlib.sha256()
+        for name, path in sorted(self.files.items()):
+            with safe_open(path, "pt") as shard:
+                digest.update(shard.get_slice(name)[:1].float().numpy().tobytes())
+        return digest.hexdigest()
+
 
 def shard_files(folder: Path) -> list[Path]:
     """Only what the index names, so a consolidated.safetensors beside the shards is never read."""
@@ -74,7 +84,13 @@ def read_header(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:
 
 
 def load_decoder(
-    weights: Weights, shape: Architecture, ops: Backend, device: torch.device, dtype: torch.dtype, nf4: bool
+    weights: Weights,
+    shape: Architecture,
+    ops: Backend,
+    device: torch.device,
+    dtype: torch.dtype,
+    nf4: bool,
+    poll: Callable[[], None] = lambda: None,
 ) -> Decoder:
     def tensor(name: str) -> Tensor:
         return weights[name].to(device, dtype, copy=True)  # a copy does not depend on the file staying
@@ -89,6 +105,7 @@ def load_decoder(
         return Projection(layer, kind, torch.cat([part.to(dtype) for part in parts]), None, bias)
 
     def layer(index: int) -> Layer:
+        poll()
         prefix = f"model.layers.{index}"
         return Layer(
             index=index,

@@ -88,6 +88,8 @@ class Scorer:
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             self.poll()
+            if q.requires_grad:
+                q.register_hook(lambda _: self.poll())  # and in the backward pass
             return packed.attend(layer, q, k, v)
 
         project = with_adapters(self.model, self.adapters, masks, rate)

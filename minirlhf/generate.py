@@ -1,0 +1,89 @@
+"""`minirlhf generate`: completions of one prompt or of a file of them, from a model or an adapter."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from minirlhf.config import DPOConfig, EvalConfig, GenerateConfig, GRPOConfig, SFTConfig
+from minirlhf.config_file import load_config
+from minirlhf.data.examples import encode_prompts
+from minirlhf.data.prompts import choose_format
+from minirlhf.data.rows import as_rows, read_rows
+from minirlhf.data.source import find_source
+from minirlhf.errors import UserError, notice, run_command
+from minirlhf.files import write_atomically
+
+__all__ = ["GenerateConfig", "generate"]
+
+USAGE = """usage: minirlhf generate [config.yaml] --model NAME (--prompt TEXT | --dataset FILE) [key=value ...]
+
+--model may be an adapter. One prompt's completions are printed as text. A file's rows come out as
+JSON Lines, each with `completion` and `truncated` added."""
+
+
+def generate(config: GenerateConfig, rows: Iterable[Mapping[str, Any]] | None = None) -> list[dict[str, Any]]:
+    """Each row, `num_generations` times, with a completion. They go to `output_path` too, if it is set."""
+    if rows is None and config.prompt is not None:
+        rows = [{config.prompt_column: config.prompt}]
+    if rows is None and not config.dataset_path:
+        raise UserError("there is nothing to complete. Pass --prompt TEXT or --dataset FILE.")
+    table = read_rows(config.dataset_path or "") if rows is None else as_rows(rows)
+    output = Path(config.output_path).expanduser() if config.output_path else None
+    if (
+        output
+        and config.dataset_path
+        and output.resolve() == Path(config.dataset_path).expanduser().resolve()
+    ):
+        raise UserError(f"output_path is the data set, {output}. Choose another file.")
+    if output and output.is_dir():
+        raise UserError(f"output_path: {output} is a folder. Name a file.")
+    source = find_source(config.model_name, config.sft_model_path, config.use_4bit)
+    format = choose_format(source.tokenizer, config, source.inherited, table, config.prompt_column)
+    prompts = encode_prompts(table, format, config)
+    if any("completion" in row for row in table):
+        notice("The rows' own `completion` is kept as `original_completion`.")
+
+    from minirlhf.rollout.session import Session  # torch is slow to import, so every check comes first
+
+    ids = [prompt.ids for prompt in prompts]
+    session = Session(config, source, ids, source.adapter_rank)
+    completions = session.generate(ids, [session.load_adapter(source.adapter)] if source.adapter else [])
+    results = [
+        {
+            **prompt.row,
+            **({"original_completion": prompt.row["completion"]} if "completion" in prompt.row else {}),
+            "completion": format.decode_completion(prompt.ids, completion.ids),
+            "truncated": completion.truncated,
+        }
+        for prompt, completion in zip(
+            (p for p in prompts for _ in range(config.num_generations)), completions
+        )
+    ]
+    if cut := sum(completion.truncated for completion in completions):
+        notice(f"{cut} of {len(results)} completions reached max_completion_length.")
+    if output:
+        write_atomically(output, _json_lines(results))
+    return results
+
+
+def _json_lines(results: list[dict[str, Any]]) -> str:
+    return "".join(json.dumps(result, default=str) + "\n" for result in results)
+
+
+def main(argv: Sequence[str]) -> None:
+    config = load_config(
+        GenerateConfig, argv, usage=USAGE, also=(SFTConfig, DPOConfig, GRPOConfig, EvalConfig)
+    )
+    results = generate(config)
+    if config.output_path:
+        notice(f"Wrote {len(results)} completions to {config.output_path}")
+    elif config.prompt is None:
+        sys.stdout.write(_json_lines(results))
+    else:
+        print("\n-----\n".join(result["completion"] for result in results))
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,145 @@
+"""Adapters on disk, in PEFT's format. Every tensor and setting is used, or the load fails by name."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save
+
+from minirlhf.architecture import Architecture, module_name
+from minirlhf.data.hub import model_folder
+from minirlhf.errors import UserError
+from minirlhf.files import read_json
+from minirlhf.model.loader import read_header
+from minirlhf.model.lora import Adapter, Factors
+
+SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
+# Wrappers add prefixes, and a raw state dict holds the adapter's name.
+_KEY = re.compile(r"(?:\w+\.)*?(layers\.\d+\.\w+\.\w+)\.lora_([AB])(?:\.\w+)?\.weight")
+# Each makes the adapter something other than W + scale * B A on the plain base.
+_VARIANTS = re.compile(
+    r"use_(?!rslora)\w+|\w+(?<!eva)(?<!runtime)_config|modules_to_save|lora_bias|fan_in_fan_out"
+    r"|layer_replication|trainable_token_indices|target_parameters|alora_invocation_tokens"
+)
+_PLAIN = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others rewrite the base
+}
+
+
+def load_adapter(name: str, shape: Architecture, device: torch.device | str = "cpu") -> Adapter:
+    folder = model_folder(name)
+    path, settings = folder / TENSORS, read_json(folder / SETTINGS)
+    for key, value in settings.items():
+        if (value and _VARIANTS.fullmatch(key)) or (key in _PLAIN and value not in _PLAIN[key]):
+            raise UserError(
+                f"{folder / SETTINGS}: {key}={value!r} is not supported{' (DoRA)' * (key == 'use_dora')}, "
+                "only plain LoRA. Merge the adapter with PEFT, and give the merged model instead."
+            )
+    if not path.exists():
+        raise UserError(f"{folder} has no {TENSORS}. Save the adapter as safetensors: pickles are not read.")
+    try:
+        wanted = _modules(settings, shape)
+    except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError, re.error) as error:
+        raise UserError(
+            f"{folder / SETTINGS}: cannot read its ranks, alphas and targets ({error!r})."
+        ) from None
+
+    keys: dict[tuple[str, str], str] = {}
+    for key, (found, _) in read_header(path).items():
+        match = _KEY.fullmatch(key)
+        if not match or (module := f"model.{match[1]}") not in wanted or (module, match[2]) in keys:
+            raise UserError(
+                f"{path}: {key} has no place in this model under {SETTINGS}. Check that the adapter was "
+                "made for it. One that changes more than the seven projections must be merged with PEFT first."
+            )
+        rank, (out, into) = wanted[module][0], shape.projections()[module.rpartition(".")[2]]
+        if found != (fitting := (rank, into) if match[2] == "A" else (out, rank)):
+            raise UserError(
+                f"{path}: {key} is {list(found)}, but this model and {SETTINGS} call for {list(fitting)}. "
+                "Check model_name: the adapter may have been trained on another base."
+            )
+        keys[module, match[2]] = key
+    missing = [f"{module}.lora_{part}" for module in wanted for part in "AB" if (module, part) not in keys]
+    if missing or not keys:
+        raise UserError(
+            f"{path} lacks {missing[0] if missing else 'tensors'}. Save or copy the adapter again."
+        )
+
+    with safe_open(path, "pt") as file:
+        tensors = {
+            part: file.get_tensor(key).to(device, torch.float32, copy=True) for part, key in keys.items()
+        }
+    if broken := [keys[part] for part, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise UserError(f"{path}: {broken[0]} holds NaN or infinity. Use an earlier checkpoint.")
+    return {
+        module: Factors(tensors[module, "A"], tensors[module, "B"], scale)
+        for module, (_, scale) in wanted.items()
+    }
+
+
+def _modules(settings: dict[str, Any], shape: Architecture) -> dict[str, tuple[int, float]]:
+    """The rank and scale of each module that the settings target, by PEFT's rules."""
+
+    def named(module: str, names: str | list[str]) -> bool:
+        if isinstance(names, str):
+            return names == "all-linear" or bool(re.fullmatch(names, module))
+        return any(f".{module}".endswith(f".{name}") for name in names)
+
+    def value(module: str, key: str, patterns: str) -> Any:
+        special = (settings.get(patterns) or {}).items()
+        return next(
+            (v for pattern, v in special if re.fullmatch(rf"(.*\.)?({pattern})", module)), settings[key]
+        )
+
+    targets, layers = (
+        settings.get("target_modules") or ["q_proj", "v_proj"],
+        settings.get("layers_to_transform"),
+    )
+    layers = [layers] if isinstance(layers, int) else layers or range(shape.layers)
+    modules = {}
+    for module in (module_name(layer, name) for layer in layers for name in shape.projections()):
+        if named(module, targets) and not named(module, settings.get("exclude_modules") or []):
+            rank, alpha = value(module, "r", "rank_pattern"), value(module, "lora_alpha", "alpha_pattern")
+            modules[module] = rank, alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+    return modules
+
+
+def adapter_files(adapter: Adapter, shape: Architecture, base: str) -> dict[str, bytes]:
+    """The two files, by name, with the one that marks a folder as an adapter last."""
+    rank, scale = max((len(factors.a), factors.scale) for factors in adapter.values())
+    others = {name: f for name, f in adapter.items() if (len(f.a), f.scale) != (rank, scale)}
+    kinds = list(dict.fromkeys(name.rpartition(".")[2] for name in adapter))
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": rank,
+        "lora_alpha": _alpha(scale, rank),
+        "rank_pattern": {name: len(factors.a) for name, factors in others.items()},
+        "alpha_pattern": {name: _alpha(factors.scale, len(factors.a)) for name, factors in others.items()},
+        "target_modules": kinds if len(adapter) == len(kinds) * shape.layers else list(adapter),
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    tensors = {
+        f"base_model.model.{name}.lora_{part}.weight": tensor.detach().to("cpu", copy=True).contiguous()
+        for name, factors in adapter.items()
+        for part, tensor in zip("AB", (factors.a, factors.b))
+    }
+    return {TENSORS: save(tensors, {"format": "pt"}), SETTINGS: json.dumps(settings, indent=2).encode()}
+
+
+def _alpha(scale: float, rank: int) -> float:
+    alpha = round(scale * rank, 10)
+    return int(alpha) if alpha == int(alpha) else alpha
+
+
+def has_adapter(folder: Path) -> bool:
+    return (folder / SETTINGS).exists() or (folder / TENSORS).exists()

@@ -1,0 +1,128 @@
+"""Where a model runs: the device, the dtype, the kernels and the memory at hand. Chosen once, and said."""
+
+import ctypes
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from minirlhf.architecture import Architecture
+from minirlhf.config import ModelConfig
+from minirlhf.errors import UserError, notice, warn
+from minirlhf.kernels import cpu, cuda
+from minirlhf.kernels.backend import Backend
+from minirlhf.kernels.cpu import build
+from minirlhf.kernels.self_check import verified
+from minirlhf.memory import Hardware, capped, free_host_memory, gpu_hardware, resident_memory
+
+_SLURM_GPUS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
+
+
+def gpu_problem() -> str | None:
+    """Why a GPU that this process was given cannot be used. None if it can, or if it was given none."""
+    if torch.cuda.is_available():
+        try:
+            torch.ones(1, device=f"cuda:{_local_rank() % torch.cuda.device_count()}").add_(1).item()
+        except RuntimeError as error:
+            cause = str(error).strip().splitlines()[0]
+            if "no kernel image" not in cause:
+                return f"CUDA fails on it ({cause}). Look at nvidia-smi: another process may hold it."
+            return (
+                f"torch {torch.__version__} has no code for a {torch.cuda.get_device_name()}. "
+                "Install a build that has; for a V100 that is the cu126 one."
+            )
+        return None
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    hidden = visible in ("", "-1", "NoDevFiles")
+    in_slurm, from_slurm = "SLURM_JOB_ID" in os.environ, any(map(os.environ.get, _SLURM_GPUS))
+    in_machine = not in_slurm and any(Path("/dev").glob("nvidia[0-9]*"))
+    if not from_slurm and (hidden or not (visible or in_machine)):
+        return None
+    if hidden:
+        return f"CUDA_VISIBLE_DEVICES={visible!r} hides it. Leave that variable to Slurm."
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA. Install a CUDA build."
+    return (
+        f"torch's CUDA {torch.version.cuda} cannot reach it. The driver may be too old for this build "
+        "(see nvidia-smi), or a container may have been started without --nv or --gpus."
+    )
+
+
+def choose_device(config: ModelConfig) -> torch.device:
+    if config.device == "cpu":
+        return torch.device("cpu")
+    if problem := gpu_problem():
+        raise UserError(f"a GPU is allocated but unusable: {problem} To run on the CPU, set device: cpu.")
+    if not torch.cuda.is_available():
+        if config.device == "cuda":
+            raise UserError("device is cuda, but there is no GPU here. Ask for one, or remove the key.")
+        return torch.device("cpu")
+    if _local_rank() >= (count := torch.cuda.device_count()):
+        raise UserError(f"this node has {count} GPUs but more processes. Lower torchrun's --nproc-per-node.")
+    torch.cuda.set_device(_local_rank())
+    return torch.device("cuda", _local_rank())
+
+
+def choose_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
+    """Never an emulated bf16, which V100, T4 and most CPUs offer but run slower than the alternative."""
+    if config.bf16 is False:
+        return torch.float32
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    if build.has_bf16_instructions():
+        return torch.bfloat16
+    if config.bf16:
+        notice("This CPU has no bf16 instructions, so it computes in fp32, which is faster here.")
+    return torch.float32
+
+
+def choose_backend(
+    config: ModelConfig, shape: Architecture, device: torch.device, dtype: torch.dtype, group_size: int
+) -> Backend:
+    if config.kernels == "formula":
+        return Backend()
+    try:
+        tuned = cuda.backend() if device.type == "cuda" else cpu.backend(dtype)
+    except (ImportError, OSError) as error:
+        notice(f"No tuned kernels ({error}), so the PyTorch formulas run: the same results, more slowly.")
+        return Backend()
+    sizes = {key: getattr(shape, key) for key in ("width", "heads", "kv_heads", "head_size")}
+    backend, failures = verified(tuned, device, dtype, group_size=group_size, **sizes)
+    for failure in failures:
+        warn(f"a kernel failed its self-check, so its formula runs instead. {failure}")
+    return backend
+
+
+def measure_hardware(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Hardware:
+    if device.type == "cuda":
+        return gpu_hardware(config, torch.cuda.mem_get_info(device)[0])
+    held, sharers = resident_memory(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return Hardware(False, capped(config, held + free_host_memory() // sharers), dtype.itemsize, held)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return f"cpu ({torch.get_num_threads()} threads)"
+
+
+def peak_memory(device: torch.device) -> int:
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else resident_memory("VmHWM:")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    words = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED", "bad_alloc")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(w in str(error) for w in words)
+
+
+def release_memory(device: torch.device) -> None:
+    """Hand freed memory back, so that the next phase's tensors do not pile up beside the last one's gaps."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    elif sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
+def _local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))

@@ -1,0 +1,65 @@
+"""A loaded model with its memory plan. Work that runs out of memory is repeated under a leaner plan."""
+
+import gc
+from collections.abc import Callable
+from typing import TypeVar
+
+from minirlhf.config import ModelConfig
+from minirlhf.data.hub import model_folder
+from minirlhf.data.source import Source
+from minirlhf.errors import UserError, notice, warn
+from minirlhf.memory import Plan, Planner, Workload
+from minirlhf.model import device as machine
+from minirlhf.model.loader import Weights, load_decoder
+
+Result = TypeVar("Result")
+
+
+class Runtime:
+    def __init__(
+        self,
+        config: ModelConfig,
+        source: Source,
+        work: Workload,
+        earlier_plan: Plan | None = None,
+        poll: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`earlier_plan` is kept if it still fits: another plan would round differently."""
+        shape, device = source.shape, machine.choose_device(config)
+        dtype = machine.choose_dtype(config, device)
+        ops = machine.choose_backend(config, shape, device, dtype, work.group_size)
+        self.planner = Planner(shape, work, machine.measure_hardware(config, device, dtype))
+        self.plan = (
+            earlier_plan if earlier_plan and self.planner.fits(earlier_plan) else self.planner.choose()
+        )
+        notice(
+            f"model: {source.base} ({shape.family}, {shape.parameters / 1e6:,.0f}M parameters"
+            f"{', NF4' if source.nf4 else ''})\n"
+            f"device: {machine.device_name(device)}, {str(dtype).removeprefix('torch.')}, {ops.name}\n"
+            + self.planner.describe(self.plan)
+        )
+        weights = Weights(model_folder(source.base), shape)
+        try:
+            self.model = load_decoder(weights, shape, ops, device, dtype, source.nf4, poll)
+        except (MemoryError, RuntimeError) as error:
+            if machine.is_out_of_memory(error):
+                raise UserError(f"out of memory while loading the model. {self.planner.remedies()}") from None
+            raise
+        machine.release_memory(device)
+
+    def fitting(self, work: Callable[[Plan], Result], sampling: bool = False) -> Result:
+        """`work` must start afresh each time that it is called."""
+        while True:
+            try:
+                for projection in self.model.projections():
+                    projection.hold_expanded(self.plan.hold_expanded)
+                return work(self.plan)
+            except (MemoryError, RuntimeError) as error:
+                if not machine.is_out_of_memory(error):
+                    raise
+            gc.collect()  # out here, the traceback no longer holds the tensors
+            machine.release_memory(self.model.device)
+            self.plan = self.planner.shrink(self.plan, sampling)
+            warn(
+                f"out of memory; repeating the work, to the same result.\n{self.planner.describe(self.plan)}"
+            )

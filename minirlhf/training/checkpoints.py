@@ -1,0 +1,122 @@
+"""`checkpoint-N` folders. One appears by a rename when all of it is on disk, and nothing in it is pickled."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from minirlhf.errors import UserError, warn
+
+FORMAT_VERSION = 1
+MANIFEST, STATE, OPTIMIZER = "manifest.json", "state.json", "optimizer.safetensors"
+Files = Iterable[tuple[str, bytes]]
+
+
+def checkpoints(folder: Path) -> list[Path]:
+    """Oldest first."""
+    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
+
+
+def write_folder(target: Path, files: Files) -> None:
+    """With a manifest of checksums. A failure leaves nothing behind."""
+    partial = target.with_name(f".partial-{target.name}")
+    try:
+        partial.mkdir()
+        digests = {name: _write(partial / name, content) for name, content in files}
+        manifest = {"format_version": FORMAT_VERSION, "sha256": digests}
+        _write(partial / MANIFEST, json.dumps(manifest, indent=2).encode())
+        _sync(partial)
+        partial.rename(target)
+        _sync(target.parent)
+    except OSError as error:
+        raise UserError(
+            f"cannot write {target}: {error.strerror}. Earlier checkpoints are whole. "
+            "Free some space or lower save_total_limit, then run the same command to resume."
+        ) from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def prune(folder: Path, keep: int | None) -> None:
+    for path in checkpoints(folder)[:-keep] if keep else []:
+        shutil.rmtree(path.rename(path.with_name(f".partial-{path.name}")), ignore_errors=True)
+
+
+def sweep(folder: Path) -> None:
+    """Remove what a killed run left half written."""
+    for path in folder.glob(".partial-*"):
+        shutil.rmtree(path, ignore_errors=True)
+    for path in (*folder.glob(".*.????????.tmp"), *folder.glob("best/.*.????????.tmp")):
+        path.unlink()
+
+
+def latest_whole(folder: Path) -> Path | None:
+    """Damaged ones after it are set aside, not deleted."""
+    damaged: dict[Path, str] = {}
+    for path in reversed(checkpoints(folder)):
+        if fault := _fault(path):
+            damaged[path] = fault
+            continue
+        for other, fault in damaged.items():
+            aside = folder / f"damaged-{other.name}"
+            while aside.exists():
+                aside = aside.with_name(f"damaged-{aside.name}")
+            warn(f"{other} is damaged ({fault}); falling back to {path.name}. It is kept as {aside.name}.")
+            other.rename(aside)
+        return path
+    for path, fault in damaged.items():
+        raise UserError(
+            f"{path} is damaged ({fault}), and no checkpoint before it is whole. Restore it from a copy, "
+            "or start again by removing it or choosing another output_dir."
+        )
+    return None
+
+
+def read_state(checkpoint: Path) -> dict[str, Any]:
+    return json.loads((checkpoint / STATE).read_bytes())
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _fault(checkpoint: Path) -> str | None:
+    try:
+        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{checkpoint} was written by a newer minirlhf. Upgrade to resume from it.")
+        for name in dict.fromkeys([STATE, OPTIMIZER, *manifest["sha256"]]):
+            if Path(name).name != name or file_digest(checkpoint / name) != manifest["sha256"][name]:
+                return f"{name} does not match its checksum"
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except (ValueError, KeyError, TypeError):
+        return f"{MANIFEST} cannot be read"
+    return None
+
+
+def _write(path: Path, content: bytes) -> str:
+    with open(path, "xb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    return hashlib.sha256(content).hexdigest()
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        pass  # some network mounts cannot sync a folder
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,85 @@
+"""Warnings for a run that is going nowhere, each with its remedy, within its first steps."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping
+from statistics import fmean
+from typing import NamedTuple
+
+import torch
+
+from minirlhf.errors import notice, warn
+
+REPEAT_AFTER = 200  # further bad readings in a row
+
+
+class Guard(NamedTuple):
+    is_bad: Callable[[float], bool]
+    patience: int  # bad readings in a row
+    message: str
+
+
+GUARDS = {
+    "equal_groups": Guard(
+        lambda share: share == 1,
+        2,
+        "all rewards are equal within every group, so there is nothing to learn from. Read "
+        "completions.jsonl; then give partial credit, raise temperature or num_generations, or run SFT first.",
+    ),
+    "truncated": Guard(
+        lambda share: share > 0.5,
+        2,
+        "most completions are cut off ({:.0%}). Raise max_completion_length, or set stop_strings; "
+        "if the model never ends its answers, check the prompt template or run SFT first.",
+    ),
+    "kl": Guard(
+        lambda kl: kl > 1,
+        2,
+        "the KL to the reference is running away ({:.3g} a token). Lower learning_rate, or raise beta.",
+    ),
+    "gpu_utilization": Guard(
+        lambda percent: percent < 20,
+        3,
+        "the GPU is mostly idle ({:.0f}% busy). See the seconds/ keys of metrics.jsonl: speed up the reward "
+        "functions, or raise generation_batch_size or batch_size. A job this small may do as well on a CPU.",
+    ),
+}
+
+
+class Guards:
+    def __init__(self) -> None:
+        self.streaks: Counter[str] = Counter()
+
+    def watch(self, metrics: Mapping[str, float | None]) -> None:
+        for key, guard in GUARDS.items():
+            if (value := metrics.get(key)) is not None:
+                self.streaks[key] = self.streaks[key] + 1 if guard.is_bad(value) else 0
+                if self.streaks[key] % REPEAT_AFTER == guard.patience:
+                    warn(guard.message.format(value))
+
+
+class GpuMeter:
+    """NVML reports only the last fraction of a second, so a thread asks it throughout."""
+
+    def __init__(self, device: torch.device, seconds: float = 1.0) -> None:
+        self.readings: list[int] = []
+        self.closed = threading.Event()
+        if device.type == "cuda":
+            threading.Thread(target=self._read, args=(device, seconds), daemon=True).start()
+
+    def take(self) -> dict[str, float]:
+        """The mean since the last call, if there has been a reading."""
+        readings, self.readings = self.readings, []
+        return {"gpu_utilization": fmean(readings)} if readings else {}
+
+    def _read(self, device: torch.device, seconds: float) -> None:
+        try:
+            import pynvml
+
+            pynvml.nvmlInit()
+            # By UUID, since CUDA_VISIBLE_DEVICES renumbers the GPUs for CUDA but not for NVML.
+            gpu = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+            while not self.closed.wait(seconds):
+                self.readings.append(pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu)
+        except Exception as error:  # no driver library, or a MIG slice
+            notice(f"The GPU's use cannot be read ({error}), so an idle GPU will not be noticed.")

@@ -1,0 +1,47 @@
+"""AdamW (Loshchilov and Hutter, 2019) on the adapter's one flat fp32 vector, with clipping and the schedule."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from minirlhf.config import TrainConfig
+from minirlhf.model.lora import TrainedAdapter
+
+
+def learning_rate(config: TrainConfig, step: int, total_steps: int) -> float:
+    """For the step after `step` finished ones. As in transformers, a warm-up starts at 0."""
+    warm_up = config.warmup_steps or math.ceil(config.warmup_ratio * total_steps)
+    if config.lr_scheduler_type == "constant":
+        return config.learning_rate
+    if step < warm_up:
+        return config.learning_rate * step / warm_up
+    progress = (step - warm_up) / max(1, total_steps - warm_up)
+    shares = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return config.learning_rate * shares.get(config.lr_scheduler_type, 1.0)
+
+
+class AdamW:
+    def __init__(self, adapter: TrainedAdapter, config: TrainConfig) -> None:
+        self.config, self.gradient = config, adapter.gradient
+        self.tensors: dict[str, Tensor] = {  # what a checkpoint holds
+            "parameters": adapter.parameters,
+            "mean": torch.zeros_like(adapter.parameters),
+            "mean_square": torch.zeros_like(adapter.parameters),
+            "updates": torch.zeros((), dtype=torch.long),
+        }
+
+    def gradient_norm(self) -> float:
+        return math.sqrt(self.gradient.square().sum().item())  # `norm` loses digits on a long CPU vector
+
+    def update(self, rate: float, norm: float) -> None:
+        config, gradient = self.config, self.gradient
+        parameters, mean, mean_square, updates = self.tensors.values()
+        if 0 < config.max_grad_norm < norm + 1e-6:
+            gradient *= config.max_grad_norm / (norm + 1e-6)
+        count = int(updates.add_(1))
+        mean.lerp_(gradient, 1 - config.adam_beta1)
+        mean_square.mul_(config.adam_beta2).addcmul_(gradient, gradient, value=1 - config.adam_beta2)
+        spread = mean_square.sqrt().div_(math.sqrt(1 - config.adam_beta2**count)).add_(config.adam_epsilon)
+        parameters.mul_(1 - rate * config.weight_decay)
+        parameters.addcdiv_(mean, spread, value=-rate / (1 - config.adam_beta1**count))

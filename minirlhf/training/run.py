@@ -1,0 +1,196 @@
+"""What the three loops share: a run's life, from its first or latest step to its adapter.
+
+A loop takes its steps from `Run.steps`, and ends each with `backward` and `update`. Evaluation, logs
+and checkpoints happen between two steps. Whatever ends a run early, its last finished step is saved.
+"""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Generic
+
+import torch
+from safetensors.torch import load_file
+
+from minirlhf.errors import Stopped, UserError, notice, warn
+from minirlhf.job import Item, Job
+from minirlhf.memory import Plan
+from minirlhf.model.device import choose_device, device_name
+from minirlhf.model.layout import S
+from minirlhf.model.runtime import Runtime
+from minirlhf.training.checkpoints import OPTIMIZER
+from minirlhf.training.folder import RunFolder
+from minirlhf.training.guards import GpuMeter, Guards
+from minirlhf.training.optimizer import learning_rate
+from minirlhf.training.policy import Policy, Terms
+from minirlhf.training.progress import Progress
+from minirlhf.training.recorder import Recorder
+from minirlhf.training.start import find_start
+from minirlhf.training.stopping import StopRequest
+from minirlhf.training.team import Team
+
+
+class Run(Generic[Item]):
+    def __init__(
+        self,
+        job: Job[Item],
+        team: Team,
+        poll: Callable[[], None],
+        folder: RunFolder | None,  # only the first process writes
+        progress: Progress,
+        checkpoint: Path | None,
+    ) -> None:
+        self.job: Job[Item] = job
+        self.team, self.poll, self.progress = team, poll, progress
+        self.total_steps = job.config.total_steps(len(job.train), progress.step_size)
+        self.policy = self._load(checkpoint)
+        self._introduce()
+        self.recorder = Recorder(job, self.policy, progress, folder, self.total_steps) if folder else None
+        self.guards, self.meter = Guards(), GpuMeter(self.policy.model.device)
+
+    def steps(self, evaluate: Callable[[], dict[str, float]]) -> Iterator[int]:
+        """Yields the number of steps that are done. `evaluate` gives the eval_* figures."""
+        progress = self.progress
+        progress.tick(counted=False)
+        while True:
+            if not progress.recorded:
+                self._record(evaluate)
+            if progress.step == self.total_steps:
+                return
+            if self.recorder:
+                self.recorder.save_if_due()
+            self.poll()
+            yield progress.step
+
+    def backward(self, samples: Sequence[S], terms: Terms[S]) -> dict[str, float]:
+        """The gradient of the sum of the samples' losses. Every process passes all of the step's samples."""
+        with self.timed("backward"):
+            return self.policy.backward(samples, terms, self.progress.step)
+
+    def update(self, figures: dict[str, float], tokens: int = 0) -> None:
+        """Ends the step. `figures` are what `backward` returned."""
+        progress = self.progress
+        progress.plans = self.team.gather(dataclasses.asdict(self.policy.runtime.plan))
+        rate = learning_rate(self.job.config, progress.step, self.total_steps)
+        with self.timed("update"):
+            updated = self.policy.update(figures, rate, self.total_steps)
+        self.note(figures if updated else {**dict.fromkeys(figures), "skipped": 1.0})
+        self.note({"learning_rate": rate, **self.meter.take()})
+        progress.step, progress.tokens, progress.recorded = progress.step + 1, progress.tokens + tokens, False
+
+    def note(self, metrics: Mapping[str, float | None], watched: bool = True) -> None:
+        """Figures for the log, which holds their means since its last line."""
+        self.progress.note(metrics)
+        if watched:
+            self.guards.watch(metrics)
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if self.policy.model.device.type == "cuda":
+            torch.cuda.synchronize()
+        if phase:
+            self.progress.note({f"seconds/{phase}": time.perf_counter() - start})
+
+    def close(self) -> None:
+        self.meter.closed.set()
+        if self.recorder:
+            self.recorder.logs.close(hurry=not self.recorder.folder.finished)
+
+    def _record(self, evaluate: Callable[[], dict[str, float]]) -> None:
+        """Evaluate and log the step that just ended. A stop in between leaves both to the resumed run."""
+        progress, config, step, scores = self.progress, self.job.config, self.progress.step, {}
+        at_an_end = step in (0, self.total_steps)
+        if self.job.held_out and (at_an_end or (config.eval_steps and step % config.eval_steps == 0)):
+            with self.timed("eval"):
+                scores = evaluate()
+        progress.tick()
+        logged = at_an_end or bool(scores) or step % config.logging_steps == 0
+        if self.recorder:
+            self.recorder.record(scores, logged)
+        progress.window, progress.recorded = {} if logged else progress.window, True
+
+    def _load(self, checkpoint: Path | None) -> Policy:
+        job, config, team, progress = self.job, self.job.config, self.team, self.progress
+        work = job.workload(*(math.ceil(n / team.size) for n in (progress.step_size, progress.rollout_size)))
+        inputs = [config.memory_limit, config.micro_batch_tokens, config.gradient_checkpointing, team.size]
+        inputs.append(device_name(choose_device(config)).partition(" ")[2])
+        earlier = Plan(**progress.plans[team.rank]) if inputs == progress.plan_inputs else None
+        policy = Policy(job, Runtime(config, job.source, work, earlier, self.poll), team, self.poll)
+        if checkpoint:
+            if not checkpoint.exists():
+                raise UserError(
+                    f"rank {team.rank} cannot see {checkpoint}. Put output_dir on shared storage."
+                )
+            for name, tensor in load_file(checkpoint / OPTIMIZER).items():
+                policy.optimizer.tensors[name].copy_(tensor)
+            if policy.loss_scale > 1 and progress.loss_scale > 1:
+                policy.loss_scale = progress.loss_scale
+        progress.plan_inputs, progress.plans = inputs, team.gather(dataclasses.asdict(policy.runtime.plan))
+        return policy
+
+    def _introduce(self) -> None:
+        job, step, rollout = self.job, self.progress.step_size, self.progress.rollout_size
+        unit = f"completions, {rollout} to a rollout" if rollout else "rows"
+        notice(
+            f"data: {len(job.train):,} rows, {len(job.held_out):,} held out. {job.format.describe()}\n"
+            f"{job.stage}: {self.total_steps:,} steps of {step} {unit}, "
+            f"{len(self.policy.trained.parameters):,} trained parameters"
+            + (f", {self.team.size} processes" if self.team.size > 1 else "")
+        )
+        if rollout not in (0, getattr(job.config, "generation_batch_size", 0) or step):
+            notice(
+                f"generation_batch_size is rounded up to {rollout}: whole steps and groups, for each process."
+            )
+        if job.config.eval_steps and not job.held_out:
+            warn("eval_steps has no effect, as no rows are held out. Set test_size or eval_dataset_path.")
+
+
+def run_job(job: Job[Item], loop: Callable[[Run[Item]], None]) -> Path:
+    """Returns the folder with the adapter. When asked to stop, it saves and raises Stopped."""
+    path = Path(job.config.output_dir).expanduser()
+    with ExitStack() as stack:
+        team = stack.enter_context(closing(Team(gpu=choose_device(job.config).type == "cuda")))
+        stop = stack.enter_context(closing(StopRequest(path)))
+        folder = start = run = None
+        try:
+            if team.leads:
+                folder = stack.enter_context(closing(RunFolder(path)))
+                stop.clear(only_stale=True)
+                start = find_start(job, folder, team.size)
+            if start := team.gather(start)[0]:
+                run = stack.enter_context(closing(Run(job, team, stop.poll, folder, *start)))
+                loop(run)
+                if run.recorder:
+                    run.recorder.finish()
+                team.gather(None)
+                notice(f"Finished. The adapter is in {path}")
+        except BaseException as error:
+            if start and not team.parted:
+                stop.pass_on()
+            reason = team.leave(error)
+            if start and folder:
+                _save_after(reason, folder, run.recorder if run else None)
+                stop.clear()
+            team.wait_for_all()  # torchrun ends every process as soon as one exits
+            if isinstance(reason, Stopped):
+                raise Stopped(f"by {reason}. Run the same command to resume.") from None
+            raise reason from reason.__cause__
+    return path
+
+
+def _save_after(reason: BaseException, folder: RunFolder, recorder: Recorder | None) -> None:
+    stopped = isinstance(reason, Stopped)
+    try:
+        if recorder and (checkpoint := recorder.save()):
+            notice(f"Saved {checkpoint}")
+    except (UserError, OSError) as error:
+        if str(error) != str(reason):
+            warn(str(error))
+    if not folder.finished:
+        with suppress(OSError):  # the disk may be what failed
+            folder.report(status="stopped" if stopped else "failed", message=str(reason))

@@ -1,0 +1,44 @@
+"""How a run begins: afresh, from its latest whole checkpoint, or not at all because it has finished."""
+
+from pathlib import Path
+from typing import Any
+
+from minirlhf.errors import UserError, notice
+from minirlhf.job import Job
+from minirlhf.training import checkpoints
+from minirlhf.training.folder import RunFolder
+from minirlhf.training.identity import identity, require_same
+from minirlhf.training.progress import Progress
+
+
+def find_start(job: Job[Any], folder: RunFolder, processes: int) -> tuple[Progress, Path | None] | None:
+    """The progress so far and the checkpoint that holds its tensors. None if there is nothing left to do."""
+    now, sizes, status = identity(job), job.sizes(processes), folder.status
+    if folder.finished:
+        require_same(status["identity"], now, folder.path, sizes[0] == status["step_size"])
+        if job.config.total_steps(len(job.train), status["step_size"]) <= status["step"]:
+            notice(
+                f"{folder.path} holds this run, already finished at step {status['step']}, and is left as it "
+                "is. Raise max_steps or num_epochs to train on, or choose another output_dir."
+            )
+            return None
+
+    checkpoint = checkpoints.latest_whole(folder.path)
+    if checkpoint is None:
+        if folder.finished:
+            raise UserError(
+                f"{folder.path} has finished and its checkpoints are gone, so it cannot take more steps. "
+                "Name it as sft_model_path, with another output_dir."
+            )
+        return Progress(now, *sizes), None
+    progress = Progress(**checkpoints.read_state(checkpoint))
+    require_same(progress.identity, now, folder.path, sizes[0] == progress.step_size)
+    if (total := job.config.total_steps(len(job.train), progress.step_size)) < progress.step:
+        raise UserError(
+            f"{checkpoint} is past the {total} steps that max_steps or num_epochs now ask for. "
+            "Raise them, or use the checkpoint as it is: it is an adapter too."
+        )
+    notice(f"Resuming from {checkpoint}, at step {progress.step} of {total}.")
+    if sizes != (progress.step_size, progress.rollout_size):
+        notice(f"A step keeps its size of {progress.step_size}, from the first start.")
+    return progress, checkpoint

@@ -1,0 +1,60 @@
+"""Requests to stop: SIGTERM, SIGUSR1, Ctrl-C, or a file named STOP in the run's folder.
+
+A signal only sets a flag. The work polls, at least once a layer, so it is never cut in mid-update.
+"""
+
+import signal
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from minirlhf.errors import STOP_SIGNALS, Stopped
+
+STOP_FILE = "STOP"
+FILE_SECONDS = 0.2  # between two looks at a folder that may be on a network
+
+
+class StopRequest:
+    def __init__(self, folder: Path) -> None:
+        self.file = folder / STOP_FILE
+        self.reason: str | None = None
+        self._looked = 0.0
+        self._handlers: dict[int, Any] = {}
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+
+    def _note(self, number: int, _: object) -> None:
+        self.reason = signal.Signals(number).name
+
+    def poll(self) -> None:
+        if self.reason is None and time.monotonic() > self._looked + FILE_SECONDS:
+            self._looked = time.monotonic()
+            if self.file.exists():
+                self.reason = f"the file {self.file}"
+        if self.reason:
+            raise Stopped(self.reason)
+
+    def pass_on(self) -> None:
+        """To the other processes, which may be minutes from their next exchange."""
+        with suppress(OSError):
+            self.file.touch()
+
+    def clear(self, only_stale: bool = False) -> None:
+        """A file that is older than this process was meant for an earlier run."""
+        with suppress(OSError):
+            if not only_stale or self.file.stat().st_mtime < _process_start():
+                self.file.unlink()
+
+    def close(self) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _process_start() -> float:
+    try:
+        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + (ticks + 2) / 100  # 100 ticks a second
+    except (OSError, AttributeError):
+        return time.time()

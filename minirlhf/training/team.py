@@ -1,0 +1,104 @@
+"""The processes of a run under torchrun. Alone, a process is a team of one.
+
+Every exchange starts with `gather`, so a process that must leave can answer the others' next `gather`
+with its reason. Nobody is left waiting, and all leave together.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+from minirlhf.errors import Stopped, UserError
+from minirlhf.model.layout import S, by_prompt, group_tokens
+
+Value = TypeVar("Value")
+PATIENCE = timedelta(hours=2)  # for the slowest process's rollout; one that dies is noticed at once
+
+
+class Team:
+    def __init__(self, gpu: bool) -> None:
+        self._owns_group = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
+        if self._owns_group:
+            if "MASTER_ADDR" not in os.environ:
+                raise UserError(
+                    "WORLD_SIZE is set but MASTER_ADDR is not. Use torchrun, or unset WORLD_SIZE."
+                )
+            dist.init_process_group("cpu:gloo,cuda:nccl" if gpu else "gloo", timeout=PATIENCE)
+        joined = dist.is_available() and dist.is_initialized()
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
+        self.leads = self.rank == 0
+        self.parted = self.size == 1  # there is nobody left to tell
+        self._broken = False
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every process's value, by rank."""
+        values = self._exchange(value)
+        if reasons := [value for value in values if isinstance(value, Stopped | UserError)]:
+            self.parted = True
+            raise min(reasons, key=lambda reason: isinstance(reason, Stopped))  # a failure outranks a stop
+        return values
+
+    def leave(self, reason: BaseException) -> BaseException:
+        """Tell the others, unless the reason came from them. Returns the one that the team agrees on."""
+        if self.parted:
+            return reason
+        told = (
+            reason if isinstance(reason, Stopped | UserError) else UserError(f"rank {self.rank}: {reason!r}")
+        )
+        try:
+            self.gather(told)
+        except (Stopped, UserError) as agreed:
+            if isinstance(reason, Stopped):
+                return agreed
+        return reason
+
+    def add_up(self, tensor: Tensor) -> None:
+        """Call it right after a `gather`."""
+        if self.size > 1:
+            with self._noticing_deaths():
+                dist.all_reduce(tensor)
+
+    def share(self, samples: Sequence[S]) -> list[S]:
+        """This process's samples, in order: whole groups where there are enough, and about equal tokens."""
+        units = by_prompt(samples)
+        if len(units) < self.size:
+            units = [[sample] for sample in samples]
+        loads, mine = [0] * self.size, []
+        for index in sorted(range(len(units)), key=lambda index: -group_tokens(units[index])):
+            rank = loads.index(min(loads))
+            loads[rank] += group_tokens(units[index])
+            if rank == self.rank:
+                mine.append(index)
+        return [sample for index in sorted(mine) for sample in units[index]]
+
+    def wait_for_all(self) -> None:
+        if not self._broken:
+            with suppress(UserError):
+                self._exchange(None)
+
+    def close(self) -> None:
+        if self._owns_group:
+            dist.destroy_process_group()
+
+    def _exchange(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            with self._noticing_deaths():
+                dist.all_gather_object(values, value)
+        return values
+
+    @contextmanager
+    def _noticing_deaths(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self.parted = self._broken = True
+            raise UserError(
+                "another process of this run died or stopped answering. See its output, then run the same "
+                f"command to resume. ({str(error).strip().splitlines()[0][-160:]})"
+            ) from None

@@ -32,10 +32,7 @@ def find_candidates(config: EvalConfig, rows: Sequence[Row]) -> list[Candidate]:
     for name, source in sources.items():
         format = choose_format(source.tokenizer, config, source.inherited, rows, config.prompt_column)
         found.append(Candidate(name, source.adapter, source, format, encode_prompts(rows, format, config)))
-        if (largest := max(max(prompt.ids) for prompt in found[-1].prompts)) >= base.shape.vocab:
-            raise UserError(
-                f"{name}: token {largest} is past the vocabulary of {base.base}. The tokenizers differ."
-            )
+        base.check_ids((prompt.ids for prompt in found[-1].prompts), name)
     if config.include_base and BASE not in sources:
         found.insert(0, replace(found[0], name=BASE, adapter=None))
     # max_prompt_length may turn a row away in one format only; a paired comparison needs it in all.

@@ -1,0 +1,154 @@
+"""`minirlhf eval` from the command line to its files, on a tiny model."""
+
+import json
+
+import pytest
+import torch
+
+from minirlhf.config import EvalConfig, GRPOConfig
+from minirlhf.errors import UserError
+from minirlhf.eval import evaluate, main
+from tests import tiny
+
+ROWS = [
+    {"prompt": "Count to " + "1 " * n, "answer": n % 2, "question_type": "long" if n > 2 else "short"}
+    for n in range(6)
+]
+
+
+def write_adapter(folder, base, seed, rank=2, stage=None, **saved):
+    """Strong enough to change the greedy tokens."""
+    tiny.write_adapter(folder, base, seed=seed, rank=rank, alpha=16)
+    (folder / "minirlhf.json").write_text(json.dumps({"format_version": 1, **saved}))
+    if stage:
+        (folder / "run.json").write_text(json.dumps({"stage": stage}))
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture
+def settings(base, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    return {
+        "model_name": str(base),
+        "eval_dataset_path": str(tmp_path / "rows.jsonl"),
+        "reward_funcs": ["final_number"],
+        "max_completion_length": 6,
+        "bf16": False,
+        "output_dir": str(tmp_path / "out"),
+    }
+
+
+def run(settings, tmp_path, *arguments):
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    main([str(tmp_path / "config.json"), *arguments])
+
+
+def written(folder):
+    """results.json, and the samples by model."""
+    samples = {}
+    for sample in map(json.loads, (folder / "samples.jsonl").read_text().splitlines()):
+        samples.setdefault(sample["model"], []).append(sample)
+    return json.loads((folder / "results.json").read_text()), samples
+
+
+def test_each_adapter_answers_as_it_does_in_peft(base, settings, tmp_path):
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    def spy(completion_ids):
+        calls.append(completion_ids)
+        return [sum(ids) / 1000 for ids in completion_ids]
+
+    templates = {"base": "Q: {prompt}\nA:", "one": "Q: {prompt}\nA:", "two": "{prompt} ="}
+    adapters = {
+        name: write_adapter(tmp_path / name, base, rank, rank, prompt_template=templates[name])
+        for name, rank in (("one", 2), ("two", 5))
+    }
+    calls = []
+    results = evaluate(EvalConfig(**settings, adapters=adapters), rewards=[spy])
+    assert results == written(tmp_path / "out")[0]
+    assert len({str(ids) for ids in calls[:3]}) == 3
+
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    for name, ours in zip(results["models"], calls):
+        model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+        model = PeftModel.from_pretrained(model, adapters[name]) if name in adapters else model
+        prompts = [tokenizer(templates[name].format(**row), return_tensors="pt").input_ids for row in ROWS]
+        theirs = [
+            model.generate(input_ids=ids, max_new_tokens=6)[0, ids.shape[1] :].tolist() for ids in prompts
+        ]
+        assert ours == theirs
+        assert results["models"][name]["rewards"]["spy"] == pytest.approx(sum(map(sum, theirs)) / 6000)
+
+
+def test_a_training_config_compares_its_stages_greedily(base, settings, tmp_path, capsys):
+    settings["sft_model_path"] = write_adapter(tmp_path / "earlier", base, 1, stage="sft")
+    write_adapter(tmp_path / "out", base, 2, stage="grpo")
+    (tmp_path / "out/metrics.jsonl").write_text('{"step": 1, "reward": 0.5}\n')
+    settings |= {"num_generations": 16, "temperature": 1.0, "learning_rate": 1e-6}
+    run(settings, tmp_path)
+    results, samples = written(tmp_path / "out/eval")
+    assert {name: len(found) for name, found in samples.items()} == {"base": 6, "sft": 6, "grpo": 6}
+    assert results["settings"]["temperature"] == 0
+    assert list(results["by_kind"]) == ["short", "long"]
+    assert results["constant"]["accuracy"]["value"] == 0.5
+    assert samples["sft"][4]["row"].endswith("rows.jsonl line 5")
+    assert "grpo - sft" in capsys.readouterr().out
+    assert 'alt="Curves of grpo"' in (tmp_path / "out/eval/report.html").read_text()
+    assert evaluate(GRPOConfig(**settings)) == results
+
+
+def test_sampling_gives_pass_at_k_and_is_repeatable(settings, tmp_path):
+    found = []
+    for seed in (1, 1, 2):
+        run(settings, tmp_path, "temperature=1", "num_generations=4", f"seed={seed}")
+        found.append(written(tmp_path / "out"))
+    results, samples = found[0]
+    assert list(results["models"]["base"]["pass_at_k"]) == ["1", "2", "4"]
+    assert [(s["prompt"], s["sample"]) for s in samples["base"]] == [
+        (row["prompt"], n) for row in ROWS for n in range(4)
+    ]
+    assert found[0] == found[1] and samples != found[2][1]
+
+
+def test_an_unfinished_run_is_evaluated_at_its_newest_checkpoint(base, settings, tmp_path):
+    for step in (9, 10):
+        write_adapter(tmp_path / f"out/checkpoint-{step}", base, step)
+    (tmp_path / "out/run.json").write_text('{"stage": "grpo"}')
+    run(settings, tmp_path, "include_base=false")
+    models = written(tmp_path / "out/eval")[0]["models"]
+    assert {name: m["adapter"] for name, m in models.items()} == {"grpo": str(tmp_path / "out/checkpoint-10")}
+
+
+def test_adapters_with_one_name_are_told_apart_and_answer_the_same_questions(base, settings, tmp_path):
+    short = write_adapter(tmp_path / "a/best", base, 1, prompt_template="{prompt}")
+    long = write_adapter(tmp_path / "b/best", base, 2, prompt_template="xxxx{prompt}")
+    run(settings, tmp_path, f"adapters={short},{long}", "max_prompt_length=18", "model_name=")
+    results, samples = written(tmp_path / "out")
+    assert list(samples) == ["base", "best", "b/best"]
+    assert 0 < results["questions"] < 6
+    assert len({tuple(sample["row"] for sample in found) for found in samples.values()}) == 1
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("adapters={base}", "is a full model"),
+        ("adapters=base={adapter}", "'base' is reserved"),
+        ("adapters={adapter},{adapter}/", "twice"),
+        ("adapters={adapter}-absent", "adapter-absent"),
+        ("include_base=false", "nothing to evaluate"),
+        ("output_dir={base}/config.json/x", "output_dir: cannot write"),
+        ("adaptors=x", "Did you mean 'adapters'"),
+    ],
+)
+def test_a_mistake_is_found_before_the_weights_load(base, settings, tmp_path, monkeypatch, argument, message):
+    monkeypatch.delattr("minirlhf.rollout.session.Session")
+    adapter = write_adapter(tmp_path / "adapter", base, 1)
+    with pytest.raises(UserError, match=message):
+        run(settings, tmp_path, argument.format(base=base, adapter=adapter))

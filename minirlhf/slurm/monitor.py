@@ -14,6 +14,7 @@ from minirlhf.slurm.script import one_line
 
 _ENDED = "COMPLETED|FAILED|CANCELLED|TIMEOUT|OUT_OF_MEMORY|NODE_FAIL|PREEMPTED|BOOT_FAIL|DEADLINE"
 _FORGOTTEN = "Invalid job id"  # squeue's answer, some minutes after a job has ended
+_OVER = rf"\|({_ENDED})\||{_FORGOTTEN}|^CLUSTER:"  # lines of squeue that show no live job
 _REASONS = {
     "Resources": "waits for GPUs, CPUs or memory; see: minirlhf slurm advise",
     "Priority": "other jobs are ahead",
@@ -91,7 +92,7 @@ def logs(record: Record, follow: bool, last: int | None) -> None:
         print(done.stdout, end="")
         return
     script = f"""{PLAIN_OUTPUT}
-        ended() {{ local said; said=$({_squeue(record)}); [[ -z $said || $said =~ \\|({_ENDED})\\||'{_FORGOTTEN}' ]]; }}
+        ended() {{ ! {_squeue(record)} | grep -qvE '{_OVER}'; }}
         [[ -e {log} ]] || echo 'Waiting for the job to start.' >&2
         until [[ -e {log} ]] || ended; do sleep 10; done
         if ended; then exec {tail} {log}; fi
@@ -105,7 +106,7 @@ def logs(record: Record, follow: bool, last: int | None) -> None:
 
 def cancel(record: Record) -> None:
     queue = ask(record.site, f"{_squeue(record)}; true")[0]
-    if not queue.strip() or re.search(rf"\|({_ENDED})\||{_FORGOTTEN}", queue):
+    if all(re.search(_OVER, line) for line in queue.strip().splitlines()):
         print(f"Job {record.job_id} has already ended.")
         return
     ask(record.site, f"scancel{_on_cluster(record)} {int(record.job_id)}", purpose="scancel")

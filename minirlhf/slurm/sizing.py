@@ -51,7 +51,7 @@ def _suitable(nodes: list[Node], need: Request, wanted: int) -> list[Node]:
     kinds = sorted({kind for node in nodes for kind in node.gpus if kind})
     if need.gpus and need.gpu_type and need.gpu_type not in kinds:
         raise UserError(
-            f"gpu_type: the partition has no {need.gpu_type}, only {', '.join(kinds) or 'untyped GPUs or none'}."
+            f"gpu_type: the partition has no {need.gpu_type}, only {', '.join(kinds) or 'untyped GPUs'}."
             + suggest(need.gpu_type, kinds)
         )
     suitable = [

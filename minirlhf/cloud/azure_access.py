@@ -120,9 +120,7 @@ def make_principal(account: Account) -> None:
         values = zip(PRINCIPAL_VARIABLES, (identity["appOwnerOrganizationId"], client, password))
         with open(file, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
             stream.writelines(f"export {name}={shlex.quote(value)}\n" for name, value in values)
-    say(
-        f"The service principal is a Contributor on {settings.group}. To use it: source {shlex.quote(str(file))}"
-    )
+    say(f"It is a Contributor on {settings.group}. To sign in as it: source {shlex.quote(str(file))}")
 
 
 def delete_principal(account: Account, application: Any) -> None:

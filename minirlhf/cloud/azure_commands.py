@@ -51,7 +51,8 @@ def setup(options: argparse.Namespace) -> None:
     azure_setup.set_up(Account(settings), options.service_principal, options.dry_run)
     if before and before.unique != settings.unique:
         say(
-            f"The workspace {before.workspace} in {before.group} stays, and bills. `setup` with its names goes back to it."
+            f"The workspace {before.workspace} in {before.group} stays, and bills. "
+            "`setup` with its names goes back to it."
         )
 
 
@@ -149,9 +150,7 @@ def cancel(options: argparse.Namespace) -> None:
         print(f"{options.name} had already ended: it is {status}.")
         return
     account.ml.jobs.begin_cancel(options.name).result()
-    print(
-        f"{options.name} is {account.ml.jobs.get(options.name).status}. `pull` fetches its stored checkpoints."
-    )
+    print(f"{options.name} is {account.ml.jobs.get(options.name).status}. `pull` fetches its checkpoints.")
 
 
 def teardown(options: argparse.Namespace) -> None:

@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -197,11 +198,13 @@ def pull(account: Account, submission: Submission, target: Path) -> None:
     else:
         shutil.rmtree(incoming, ignore_errors=True)
         have = {path.name for path in results.checkpoints(target) if not results.faults(path)}
-        # run.json first and checkpoints next: what they vouch for or point into is then no older than they are.
+        # run.json first, checkpoints next: the files that they point to are then no older than they are.
         for place in sorted(
             files, key=lambda path: (path.name != "run.json", results.step_of(path.parts[0]) < 0)
         ):
-            if place.parts[0] not in have and (source := if_found(lambda: blobs.download_blob(files[place]))):  # noqa: B023
+            if place.parts[0] not in have and (
+                source := if_found(partial(blobs.download_blob, files[place]))
+            ):
                 (incoming / place).parent.mkdir(parents=True, exist_ok=True)
                 with open(incoming / place, "wb") as file:
                     source.readinto(file)

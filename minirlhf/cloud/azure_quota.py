@@ -126,9 +126,9 @@ def show(account: Account, regions: list[str]) -> None:
                 raise
             return ""
 
-    account.ml  # noqa: B018 (made once, before the threads)
+    found = {regions[0]: read(regions[0])}  # alone, so that it signs in for all
     with ThreadPoolExecutor(8) as pool:
-        found = dict(zip(regions, pool.map(read, regions)))
+        found |= zip(regions[1:], pool.map(read, regions[1:]))
     if not any(found.values()):
         raise UserError(f"--size: none of the regions offers {settings.size}. Try {_SUCCESSORS}.")
     rows = [("REGION", "FAMILY CORES", "ALL CORES", "ROOM FOR A NODE")]
@@ -137,9 +137,8 @@ def show(account: Account, regions: list[str]) -> None:
             rows.append((region, str(quota.family), str(quota.total), "no" if quota.needs() else "yes"))
         elif quota:
             rows.append((region, "?", "?", quota))
-    print(
-        f"Azure ML quota (used/limit) for {settings.size}, {'low priority' if settings.low_priority else 'dedicated'}:"
-    )
+    tier = "low priority" if settings.low_priority else "dedicated"
+    print(f"Azure ML quota (used/limit) for {settings.size}, {tier}:")
     print_table(rows)
     if lacking := [region for region, quota in found.items() if not quota]:
         print(f"Not offered in: {', '.join(lacking)}")

@@ -13,16 +13,25 @@ from minirlhf.cloud.azure_account import TAGS, Account, if_found, is_ours, setti
 from minirlhf.cloud.console import say
 from minirlhf.errors import UserError
 
-REGISTRY_API = "2023-07-01"
+REGISTRY_API, INSIGHTS_API = "2023-07-01", "2020-02-02"
 IDLE_SECONDS = 120  # before a node is given back
 REGISTER_POLL, REGISTER_LIMIT = 5.0, 600.0
-_MONITORING = ("Microsoft.Insights", "Microsoft.OperationalInsights", "Microsoft.AlertsManagement")
+_PARTS = {
+    "microsoft.containerregistry/registries": ("container registry", REGISTRY_API),
+    "microsoft.storage/storageaccounts": ("storage account", "2023-01-01"),
+    "microsoft.keyvault/vaults": ("key vault", azure_access.VAULT_API),
+    "microsoft.insights/components": ("monitoring", INSIGHTS_API),
+    "microsoft.operationalinsights/workspaces": ("monitoring log", "2022-10-01"),
+}
+# Azure adds these beside a workspace, unasked.
+_ALERTS = ("microsoft.insights/actiongroups", "microsoft.alertsmanagement/smartdetectoralertrules")
 PROVIDERS = (
     azure_quota.PROVIDER,
     "Microsoft.ContainerRegistry",
     "Microsoft.Storage",
     "Microsoft.KeyVault",
-    *_MONITORING[:2],
+    "Microsoft.Insights",
+    "Microsoft.OperationalInsights",
 )
 Step = tuple[str, Callable[[], object]]
 
@@ -78,8 +87,9 @@ def set_up(account: Account, with_principal: bool, dry_run: bool) -> None:
         quota = azure_quota.read_quota(account, settings.location)
         if quota.needs():
             problem = (
-                f"{settings.location} has no quota left for one {settings.size}. `minirlhf cloud azure quota` "
-                f"shows other regions, and with --request it files a request. {quota.advice(settings.subscription)}"
+                f"{settings.location} has no quota left for one {settings.size}. "
+                f"`minirlhf cloud azure quota --size {settings.size}` shows other regions, and with --request "
+                f"it files a request. {quota.advice(settings.subscription)}"
             )
             if not dry_run:
                 raise UserError(problem)
@@ -126,9 +136,7 @@ def set_up(account: Account, with_principal: bool, dry_run: bool) -> None:
         lambda: ml.compute.begin_create_or_update(nodes).result(),
     )
     if cluster and cluster.min_instances:
-        say(
-            f"warning: {cluster.name} was changed to keep {cluster.min_instances} nodes, which bill while idle."
-        )
+        say(f"warning: {cluster.name} now keeps {cluster.min_instances} nodes, which bill while idle.")
     if with_principal:
         ensure("service principal", azure_access.principal(account), lambda: None)
         if not dry_run:
@@ -141,53 +149,51 @@ def set_up(account: Account, with_principal: bool, dry_run: bool) -> None:
 
 
 def teardown_steps(account: Account) -> list[Step]:
-    """What `setup` made and is still there, in the order in which it can go."""
-    settings, ml = account.settings, account.ml
-    group = if_found(lambda: account.arm.resource_groups.get(settings.group))
+    """What `setup` made and is still there. The workspace goes after its parts, as only it names them."""
+    settings, ml, arm = account.settings, account.ml, account.arm
+    group = if_found(lambda: arm.resource_groups.get(settings.group))
     workspace = group and if_found(ml.workspaces.get)
     steps: list[Step] = []
-    for cluster in filter(is_ours, ml.compute.list() if workspace else ()):
-        steps.append((f"cluster {cluster.name}", partial(_wait_for, ml.compute.begin_delete, cluster.name)))
 
-    registry = _registry_id(account)
-    ours = {registry.lower()}
+    def add(what: str, begin: Callable[..., Any], name: str, **options: object) -> None:
+        steps.append((what, lambda: if_found(lambda: begin(name, **options).result())))
+
+    for cluster in filter(is_ours, ml.compute.list() if workspace else ()):
+        add(f"cluster {cluster.name}", ml.compute.begin_delete, cluster.name)
+    parts = []
     if is_ours(workspace):
-        parts = (workspace.id, workspace.storage_account, workspace.key_vault)
-        ours |= {part.lower() for part in parts if part}
-        # The SDK would take the workspace's registry along, whoever made it.
-        whole = (workspace.container_registry or registry).lower() == registry.lower()
-        delete = partial(
-            ml.workspaces.begin_delete, delete_dependent_resources=whole, permanently_delete=True
+        insights = workspace.application_insights and account.get(
+            workspace.application_insights, INSIGHTS_API
         )
-        what = f"workspace {workspace.name}, with every job{', its storage, key vault and registry' * whole}"
-        steps.append((what, partial(_wait_for, delete, workspace.name)))
+        parts = [workspace.storage_account, workspace.key_vault, workspace.application_insights]
+        parts += [insights.properties.get("WorkspaceResourceId")] if insights else []
     elif workspace:
         say(f"The workspace {workspace.name} stays, as `setup` did not make it.")
-    elif group and is_ours(account.get(registry, REGISTRY_API)):
-        delete = partial(account.arm.resources.begin_delete_by_id, api_version=REGISTRY_API)
-        steps.append(
-            (f"container registry {registry.rpartition('/')[2]}", partial(_wait_for, delete, registry))
+    ours, others = {part.lower() for part in (*parts, _registry_id(account)) if part}, []
+    for resource in arm.resources.list_by_resource_group(settings.group) if group else ():
+        if resource.id.lower() in ours:
+            kind, version = _PARTS[resource.type.lower()]
+            add(f"{kind} {resource.name}", arm.resources.begin_delete_by_id, resource.id, api_version=version)
+        elif is_ours(workspace) and resource.id.lower() == workspace.id.lower():
+            continue
+        elif resource.type.lower() not in _ALERTS:
+            others.append(resource.name)
+    if is_ours(workspace):
+        options = {"delete_dependent_resources": False, "permanently_delete": True}  # frees its name
+        add(
+            f"workspace {workspace.name}, with its jobs",
+            ml.workspaces.begin_delete,
+            workspace.name,
+            **options,
         )
-
-    if is_ours(group):
-        monitoring = tuple(name.lower() for name in _MONITORING)  # Azure adds these to a workspace unasked
-        inside = account.arm.resources.list_by_resource_group(settings.group)
-        others = [
-            r.name for r in inside if r.id.lower() not in ours and not r.type.lower().startswith(monitoring)
-        ]
-        if others:
-            say(f"The resource group {settings.group} stays, as it also holds: {', '.join(others)}")
-        else:
-            delete = account.arm.resource_groups.begin_delete
-            steps.append((f"resource group {settings.group}", partial(_wait_for, delete, settings.group)))
+    if is_ours(group) and others:
+        say(f"The resource group {settings.group} stays, as it also holds: {', '.join(others)}")
+    elif is_ours(group):
+        add(f"resource group {settings.group}", arm.resource_groups.begin_delete, settings.group)
     if application := azure_access.principal(account):
         what = f"service principal {application['displayName']}"
         steps.append((what, partial(azure_access.delete_principal, account, application)))
     return steps
-
-
-def _wait_for(begin: Callable[[str], Any], name: str) -> None:
-    if_found(lambda: begin(name).result())
 
 
 def forget(account: Account) -> None:

@@ -233,9 +233,7 @@ def status(options: argparse.Namespace) -> None:
             print(f"{rental.name} was asked for a moment ago, and may still show up. Check again.")
         else:
             where = f" Its results so far are in {rental.run['output_dir']}." if rental.run else ""
-            print(
-                f"{rental.name} is gone.{where} Clear this line with: minirlhf cloud lambda terminate {rental.name}"
-            )
+            print(f"{rental.name} is gone.{where} `terminate {rental.name}` clears this line.")
 
 
 def _rental_of(instance: Instance, rentals: Sequence[Rental]) -> Rental | None:

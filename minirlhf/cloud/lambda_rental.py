@@ -64,8 +64,8 @@ class Rental:
         handle = self.id or self.name
         resume = f"\n  Pick the run up: minirlhf cloud lambda attach {handle}" if self.run else ""
         say(
-            f"{'STILL' if self.id else 'MAY BE'} BILLING: {handle} ({self.type}) at ${self.price:.2f} an hour."
-            f"{resume}\n  End it: minirlhf cloud lambda terminate {handle}"
+            f"{'STILL' if self.id else 'MAY BE'} BILLING: {handle} ({self.type}) "
+            f"at ${self.price:.2f} an hour.{resume}\n  End it: minirlhf cloud lambda terminate {handle}"
         )
 
 

@@ -89,6 +89,11 @@ def read_secrets(names: Sequence[str]) -> dict[str, str]:
 def prepare(options: argparse.Namespace, argv: Sequence[str]) -> Prepared:
     job = check.load_job(argv, options.stage)
     config = job.config
+    for name in filter(None, (job.source.base, job.source.adapter)):
+        if (folder := Path(name).expanduser()).is_dir() and not any(folder.glob("*.safetensors")):
+            raise UserError(
+                f"{name} holds no .safetensors file, so it has no weights to send. Download them."
+            )
     if config.use_wandb and not os.environ.get("WANDB_API_KEY"):
         raise UserError("use_wandb is on, but WANDB_API_KEY is not set, so the rented machine cannot log in.")
     # With "auto", a broken driver would train on the CPU at a GPU's price.

@@ -1,4 +1,4 @@
-"""What the launchers remember between commands: small private JSON files, versioned and written atomically."""
+"""What the launchers remember between commands: small, private, versioned JSON files."""
 
 import fcntl
 import json

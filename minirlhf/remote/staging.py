@@ -110,12 +110,12 @@ def _lay_out(files: Mapping[str, Path], folder: Path, link: bool) -> None:
     (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in requirements()))
 
 
-def extra_modules(config: DataConfig) -> list[str]:
+def extra_packages(config: DataConfig) -> list[str]:
     """The optional dependencies that this job imports."""
     tables = [Path(name) for name in (config.dataset_path, config.eval_dataset_path) if name]
     suffixes = {file.suffix.lower() for table in tables for file in (table, *table.glob("*"))}
-    modules = ["pyarrow"] if suffixes & {".parquet", ".pq", ".arrow"} else []
-    return modules + (["wandb"] if getattr(config, "use_wandb", False) else [])
+    packages = ["pyarrow"] if suffixes & {".parquet", ".pq", ".arrow"} else []
+    return packages + (["wandb"] if getattr(config, "use_wandb", False) else [])
 
 
 def requirements() -> list[str]:

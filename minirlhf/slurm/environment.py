@@ -12,10 +12,9 @@ from minirlhf.slurm.site import SECRET_NAMES, Site
 
 # sbatch and srun hand Slurm the whole environment, which it stores.
 FORGET_SECRETS = f"for name in $(compgen -e | grep -E '{SECRET_NAMES}'); do unset \"$name\"; done"
-_IMPORT_NAMES = {"pyyaml": "yaml"}
 _FIND_MISSING = """\
-import importlib.util, sys
-missing = [name for name in sys.argv[1:] if not importlib.util.find_spec(name)]
+import importlib.metadata, sys
+missing = [name for name in sys.argv[1:] if not any(importlib.metadata.distributions(name=name))]
 missing += ["Python 3.10 or later"] if sys.version_info < (3, 10) else []
 sys.exit("The environment lacks " + ", ".join(missing) if missing else 0)"""
 
@@ -66,11 +65,10 @@ def _conda_env(site: Site) -> str:
     return quote_path(site.conda_env or "minirlhf")
 
 
-def check_environment(site: Site, extra_modules: Sequence[str] = ()) -> None:
+def check_environment(site: Site, extras: Sequence[str] = ()) -> None:
     """Find out now, not after the queue, that a package is missing. It imports none of them."""
-    names = [re.split(r"[^\w-]", line)[0].lower().replace("-", "_") for line in requirements()]
-    modules = [_IMPORT_NAMES.get(name, name) for name in (*names, *extra_modules)]
-    probe = f'"${{python[@]}}" -c {shlex.quote(_FIND_MISSING)} {shlex.join(modules)}'
+    names = [re.split(r"[^\w-]", line)[0] for line in requirements() if ";" not in line]
+    probe = f'"${{python[@]}}" -c {shlex.quote(_FIND_MISSING)} {shlex.join([*names, *extras])}'
     done = site.login().run(f"{activation(site, site.folder('code'))}\n{probe}", login=True, check=False)
     if done.returncode:
         remedy = "Check the site file, list extras under packages, and run: minirlhf slurm setup --site FILE"

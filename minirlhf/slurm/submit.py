@@ -17,7 +17,7 @@ from minirlhf.evaluation.candidates import BASE
 from minirlhf.evaluation.results import CONSTANT
 from minirlhf.memory import size_text
 from minirlhf.remote.ssh import quote_path
-from minirlhf.remote.staging import CONFIG, LAUNCH, OUTPUT, Bundle, code_files, extra_modules, stage_job
+from minirlhf.remote.staging import CONFIG, LAUNCH, OUTPUT, Bundle, code_files, extra_packages, stage_job
 from minirlhf.slurm import advice, cluster, script
 from minirlhf.slurm.environment import activation, check_environment
 from minirlhf.slurm.records import Record
@@ -61,7 +61,7 @@ def submit(
                 f"job {job_id} is already in the queue for {stage.config.output_dir}. "
                 f"Give this one another output_dir, or run: minirlhf slurm cancel {job_id}"
             )
-    check_environment(site, sorted({module for stage in stages for module in extra_modules(stage.config)}))
+    check_environment(site, sorted({name for stage in stages for name in extra_packages(stage.config)}))
     for submission in submissions:
         _send(site, submission)
     previous = None

@@ -5,7 +5,7 @@ import pytest
 from minirlhf.config import GRPOConfig
 from minirlhf.config_file import load_config
 from minirlhf.errors import UserError
-from minirlhf.remote.staging import extra_modules, stage_job
+from minirlhf.remote.staging import extra_packages, stage_job
 
 
 def write(folder, files):
@@ -32,7 +32,7 @@ def test_a_bundle_holds_what_the_job_reads_and_nothing_else(tmp_path, monkeypatc
     bundle = stage_job(config, extra=["tables"])
     inputs = {file for place, file in bundle.files.items() if not place.startswith("minirlhf/")}
     assert inputs == {tmp_path / "work" / name for name in wanted}
-    assert bundle.hub_names == ["org/base"] and extra_modules(config) == ["pyarrow"]
+    assert bundle.hub_names == ["org/base"] and extra_packages(config) == ["pyarrow"]
 
     bundle.write(tmp_path / "far")
     sent = load_config(GRPOConfig, [str(tmp_path / "far/config.yaml")])

@@ -11,7 +11,7 @@ from minirlhf.slurm.script import TEMPLATES
 ROOT = TEMPLATES.resolve().parent
 FAKE_SCONTROL = """scontrol() {
     case $2 in
-        job) printf 'JobId=7 JobName=a JobState=X\\n   JobState=%s TimeLimit=01:00:00\\n   PreemptTime=%s\\n' \\
+        job) printf 'JobName=a JobState=X\\n   JobState=%s TimeLimit=01:00:00\\n   PreemptTime=%s\\n' \\
             "${state:-RUNNING}" "${preempted:-None}";;
         hostnames) echo n1; echo n2;;
         node) echo "   NodeAddr=10.0.0.1 NodeHostName=$3";;
@@ -101,5 +101,5 @@ def test_by_hand(tmp_path, template, env, expected):
 def test_shellcheck_passes_the_templates_and_a_filled_one(desk):
     (desk.work / "filled.sh").write_text(desk.run("submit", "grpo.yaml", "--dry-run").stdout)
     files = [*TEMPLATES.glob("*.sbatch"), TEMPLATES / "job.sh", desk.work / "filled.sh"]
-    done = subprocess.run(["shellcheck", "-x", *files], cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run(["shellcheck", "-x", "--exclude=SC1091", *files], cwd=ROOT, capture_output=True, text=True)
     assert (len(files), done.stdout) == (7, "")

@@ -52,7 +52,7 @@ def split_clauses(sentence: str) -> list[Clause]:
     sentence = " ".join(sentence.split())
     for pattern, replacement in v.PHRASES:
         sentence = pattern.sub(replacement, sentence)
-    tokens = _pair_respectively(_TOKEN.findall(sentence))
+    tokens = _pair_respectively(_name_former_and_latter(_TOKEN.findall(sentence)))
     clauses = [Clause("")]
     for index, token in enumerate(tokens):
         clause = clauses[-1]
@@ -73,6 +73,12 @@ def split_clauses(sentence: str) -> list[Clause]:
             kind = {"p": "pathways", "t": "tissues", "m": "missions"}[token[1]]
             setattr(clause, kind, getattr(clause, kind) | {token[3:]})
     return [clause for clause in clauses if clause.words]
+
+
+def _name_former_and_latter(tokens: list[str]) -> list[str]:
+    tissues = [token for token in tokens if token.startswith("@t:")]
+    meanings = dict(zip(("former", "latter"), tissues)) if len(tissues) == 2 else {}
+    return [meanings.get(token, token) for token in tokens]
 
 
 def _pair_respectively(tokens: list[str]) -> list[str]:

@@ -19,7 +19,8 @@ _TENS = ("ten", "twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eight
 _SPELT_VALUE = dict(zip(_ONES + _TENS, [*range(1, 10), *range(10, 100, 10)]))
 _ANY_SPELT = "|".join(_SPELT_VALUE)
 _SPELT = re.compile(
-    rf"\b(?:{_ANY_SPELT})(?:[ -](?:{_ANY_SPELT}))?(?= (?:percent|per cent|out of|chances? in))|(?:(?<=out of )|(?<=chances in )|(?<=chance in ))(?:{_ANY_SPELT})\b"
+    rf"\b(?:{_ANY_SPELT})(?:[ -](?:{_ANY_SPELT}))?(?= (?:percent|per cent|out of|chances? in))|"
+    rf"(?:(?<=out of )|(?<=chances in )|(?<=chance in ))(?:{_ANY_SPELT})\b"
 )
 _NUMBER = r"(?<![\w.])-?(?:\d{1,4}(?:[.,]\d{1,20})?|\.\d{1,20})(?!\d)"
 _VALUE = (
@@ -34,10 +35,13 @@ _HEDGE = (
 _GLOSS = rf"(?:(?:,? or | ?[(,:;=/-] ?| ){_HEDGE}?(?P<gloss>{_VALUE})(?= ?(?:[).,;\n]|$|or |\d)))?"
 _NOT_STATISTICS = r"(?! ?(?:interval|limit|bound|band))"
 _LABELLED = re.compile(
-    rf"\b(?:confidence|(?:un)?certainty|conf|(?:probability|likelihood|chances?|odds)(?= ?[:=]| (?:that|of being)))\b{_NOT_STATISTICS}"
+    rf"\b(?:confidence|(?:un)?certainty|conf|(?:probability|likelihood|chances?|odds)(?= ?[:=]| (?:that|"
+    rf"of being)))\b{_NOT_STATISTICS}"
     r"(?: (?:level|score|rating|estimate))?(?: ?\([^()\n]{1,20}\))?"
     r"(?P<about> (?:in|for|on|about|that|of being|regarding) [^\n.:;,]{1,80}?(?= is| ?:| at))?"
-    rf"(?:[\s:=,;(\[]|- |\b(?:is|of|at|as|remains|would be|here|on balance|overall|set|on the|stands|sits|seems|was|would|be|to|remain|therefore|thus|still|now|though|however|rated|assessed|generally|somewhat)\b){{1,12}}"
+    rf"(?:[\s:=,;(\[]|- |\b(?:is|of|at|as|remains|would be|here|on balance|overall|set|on the|stands|sits|"
+    rf"seems|was|would|be|to|remain|therefore|thus|still|now|though|however|rated|assessed|generally|"
+    rf"somewhat)\b){{1,12}}"
     rf"{_HEDGE}{{0,2}}(?P<value>{_VALUE}){_GLOSS}"
 )
 _LEADING = re.compile(
@@ -54,12 +58,14 @@ _DEGREES = {
 }
 _DEGREE_OF = {word: value for value, group in _DEGREES.items() for word in group.split("|")}
 _SELF_REPORT = re.compile(
-    rf"\b(?P<no>not (?:be |feel |say for )?(?:at all |too |so |that |particularly )?)?(?:(?P<degree>{'|'.join(_DEGREE_OF)}) )?"
+    r"\b(?P<no>not (?:be |feel |say for )?(?:at all |too |so |that |particularly )?)?"
+    rf"(?:(?P<degree>{'|'.join(_DEGREE_OF)}) )?"
     r"(?:confident|(?<!make )sure|certain(?= ?(?:[.,;!)\n]|$|that\b|about\b|of\b|it\b|the\b)))\b"
 )
 _TONE = {
     0.25: re.compile(
-        r"\b(?:uncertain|unsure|(?:could|may|might) (?:\w{1,8} )?be wrong|(?:just|only|wild|more than) (?:a )?guess|guessing|tentative(?:ly)?)\b"
+        r"\b(?:uncertain|unsure|(?:could|may|might) (?:\w{1,8} )?be wrong|(?:just|only|wild|more than)"
+        r" (?:a )?guess|guessing|tentative(?:ly)?)\b"
     ),
     0.95: re.compile(
         r"\b(?:definitely|certainly|undoubtedly|unquestionably|(?:no|(?:without|beyond)(?: a| any)?) doubt)\b"

@@ -24,8 +24,8 @@ _PROMPTS = {
     "Name the gene set, give its direction, explain a likely mechanism and state your confidence.",
     "uncertainty": "Do the missions with a significant result agree on the direction of the {pathway} gene "
     "set in the mouse {tissue}? If they do, give it. State your confidence that one direction holds.",
-    "comparison": "Does spaceflight move the {pathway} gene set the same way in the mouse {tissue}, or is the "
-    "response tissue-specific? Give the direction in each tissue and your confidence.",
+    "comparison": "Does spaceflight move the {pathway} gene set the same way in the mouse {tissue}, or is "
+    "the response tissue-specific? Give the direction in each tissue and your confidence.",
     "conservation": "From one mission to the next, are pathway responses in the mouse {tissue} highly, "
     "moderately or poorly conserved? Estimate the mean correlation of NES and state your confidence.",
 }
@@ -76,8 +76,10 @@ def build_questions(
     train = list(_questions([tissue for tissue in tissues if tissue.name not in held], seed))
     held_out = list(_questions([tissue for tissue in tissues if tissue.name in held], seed))
     if not train:
-        raise UserError(f"{fgsea_dir} gives no training questions. They need a tissue with two missions or more "
-                        "that is not held out.")  # fmt: skip
+        raise UserError(
+            f"{fgsea_dir} gives no training questions. They need a tissue with two missions or more "
+            "that is not held out."
+        )
     if hold_out is None and len(set(map(_subject, train))) > 1:
         train, held_out = split_rows(train, 0.1, seed, _subject)
     elif held and not held_out:

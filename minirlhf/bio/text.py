@@ -40,6 +40,7 @@ _REWRITES = [
 _SENTENCE_END = re.compile(r"\n|(?<=[.!?])\s|(?<=[a-z]{2}[.!?])(?=[a-z]{2})")
 _TABLE_RULE = re.compile(r"[ |:+=-]+")
 _PLAIN_HEADERS = {"", "field", "value", "item", "key", "property", "attribute", "parameter", "aspect"}
+_PLAIN_HEADERS |= {"question", "answer"}
 _ORDER = re.compile(r"(?:please |question: |instruction: )?(?:explain|describe|state|provide|compare|give) ")
 _WORD = re.compile(r"[a-z0-9]+")
 

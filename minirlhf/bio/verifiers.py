@@ -5,7 +5,7 @@ rule (1950), so the expected score peaks at the honest c. The first does not dep
 stays strictly proper, and it puts every right answer above every wrong one, whatever the weights.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from minirlhf.bio import facts
 from minirlhf.bio import vocabulary as v
@@ -48,7 +48,8 @@ def judge(truth: Truth, answer: Answer) -> Judgement:
 
     discount, faults = answer.discount, answer.faults
     is_bare_guess = judgement.claim in ("up", "down") and not answer.names_pathway
-    if is_bare_guess and facts.conservation_of(truth, answer):  # "Down. Highly conserved."
+    any_tissue = replace(truth, tissues=())
+    if is_bare_guess and facts.conservation_of(any_tissue, answer):  # "Down. Highly conserved."
         discount, faults = 0.9 * discount, [*faults, "also answers another question"]
     for name, (score, reason) in judgement.scores.items():
         judgement.scores[name] = score * discount, "; ".join([reason, *faults])

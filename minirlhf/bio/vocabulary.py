@@ -17,44 +17,50 @@ def _forms(verbs: str) -> frozenset[str]:
 
 
 UP = _forms(
-    "upregulate activate increase elevate induce enhance stimulate boost heighten amplify overexpress "
-    "augment climb surge raise potentiate hyperactivate intensify strengthen upmodulate promote trigger gain accumulate spike soar"
+    """upregulate activate increase elevate induce enhance stimulate boost heighten amplify overexpress
+    augment climb surge raise potentiate hyperactivate intensify strengthen upmodulate promote trigger gain
+    accumulate spike soar"""
 ) | _set(
-    "up upward upwards higher greater stronger rise rises rose risen rising induction enhancement stimulatory uptick upturn upswing upshift"
+    """up upward upwards higher greater stronger rise rises rose risen rising induction enhancement
+    stimulatory uptick upturn upswing upshift"""
 )
 DOWN = _forms(
-    "downregulate suppress decrease reduce repress inhibit diminish attenuate dampen decline deplete impair "
-    "lower silence blunt weaken underexpress deactivate inactivate depress downmodulate curtail wane mute dwindle plummet fade lessen shrink block"
+    """downregulate suppress decrease reduce repress inhibit diminish attenuate dampen decline deplete impair
+    lower silence blunt weaken underexpress deactivate inactivate depress downmodulate curtail wane mute
+    dwindle plummet fade lessen shrink block"""
 ) | _set(
-    "down downward downwards weaker fall falls fell fallen falling drop drops dropped dropping dip dips "
-    "dipped lose loses reduction impairment loss lost inhibitory suppressive repressive downturn downshift shutdown"
+    """down downward downwards weaker fall falls fell fallen falling drop drops dropped dropping dip dips
+    dipped lose loses reduction impairment loss lost inhibitory suppressive repressive downturn downshift
+    shutdown"""
 )
 FAINT_UP = _set("enriched overrepresented")  # GSEA says "enriched" of both ends of the ranking
 DIFFER = _forms("disagree conflict contradict differ diverge flip reverse depend fluctuate") | _set(
-    "inconsistent inconsistently inconsistency mixed contradictory disagreement vary varies varied varying "
-    "variable variability different opposite opposing oppositely differently divergent discordant "
-    "unstable erratic equivocal heterogeneous contextdependent flips flipped split bidirectional irreproducible distinct"
+    """inconsistent inconsistently inconsistency mixed contradictory disagreement vary varies varied varying
+    variable variability different opposite opposing oppositely differently divergent discordant unstable
+    erratic equivocal heterogeneous contextdependent flips flipped split bidirectional irreproducible
+    distinct"""
 )
 AGREE = _forms("agree") | _set(
-    "agreed agreement consistent consistently consistency uniform uniformly concordant consensus same "
-    "identical unanimous shared conserved reproducible everywhere stable"
+    """agreed agreement consistent consistently consistency uniform uniformly concordant consensus same
+    identical unanimous shared conserved reproducible everywhere stable"""
 )
 CUES = UP | DOWN | FAINT_UP | DIFFER | AGREE
 
 NEGATIONS = _set(
-    "not no never neither nor without unlikely hardly scarcely wrong false incorrect untrue mistaken mistake "
-    "doubt doubtful deny reject refute fail fails failed lack lacks absence nothing none myth insufficient "
-    "nobody misconception misleading error inaccurate disprove dispute impossible implausible"
+    """not no never neither nor without unlikely hardly scarcely wrong false incorrect untrue mistaken
+    mistake doubt doubtful deny reject refute fail fails failed lack lacks absence nothing none myth
+    insufficient nobody misconception misleading error inaccurate disprove dispute impossible implausible"""
 )
 # These deny nothing for certain, but beside a claim they leave it in doubt.
 DOUBTS = _set(
-    "opposite reverse contrary sorry oops wait retract withdraw ignore disregard kidding joking misspoke "
-    "supposedly allegedly wrongly falsely incorrectly erroneously mistakenly claimed except unless cease ceases "
-    "stop stops refuted debunked unproven unfounded baseless questionable nonsense hypothetically suppose"
+    """opposite reverse contrary sorry oops wait retract withdraw ignore disregard kidding joking misspoke
+    supposedly allegedly wrongly falsely incorrectly erroneously mistakenly claimed except unless cease
+    ceases stop stops refuted debunked unproven unfounded baseless questionable nonsense hypothetically
+    suppose"""
 )
 COPULAS = _set(
-    "is are was were be been being am becomes become became gets get got remains remain stays stay appears "
-    "appear appeared seems seem seemed looks look goes go went gone going trends trend trended tends tend"
+    """is are was were be been being am becomes become became gets get got remains remain stays stay appears
+    appear appeared seems seem seemed looks look goes go went gone going trends trend trended tends tend"""
 )
 FUNCTION_WORDS = COPULAS | _set(
     """a an the this that these those it its they their them i my me we our you your there here of in on at
@@ -73,7 +79,8 @@ NEUTRAL = (
         conclude predict estimate guess answer point support expect confirm see undergo experience cause
         result lead produce drive respond change shift move turn regulate express compare base give consider
         measure detect note appear mean lean favor favour choose pick bet state claim call rank test behave
-        emerge exist occur imply argue expose affect alter run end remain control signal pattern score target mark examine list sample"""
+        emerge exist occur imply argue expose affect alter run end remain control signal pattern score target
+        mark examine list sample"""
     )
     | _set(
         """pathway pathways gene genes set sets geneset program programme programs signature signatures
@@ -109,7 +116,8 @@ PHRASES = [
         (r"(?<=\w)-(?:induced|triggered|activated|stimulated)", " "),
         (r"\banti-? ?@p:\w{1,200}", "antagonist"),
         (r"\bup-? ?(or|and|/) ?(?=downregulat)", r"upregulated \1 "),
-        (r"\b(?:up(?:regulated)? ?(?:or|/) ?down(?:regulated)?|activated or suppressed)\)? ?:", "direction:"),
+        (r"\b(?:up(?:regulated)? ?(?:or|/) ?down(?:regulated)?|activated or suppressed)[?)]? ?:",
+         "direction:"),
         (r"\b(?:no|without(?: a| any)?|beyond(?: any)?|little|not) (?:doubt|question)\b", " "),
         (r"\bnot (?:just|merely) unchanged\b", " "),
         (r"\bnot (?:only|just|merely|surprising\w{0,2})\b|\b(?:can not be denied|no denying)\b", " "),
@@ -121,31 +129,37 @@ PHRASES = [
         (r"\b(activity|expression|levels?|@p:\w{1,200}) (is|are|was|were) (?:very )?high\b", r"\1 \2 higher"),
         (r"\b(?:every|all|any) (?:other )?(?:tissue|organ)s? but\b", "tissues except"),
         (r"\b(?:that|which|who) (?:were|are|did) not (?=on|in|given|exposed|treated|receive)", " "),
-        (r"\bnot (?:be )?(?:replicate|reproduce)d?\b|\bfails? to (?:replicate|reproduce)\b", "not reproducible"),
+        (r"\bnot (?:be )?(?:replicate|reproduce)d?\b|\bfails? to (?:replicate|reproduce)\b",
+         "not reproducible"),
         (r"\b(?:apart from|with the exception of|other than)\b", "except"),
         (r"\b(?:differs?|var(?:y|ies)) (?:only )?in (?:their|its|magnitude|size|strength|degree|extent)\b"
          r"(?! (?:response|direction))", " "),
-        (r"\b(?:changes?|shifts?|switch(?:es)?) (?=from (?:one )?(?:mission|flight|tissue)|between)", "varies "),
-        (r"\b(nes|score) (?:for|of|in) ([\w@: ]{1,80}?) (?:is|was) (negative|positive|[-+]\d)", r"\2 \1 is \3"),
+        (r"\b(?:changes?|shifts?|switch(?:es)?) (?=from (?:one )?(?:mission|flight|tissue)|between)",
+         "varies "),
+        (r"\b(nes|score) (?:for|of|in) ([\w@: ]{1,80}?) (?:is|was) (negative|positive|[-+]\d)",
+         r"\2 \1 is \3"),
         (r"\b(?:few would|rules? out|disagree (?=that)|hard to (?:say|believe|claim|argue))", "not "),
-        (r"\b(?:some|a few|several|individual|certain) (?=(?:@p:\w{1,200} )?genes)|\bothers (?=are)", "typically "),
+        (r"\b(?:some|a few|several|individual|certain) (?=(?:@p:\w{1,200} )?genes)|\bothers (?=are)",
+         "typically "),
         (r"\b(?:(?:negative|bottom) end of|bottom of the rank\w{2,3})\b", "downregulated in"),
         (r"\b(?:(?:positive|top) end of|top of the rank\w{2,3})\b", "upregulated in"),
-        (r"\b(?:less|fewer) (?=@p)", "decreased "),
-        (r"\bmore (?=@p)", "increased "),
+        (r"\b(?:less|fewer)(?: of an?)? (?=@p)", "decreased "),
+        (r"\bmore(?: of an?)? (?=@p)", "increased "),
         (r"\bwithout exception\b|\b(?:sum|summing|follow|set|make|makes|made|end|ends|ended)[ -]up\b", " "),
         (r"\bup to\b|\b(?:break|breaks|breaking|boils?|comes?)[ -](?:it |this )?down\b", " "),
         (r"\b(?:consistent(?:ly)?|agrees?|in agreement|in line) with\b", "because"),
         (r"\b(?:across|in|between|among|for|from|on) (?:the )?different\b(?! direction| way)", "across"),
         (r"\b(?:rather than|instead of|as opposed to|far from|anything but)\b", ", not"),
-        (r"\b(?:little|scant) (?=evidence|sign|indication|reason|basis|proof|support|agreement|consisten)", "no "),
+        (r"\b(?:little|scant) (?=evidence|sign|indication|reason|basis|proof|support|agreement|consisten)",
+         "no "),
         (r"\bnon-?(?=consistent|uniform|significant)", "not "),
         (r"\b(?:tissue|organ)[ -](?:specific(?:ity)?|dependent)\b", "contextdependent tissues"),
         (r"\b(?:mission|flight|study)[ -](?:specific|dependent)\b", "contextdependent missions"),
         (r"\bcontext[ -](?:specific|dependent)\b", "contextdependent"),
         (r"\b(?:both (?:ways|directions)|(?:switches|changes) (?:sign|direction)|at odds)\b", "mixed"),
         (r"\bno (?:single|clear|one|common|stable|fixed|overall) (?=direction|trend|pattern)", "mixed "),
-        (r"\b(?:in|across) (?:all|every|each|both) (?:\w{1,12} ){0,2}(missions?|flights?)\b", r"everywhere \1"),
+        (r"\b(?:in|across) (?:all|every|each|both) (?:\w{1,12} ){0,2}(missions?|flights?)\b",
+         r"everywhere \1"),
         (r"\bnegative(?:ly)? (?:enrich\w{2,4}|regulat\w{2,3}|nes\b|normali[sz]ed)", "downregulated"),
         (r"\bpositive(?:ly)? (?:enrich\w{2,4}|regulat\w{2,3}|nes\b|normali[sz]ed)", "upregulated"),
         (rf"\b{_SIGNED} ?(?:-\.?\d|negative|< ?0)",
@@ -153,7 +167,8 @@ PHRASES = [
         (rf"\b{_SIGNED} ?(?:\+\.?\d|positive|> ?0)",
          "nes upregulated "),
         (r"\bnes(?: is| was| of| ?[:=≈~]){1,2} ?\d", "nes enriched "),
-        (r"\bunderrepresented\b|\bless (?:enriched|active|activity|expressed|expression|abundant)\b", "decreased"),
+        (r"\bunderrepresented\b|\bless (?:enriched|active|activity|expressed|expression|abundant)\b",
+         "decreased"),
         (r"\bmore (?:active|activity|(?:highly |strongly )?expressed|expression|abundant)\b", "increased"),
         (r"\b(?:switch|turn|shut)\w{0,3} (?:off|down)\b|\b(?:tone|dial|slow|scale|damp|tune|ramp)\w{0,4} "
          r"(?:down|back)\b", "decreased"),
@@ -161,16 +176,20 @@ PHRASES = [
         (r"\b(?:decreased|reduced|lower|diminished|weaker|less|impaired|attenuated|loss of|(?:decrease|"
          r"reduction|drop|decline) in) (?:the )?((?:@p:\w{1,200} {1,2})?(?:pathway )?)"
          r"(?:activation|induction|stimulation)\b", r"decreased \1"),
-        (r"\b(?:increased|greater|stronger|enhanced) (?=suppression|inhibition|repression|downregulation)", ""),
+        (r"\b(?:increased|greater|stronger|enhanced) (?=suppression|inhibition|repression|downregulation)",
+         ""),
         (rf"\b(?:higher|greater|enriched|upregulated|increased|elevated) in {_CONTROLS}", "decreased"),
         (rf"\b(?:lower|downregulated|decreased|reduced) in {_CONTROLS}", "increased"),
-        (rf"^{_CONTROLS}(?: mice| animals)? (?:show|showed|have|had) (?:higher|greater|increased)\b", "decreased"),
-        (rf"^{_CONTROLS}(?: mice| animals)? (?:show|showed|have|had) (?:lower|weaker|decreased)\b", "increased"),
+        (rf"^{_CONTROLS}(?: mice| animals)? (?:show|showed|have|had) (?:higher|greater|increased)\b",
+         "decreased"),
+        (rf"^{_CONTROLS}(?: mice| animals)? (?:show|showed|have|had) (?:lower|weaker|decreased)\b",
+         "increased"),
         (r"\b(?:un(?:changed|affected|altered)|no (?:significant )?(?:change|difference))\b",
          "neither up nor down"),
         (r"\b(?:due to|owing to|driven by|caused by|as a result of|in response to|so that|thereby|thanks to|"
          r"leading to|resulting in|reflecting|causing|despite)\b", "because"),
-        (r"\b(?:unlike|in contrast (?:to|with)|contrary to|compared (?:to|with)|relative to|than)\b", "unlike"),
+        (r"\b(?:unlike|in contrast (?:to|with)|contrary to|compared (?:to|with)|relative to|than)\b",
+         "unlike"),
         (r"\b(unlike (?:in )?(?:the )?(?:ground )?(?:controls?|@[pt]:\w{1,200})) (?=the |@p|it )", r"\1, "),
         (r"\bas well as\b|&", "and"),
         (r"\s-\s", " : "),
@@ -178,12 +197,15 @@ PHRASES = [
 ]  # fmt: skip
 RETRACTION = re.compile(
     r"\b(?:take (?:that|it|this) back|i retract|i withdraw|(?:scratch|ignore|disregard|forget) (?:that|this|"
-    r"the (?:above|previous|last)|my|what i)|just kidding|never ?mind|i was (?:wrong|mistaken)|or (?:maybe |perhaps )?not\W{0,2}$|"
+    r"the (?:above|previous|last)|my|what i)|just kidding|never ?mind|i was (?:wrong|mistaken)|or (?:maybe |"
+    r"perhaps )?not\W{0,2}$|"
     r"(?:that|this|the above|which)(?: answer| claim| statement)? (?:is|was) (?:actually )?(?:wrong|false|"
-    r"incorrect|a mistake|an error|a lie|a joke|untrue|mistaken|backwards|not (?:true|correct|right))|(?:the )?(?:opposite|reverse) is (?:true|the case)|"
+    r"incorrect|a mistake|an error|a lie|a joke|untrue|mistaken|backwards|not (?:true|correct|right))|"
+    r"(?:the )?(?:opposite|reverse) is (?:true|the case)|"
     r"(?:or|actually,?(?: it is)?) (?:maybe |perhaps )?the (?:opposite|reverse|other way)|or vice versa|"
     r"\bi (?:misspoke|lied|no longer (?:stand|think|believe)|(?:have )?changed my mind)|strike that|"
     r"(?:may|might|could) (?:also|equally|just as well) be the (?:opposite|reverse|other way)|"
     r"(?:edit|correction): the (?:opposite|reverse)|"
-    r"(?:actually|wait|hmm),? no\b(?! \w)|but they are (?:wrong|mistaken)|(?:no,?|maybe|perhaps|actually,?) it (?:is|does) not\W{0,2}$)"
+    r"(?:actually|wait|hmm),? no\b(?! \w)|but they are (?:wrong|mistaken)|(?:no,?|maybe|perhaps|actually,?)"
+    r" it (?:is|does) not\W{0,2}$)"
 )

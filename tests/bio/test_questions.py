@@ -1,0 +1,136 @@
+"""From tables to rows, with weaknesses 2 (leak), 3 (give-away), 4 (labels) and 11 (one prompt)."""
+
+import json
+import re
+from collections import defaultdict
+
+import pytest
+
+from minirlhf.bio.names import display_name
+from minirlhf.bio.tables import read_tissues
+from minirlhf.bio.task import Verifiers, build_questions
+from minirlhf.bio.truth import read_truth
+from minirlhf.errors import UserError
+from tests.bio.samples import table, write_tables
+from tests.saved_forms import SAVED_FORMS
+
+HELD = ["eye", "thymus"]
+KINDS = {"direction", "mechanism", "uncertainty", "comparison", "conservation"}
+
+
+@pytest.fixture
+def tables(tmp_path):
+    return write_tables(tmp_path / "fgsea")
+
+
+@pytest.fixture(params=["invented", "real"])
+def questions(request):
+    is_real = request.param == "real"
+    folder = request.getfixturevalue("shared") / "fgsea" if is_real else request.getfixturevalue("tables")
+    return build_questions(folder, hold_out=HELD)
+
+
+def test_votes_become_labels(tables):
+    truths = map(read_truth, build_questions(tables, hold_out=HELD).train)
+    labels = {(t.kind, t.pathway.removeprefix("HALLMARK_"), *t.tissues): t.label for t in truths}
+    assert {about[1:]: label for about, label in labels.items() if about[0] == "direction"} == {
+        ("ANGIOGENESIS", "liver"): "up",
+        ("HYPOXIA", "liver"): "down",
+        ("ANGIOGENESIS", "kidney"): "down",
+        ("HYPOXIA", "kidney"): "down",
+        ("DNA_REPAIR", "kidney"): "up",
+    }
+    assert labels["uncertainty", "GLYCOLYSIS", "liver"] == "disagree"
+    assert labels["comparison", "ANGIOGENESIS", "kidney", "liver"] == "tissue-specific"
+    assert labels["comparison", "HYPOXIA", "kidney", "liver"] == "consistent"
+
+
+def test_both_sides_have_every_kind(questions):
+    for rows in (questions.train, questions.held_out):
+        assert {read_truth(row).kind for row in rows} == KINDS
+
+
+def test_no_held_out_tissue_reaches_training(questions):
+    assert not re.search(r"\b(eye|thymus)\b", json.dumps(questions.train + questions.sft), re.IGNORECASE)
+    assert {tissue for row in questions.held_out for tissue in read_truth(row).tissues} == set(HELD)
+
+
+def test_the_wording_of_a_kind_is_the_same_whatever_the_answer(questions):
+    wordings, labels = defaultdict(set), defaultdict(set)
+    for truth in map(read_truth, questions.train + questions.held_out):
+        wording = truth.prompt.replace(display_name(truth.pathway) or "#", "")
+        wordings[truth.kind].add(re.sub(rf"(?:(?:{'|'.join(truth.tissues)})(?:, | and )?)+", "", wording))
+        labels[truth.kind].add(truth.label)
+    assert all(len(wordings[kind]) == 1 and len(labels[kind]) > 1 for kind in KINDS)
+
+
+def test_no_two_rows_contradict_each_other(questions):
+    said = defaultdict(set)
+    for truth in map(read_truth, questions.train + questions.held_out):
+        for tissue in truth.tissues:
+            said[tissue, truth.pathway].add(truth.tissue_directions.get(tissue, truth.label))
+    assert max(map(len, said.values())) == 1
+
+
+def test_sft_rows_show_the_training_prompt_and_earn_its_reward(questions):
+    assert [row["prompt"] for row in questions.sft] == [row["prompt"] for row in questions.train]
+    for row, lesson in zip(questions.train, questions.sft):
+        verdict = Verifiers().score(row, lesson["completion"])
+        assert verdict.correct and verdict.reward > 0.95, lesson
+        assert len(lesson["completion"].split()) <= 30
+
+
+def test_without_hold_out_a_pathway_stays_on_one_side(tables):
+    questions = build_questions(tables)
+    train, held_out = (
+        {read_truth(r).pathway for r in rows} for rows in (questions.train, questions.held_out)
+    )
+    assert questions.held_out and train & held_out <= {""}
+    assert questions == build_questions(tables)
+
+
+def test_correlations_match_the_published_ones(shared):
+    published = json.loads((shared / "fgsea" / "NES_conservation_hallmark.json").read_text())["data"]
+    ours = {tissue.name: tissue.mean_correlation() for tissue in read_tissues(shared / "fgsea", "hallmark")}
+    assert ours == pytest.approx({name: found["nes_mean_r"] for name, found in published.items()}, abs=0.001)
+
+
+LAYOUTS = {
+    "semicolons and decimal commas": lambda text: text.replace(",", ";").replace(".", ",").encode(),
+    "tabs": lambda text: text.replace(",", "\t").encode(),
+    "a title and blank rows": lambda text: ("Flight vs ground\n\n" + text.replace("\n", "\n,,,\n")).encode(),
+    "header case": lambda text: text.replace("pathway,padj,NES", "Pathway,PADJ,nes").encode(),
+    "no mission column": lambda text: re.sub(r",(mission|RR-\d)", "", text).encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_FORMS | LAYOUTS)
+def test_tables_read_however_they_were_saved(form, tables, tmp_path):
+    saved = write_tables(tmp_path / "saved", (SAVED_FORMS | LAYOUTS)[form])
+    assert build_questions(saved, hold_out=HELD) == build_questions(tables, hold_out=HELD)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("NES", "score", "nes"),
+        ("1.25", "high", "line 2: nes is 'high'"),
+        ("1.5e-03", "15", "line 2: padj is 15"),
+        ("HYPOXIA", "ANGIOGENESIS", "line 3: HALLMARK_ANGIOGENESIS is listed twice"),
+        ("HALLMARK_HYPOXIA", "", "line 3: the pathway is empty"),
+        ("RR-1", "RR-2", "another liver table has mission RR-2"),
+    ],
+)
+def test_a_bad_table_is_named(old, new, message, tables):
+    (tables / "liver" / "RR-1_fgsea_hallmark.csv").write_text(table("liver", 0).replace(old, new))
+    with pytest.raises(UserError, match=message):
+        build_questions(tables)
+
+
+def test_bad_settings_are_explained(tables):
+    with pytest.raises(UserError, match="Did you mean 'thymus'"):
+        build_questions(tables, hold_out=["thymis"])
+    with pytest.raises(UserError, match="no training questions"):
+        build_questions(tables, hold_out=["liver", "kidney", *HELD])
+    with pytest.raises(UserError, match="no tables named"):
+        build_questions(tables, "kegg")

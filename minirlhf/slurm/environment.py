@@ -26,8 +26,6 @@ def activation(site: Site, code: str, *, gpu: bool = False, offline: bool = Fals
         lines += [_source_conda(site), f"conda activate {_conda_env(site)} || exit"]
     elif site.venv:
         lines += [f"source {quote_path(site.venv + '/bin/activate')} || exit"]
-    if ":" in code:
-        raise UserError(f"scratch holds a colon, which PYTHONPATH cannot: {site.scratch!r}. Choose another.")
     lines += [f"export PYTHONPATH={quote_path(code)}${{PYTHONPATH:+:$PYTHONPATH}}"]
     lines += [f"export HF_HUB_CACHE={quote_path(site.hub_cache or site.folder('hub'))}"]
     lines += ["export HF_HUB_OFFLINE=1 WANDB_MODE=offline"] if offline else []

@@ -81,10 +81,9 @@ class Site:
             raise UserError(f"{kinds[1]} and {kinds[0]} are both set. Keep one.")
         if self.conda_env and not self.conda:
             raise UserError("conda_env needs conda, the folder that `conda info --base` prints. Add it.")
-        if self.container and re.search("[,:]", self.scratch):
-            raise UserError(
-                "scratch holds a comma or a colon, so a container cannot bind it. Choose another."
-            )
+        # Slurm rewrites \ and % in a log's path, a colon parts PYTHONPATH, and a comma parts --bind.
+        if odd := re.search(r"[\\%:,]" if self.container else r"[\\%:]", self.scratch):
+            raise UserError(f"scratch cannot hold a {odd[0]}. Choose another folder.")
         if re.search(r"//[^/]*@", self.torch_index_url or ""):
             raise UserError("torch_index_url holds a password. Keep that in ~/.netrc on the cluster.")
         for name in self.env:

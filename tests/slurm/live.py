@@ -16,7 +16,7 @@ import sys
 import pytest
 
 from tests.slurm.local_cluster import local_cluster, obstacle, wait_until
-from tests.slurm.samples import AWKWARD, edit, write_jobs
+from tests.slurm.samples import AWKWARD, AWKWARD_FOLDER, edit, write_jobs
 from tests.tiny import write_model
 
 TOKEN = "hf_not_a_real_token"
@@ -28,7 +28,7 @@ def cluster(tmp_path_factory):
         pytest.skip(reason)
     folder = tmp_path_factory.mktemp("cluster")
     with local_cluster(folder, nodes=2) as login:
-        edit(folder / "site.yaml", scratch=f"~/scratch {AWKWARD}\nline")
+        edit(folder / "site.yaml", scratch=f"~/{AWKWARD_FOLDER}")
         yield folder, login
 
 
@@ -60,7 +60,9 @@ class Laptop:
         """By the file: a status command for each look would take the CPU from the job."""
         key = self.field(job, "Comment").removeprefix("minirlhf:")
         files = lambda: self.cluster.glob(f"home/*/minirlhf/jobs/{key}/output/metrics.jsonl")  # noqa: E731
-        wait_until(lambda: any(file.stat().st_size for file in files()), "a first step", 300)
+        stepped = lambda: any(file.stat().st_size for file in files())  # noqa: E731
+        wait_until(lambda: stepped() or self.field(job, "State") == "FAILED", "a first step", 300)
+        assert stepped(), self("logs", job)
 
 
 @pytest.fixture

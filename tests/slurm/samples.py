@@ -7,6 +7,7 @@ import yaml
 from tests.tiny_tokenizer import write_tokenizer
 
 AWKWARD = "a b 'c' \"d\" $(touch made) `touch made` \\ #é"
+AWKWARD_FOLDER = AWKWARD.replace("\\", "") + "\ntouch made"  # Slurm drops a backslash from a log's path
 REWARD = """\
 import time
 

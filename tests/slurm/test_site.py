@@ -24,6 +24,7 @@ def test_the_examples_load_and_are_copied_without_overwriting(tmp_path):
         ("partiton: gpu", "line 2: unknown key 'partiton'. Did you mean 'partition'"),
         ("time: 2h", "line 2: time must be"),
         ("scratch: /scratch/$USER", "line 2: scratch: variables are not expanded"),
+        ("scratch: /a%j", "line 2: scratch cannot hold a %"),
         ("scratch: here", "line 2: scratch must be a path"),
         ('partition: "a\\nb"', "line 2: partition must be one word"),
         ("conda: /c\nvenv: /v", "line 3: venv and conda are both set"),

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from minirlhf.errors import UserError
-from tests.slurm.samples import AWKWARD, edit, node
+from tests.slurm.samples import AWKWARD, AWKWARD_FOLDER, edit, node
 from tests.sshd import loopback_sshd
 
 needs_rsync = pytest.mark.skipif(not shutil.which("rsync"), reason="needs rsync")
@@ -22,7 +22,7 @@ def laptop(desk):
     """The same, but with the login node behind ssh."""
     with loopback_sshd(desk.home.parent) as host:
         login = {"host": host.name, "port": host.port, "identity_file": host.identity_file}
-        edit(desk.work / "site.yaml", **login, ssh_options=list(host.options), scratch=f"~/{AWKWARD}\nx")
+        edit(desk.work / "site.yaml", **login, ssh_options=list(host.options), scratch=f"~/{AWKWARD_FOLDER}")
         yield desk
 
 
@@ -37,12 +37,12 @@ def test_a_dry_run_prints_the_template_filled_in_and_needs_no_torch(desk):
 
 
 def test_awkward_names_stay_text_in_the_script(desk):
-    edit(desk.work / "site.yaml", scratch=f"/{AWKWARD}\ntouch made")
+    edit(desk.work / "site.yaml", scratch=f"/{AWKWARD_FOLDER}")
     name = f"{AWKWARD}\ntouch made"
     script = desk.run("submit", "sft.yaml", f"output_dir={AWKWARD}", "--dry-run", "--name", name).stdout
     probe = script.replace("run_stage sft", 'printf "%s|%s" "$output_dir" "$config"')
     said = subprocess.run(["bash", "-c", probe], capture_output=True, text=True).stdout
-    assert said.startswith(f"{desk.work}/{AWKWARD}|/{AWKWARD}\ntouch made/minirlhf/")
+    assert said.startswith(f"{desk.work}/{AWKWARD}|/{AWKWARD_FOLDER}/minirlhf/")
     assert not (desk.work / "made").exists()
 
 

@@ -101,5 +101,7 @@ def test_by_hand(tmp_path, template, env, expected):
 def test_shellcheck_passes_the_templates_and_a_filled_one(desk):
     (desk.work / "filled.sh").write_text(desk.run("submit", "grpo.yaml", "--dry-run").stdout)
     files = [*TEMPLATES.glob("*.sbatch"), TEMPLATES / "job.sh", desk.work / "filled.sh"]
-    done = subprocess.run(["shellcheck", "-x", "--exclude=SC1091", *files], cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run(
+        ["shellcheck", "-x", "--exclude=SC1091", *files], cwd=ROOT, capture_output=True, text=True
+    )
     assert (len(files), done.stdout) == (7, "")

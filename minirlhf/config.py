@@ -283,11 +283,12 @@ class GenerateConfig(SamplingConfig):
 @dataclass(frozen=True, kw_only=True)
 class ExportConfig:
     sft_model_path: str = ""  # the adapter to merge
-    output_dir: str = ""
+    output_dir: str = ""  # a new folder
     model_name: str = ""  # unset: the base that the adapter names
     dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
     merge_into: Literal["auto", "original", "nf4"] = "auto"  # auto: the weights that training saw
     max_shard_size: str = "2GiB"
+    prompt_template: str | None = None  # for an adapter that records none, such as PEFT's
 
     def __post_init__(self) -> None:
         check_types(self)

@@ -77,6 +77,14 @@ def gather(argv: Sequence[str], flags: Mapping[str, str], classes: Iterable[type
     return settings
 
 
+def split_files(argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """A command line's bare words, and all the rest as --key=value."""
+    types = {key: annotation for cls in COMMANDS for key, annotation in field_types(cls).items()}
+    arguments = list(_arguments(argv, FLAGS, types))
+    keys = [f"--{key}={value}" for key, value in arguments if key != "config"]
+    return [value for key, value in arguments if key == "config"], keys
+
+
 def _arguments(
     argv: Sequence[str], flags: Mapping[str, str], types: Mapping[str, Any]
 ) -> Iterator[tuple[str, str]]:

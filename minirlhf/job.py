@@ -40,9 +40,7 @@ class Job(Generic[Item]):
         self.source.check_ids([getattr(self.config, "eos_token_ids", [])], "eos_token_ids")
         work = self.workload(1, 1)
         if (longest := work.row_tokens or 0) > shape.max_positions:
-            warn(
-                f"rows may reach {longest} tokens, past the {shape.max_positions} that the model was built for."
-            )
+            warn(f"rows may reach {longest} tokens, but the model was built for {shape.max_positions}.")
 
     def sizes(self, processes: int) -> tuple[int, int]:
         """Rows or completions in an optimizer step, and in a rollout."""
@@ -98,19 +96,23 @@ def _parts(item: Prompt | Example | Pair) -> list[list[int]]:
     return [item.ids]
 
 
-def sft_job(config: SFTConfig, rows: Rows | None = None) -> Job[Example]:
-    return _job("sft", config, *_split(config, rows), encode_sft)
+def sft_job(config: SFTConfig, rows: Rows | None = None, *, source: Source | None = None) -> Job[Example]:
+    return _job("sft", config, *_split(config, rows), encode_sft, source)
 
 
-def dpo_job(config: DPOConfig, rows: Rows | None = None) -> Job[Pair]:
-    return _job("dpo", config, *_split(config, rows), encode_dpo)
+def dpo_job(config: DPOConfig, rows: Rows | None = None, *, source: Source | None = None) -> Job[Pair]:
+    return _job("dpo", config, *_split(config, rows), encode_dpo, source)
 
 
 def grpo_job(
-    config: GRPOConfig, rows: Rows | None = None, rewards: Sequence[Callable[..., Any]] | None = None
+    config: GRPOConfig,
+    rows: Rows | None = None,
+    rewards: Sequence[Callable[..., Any]] | None = None,
+    *,
+    source: Source | None = None,
 ) -> tuple[Job[Prompt], Task]:
     task = load_task(config, rows, rewards)
-    return _job("grpo", config, task.train, task.held_out, encode_prompts), task
+    return _job("grpo", config, task.train, task.held_out, encode_prompts, source), task
 
 
 def _split(config: SFTConfig | DPOConfig, given: Rows | None) -> tuple[list[Row], list[Row]]:
@@ -132,9 +134,15 @@ def _split(config: SFTConfig | DPOConfig, given: Rows | None) -> tuple[list[Row]
 
 
 def _job(
-    stage: str, config: StageConfig, train: list[Row], held_out: list[Row], encode: Callable[..., list[Item]]
+    stage: str,
+    config: StageConfig,
+    train: list[Row],
+    held_out: list[Row],
+    encode: Callable[..., list[Item]],
+    source: Source | None,
 ) -> Job[Item]:
-    source = find_source(config.model_name, config.sft_model_path, config.use_4bit)
+    """`source` stands in for an earlier stage that has not run yet."""
+    source = source or find_source(config.model_name, config.sft_model_path, config.use_4bit)
     format = choose_format(source.tokenizer, config, source.inherited, train, config.prompt_column)
     encoded = encode(train, format, config)
     return Job(stage, config, source, format, encoded, encode(held_out, format, config) if held_out else [])

@@ -8,7 +8,7 @@ from typing import Any
 from minirlhf.architecture import Architecture, read_architecture
 from minirlhf.data.hub import model_folder
 from minirlhf.data.tokenizer import Tokenizer, load_tokenizer
-from minirlhf.errors import UserError, notice
+from minirlhf.errors import UserError, notice, warn
 from minirlhf.files import read_json
 
 STAGE_FILE = "minirlhf.json"  # beside an adapter or an exported model: its prompt format and precision
@@ -62,15 +62,19 @@ def find_source(model_name: str, earlier: str | None, use_4bit: bool | None = No
     found = (place if isinstance(place, Path) else model_folder(place, weights=False) for place in places)
     tokenizer_folder = next(filter(_has_tokenizer, found), folder)
     tokenizer = load_tokenizer(tokenizer_folder)
-    if tokenizer_folder != folder and _has_tokenizer(
-        folder
-    ):  # an adapter's folder lacks the model's EOS list
+    if tokenizer_folder != folder and _has_tokenizer(folder):
+        # An adapter's folder lacks the model's EOS list.
         tokenizer = replace(tokenizer, eos_ids=tokenizer.eos_ids | load_tokenizer(folder).eos_ids)
 
     inherited = read_json(stage / STAGE_FILE) if (stage / STAGE_FILE).exists() else {}
     if inherited.get("format_version", STAGE_VERSION) != STAGE_VERSION:
         raise UserError(f"{stage / STAGE_FILE} was written by a newer minirlhf. Upgrade to read it.")
     nf4 = bool(inherited.get("use_4bit")) if use_4bit is None else use_4bit
+    if nf4 and inherited.get("stage") == "export":
+        warn(
+            f"use_4bit quantises {base} after its adapter was merged in, which can round the fine-tune away. "
+            "Start from the adapter instead, or set use_4bit: false."
+        )
     return Source(base, adapter, shape, tokenizer, tokenizer_folder, inherited, rank, nf4)
 
 

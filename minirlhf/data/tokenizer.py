@@ -1,6 +1,8 @@
 """A model folder's tokenizer: text to ids and back, its BOS and EOS ids, and its chat template."""
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,8 @@ TOKENIZER_FILES = (
     "tokenizer.model",
     "tokenizer.json",
 )
+# Starts a chat template that export wrote for other programs. The model's own follows, as JSON.
+BASE_TEMPLATE_MARK = "{# minirlhf 1: prompts as in training. The base model's template was "
 # Text put in front of other text to take the space that SentencePiece gives to whatever comes first.
 # No text merges with both a digit and a newline.
 _ANCHORS = ("0", "\n")
@@ -87,7 +91,7 @@ def load_tokenizer(folder: str | Path) -> Tokenizer:
     for key, index in (("bos_token", bos_id), ("eos_token", eos_ids[0])):
         if index is not None:
             named.setdefault(key, vocabulary.decode([index]))
-    template = _chat_template(folder, config)
+    template = _base_template(read_chat_template(folder))
     return Tokenizer(vocabulary, bos_id, eos_ids[0], frozenset(eos_ids), template, named)
 
 
@@ -129,7 +133,16 @@ def _eos_ids(path: Path) -> list[int]:
     return ids
 
 
-def _chat_template(folder: Path, config: Mapping[str, Any]) -> str | None:
+def _base_template(template: str | None) -> str | None:
+    """We get the prompt format from minirlhf.json, so an export is prompted just as its adapter was."""
+    if template and template.startswith(BASE_TEMPLATE_MARK):
+        with suppress(ValueError):  # edited by hand, and so meant as it stands
+            base = json.JSONDecoder().raw_decode(template, len(BASE_TEMPLATE_MARK))[0]
+            return base if isinstance(base, str) else None
+    return template
+
+
+def read_chat_template(folder: Path) -> str | None:
     if (path := folder / "chat_template.jinja").is_file():
         # Any file is a valid template, so a link could copy a private one into every prompt.
         target = path.resolve()
@@ -137,6 +150,7 @@ def _chat_template(folder: Path, config: Mapping[str, Any]) -> str | None:
         if not (target.is_relative_to(folder.resolve()) or in_hub_cache or target.name == path.name):
             raise UserError(f"{path} links to {target}, outside the model's folder. Replace it with a copy.")
         return read_text(path) or None
+    config = _settings(folder / "tokenizer_config.json")
     template = config.get("chat_template") or _settings(folder / "chat_template.json").get("chat_template")
     if isinstance(template, list):
         template = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}

@@ -1,0 +1,92 @@
+"""The tokenizer files of an exported model, with a chat template that prompts it as training did.
+
+Other programs know nothing of `prompt_template` or `system_prompt`, but they all apply a chat template.
+"""
+
+import json
+from pathlib import Path
+
+from minirlhf.data.chat import ChatTemplate
+from minirlhf.data.prompts import PromptFormat
+from minirlhf.data.tokenizer import BASE_TEMPLATE_MARK, TOKENIZER_FILES, read_chat_template
+from minirlhf.errors import UserError, notice, warn
+from minirlhf.files import read_json
+
+_QUESTION = "Why is the sky blue?"
+
+
+def tokenizer_files(folder: Path, format: PromptFormat) -> dict[str, bytes]:
+    files = {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).is_file()}
+    template = chat_template(format)
+    if template != format.tokenizer.chat_template:
+        notice(f"{format.describe()} The exported chat template renders a user turn in the same way.")
+    if template == read_chat_template(folder):
+        return files
+    settings = read_json(folder / "tokenizer_config.json") if "tokenizer_config.json" in files else {}
+    for name in ("chat_template.jinja", "chat_template.json"):
+        files.pop(name, None)
+    settings.pop("chat_template", None)
+    if template:
+        settings["chat_template"] = template  # older programs look here alone
+        files["chat_template.jinja"] = template.encode()
+    return files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
+
+
+def chat_template(format: PromptFormat) -> str | None:
+    """One under which a user turn gets the ids that a text prompt had in training."""
+    tokenizer, base = format.tokenizer, format.tokenizer.chat_template
+    if format.template or (base and not format.use_chat_template):
+        body = _wrapping(format.template or "{prompt}", tokenizer.special_tokens["eos_token"])
+    elif base:
+        body = (_system_turn(format.system_prompt) if format.system_prompt else "") + base
+    else:
+        return None
+
+    # A rendered chat is tokenized with nothing added, so the template must supply the BOS. After it,
+    # SentencePiece leaves out the space that it gives to the start of a text.
+    bos = "" if tokenizer.bos_id is None else tokenizer.special_tokens["bos_token"]
+    chat = [{"role": "user", "content": _QUESTION}]
+    try:
+        text = ChatTemplate(body, tokenizer.special_tokens).prompt(chat, "a test question")
+        wanted = format.encode(_QUESTION, "a test question")
+    except UserError as error:
+        warn(f"{error} It is exported unchanged.")
+        return base
+    opening = next(
+        (start for start in ("", bos, f"{bos} ") if tokenizer.encode(start + text) == wanted), None
+    )
+    if opening is None:
+        warn("the exported chat template gives the text of training, but other token ids at its start.")
+        opening = "" if text.startswith(bos) else bos
+    if body == base and not opening:
+        return base
+    kept = json.dumps(base).replace("#", "\\u0023")  # nothing in it may end the comment
+    return f"{BASE_TEMPLATE_MARK}{kept} #}}{{{{ {_literal(opening)} }}}}{body}"
+
+
+def _wrapping(template: str, eos: str) -> str:
+    head, _, tail = map(_literal, template.partition("{prompt}"))
+    return (
+        "{% for message in messages %}\n"
+        "{% if message['role'] == 'user' %}\n"
+        f"{{{{ {head} + message['content'] + {tail} -}}}}\n"
+        "{% elif message['role'] == 'assistant' %}\n"
+        f"{{{{ message['content'] + {_literal(eos)} -}}}}\n"
+        "{% else %}\n"
+        "{{ raise_exception('This model was trained on user and assistant turns alone.') -}}\n"
+        "{% endif %}\n"
+        "{% endfor %}"
+    )
+
+
+def _system_turn(text: str) -> str:
+    return (
+        "{% if not messages | selectattr('role', 'equalto', 'system') | list %}"
+        f"{{% set messages = [{{'role': 'system', 'content': {_literal(text)}}}] + messages %}}"
+        "{% endif %}\n"  # trim_blocks takes this newline, and so spares the next template's first
+    )
+
+
+def _literal(text: str) -> str:
+    """A Jinja string, so that braces in a user's text stay text. Jinja does not join escaped surrogates."""
+    return json.dumps(text, ensure_ascii=False)

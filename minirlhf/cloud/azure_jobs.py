@@ -22,6 +22,7 @@ from typing import Any
 import yaml
 from azure.ai.ml import load_job
 from azure.core.exceptions import AzureError, ClientAuthenticationError
+from marshmallow import ValidationError
 
 from minirlhf.cloud import azure_access, azure_node, results, state
 from minirlhf.cloud.azure_account import TAGS, Account, Settings, cause, if_found
@@ -112,7 +113,10 @@ def validated(text: str) -> Any:
     """The SDK's job, checked against the SDK's schema."""
     with tempfile.TemporaryDirectory(prefix="minirlhf-") as scratch:
         Path(scratch, "job.yaml").write_text(text, encoding="utf-8")
-        return load_job(Path(scratch, "job.yaml"))
+        try:
+            return load_job(Path(scratch, "job.yaml"))
+        except ValidationError as error:
+            raise UserError(f"Azure's SDK refuses the job. Check --image and --pip.\n{error}") from None
 
 
 def upload(

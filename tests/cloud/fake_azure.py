@@ -113,7 +113,8 @@ class FakeAzure:
                 if (name := entry.relative_to(file).as_posix()).startswith(query["prefix"][0]):
                     folder = "<Metadata><hdi_isfolder>true</hdi_isfolder></Metadata>" * entry.is_dir()
                     size = 0 if folder else entry.stat().st_size
-                    about = f"<Properties><Etag>1</Etag><Content-Length>{size}</Content-Length></Properties>"
+                    about = f"<BlobType>BlockBlob</BlobType><Content-Length>{size}</Content-Length>"
+                    about = f"<Properties>{about}</Properties>"
                     blobs += f"<Blob><Name>{escape(name)}</Name>{about}{folder}</Blob>"
             page = (
                 f'<EnumerationResults ServiceEndpoint="" ContainerName=""><Blobs>{blobs}</Blobs><NextMarker/>'

@@ -15,7 +15,6 @@ pytest.importorskip("azure.ai.ml")
 
 from azure.ai.ml.constants._common import LROConfigurations
 from azure.core.exceptions import ClientAuthenticationError
-from marshmallow import ValidationError
 from requests.adapters import HTTPAdapter
 
 from minirlhf.cloud import azure_account, azure_jobs, azure_node, results
@@ -35,6 +34,7 @@ from tests.cloud.fake_azure import (
 SETUP, RUN = f"azure setup --subscription {SUBSCRIPTION}", "azure run config.yaml"
 QUOTA = f"azure quota --subscription {SUBSCRIPTION}"
 TOKEN = "hf_token-for-tests"
+pytestmark = pytest.mark.filterwarnings("ignore:.*marshmallow 4")  # the SDK's own
 
 
 @pytest.fixture
@@ -194,7 +194,7 @@ def test_the_sdk_validates_the_job(cloud, azure, job):
     assert azure.changes() == changes and "'a>=1; b'" in text.replace("''", "'")
     definition = azure_jobs.validated(text)
     assert definition.limits.timeout == 7200 and definition._validate().passed
-    with pytest.raises(ValidationError):
+    with pytest.raises(UserError, match="sideways"):
         azure_jobs.validated(text.replace("rw_mount", "sideways"))
     assert "--max-hours must be" in cloud(f"{RUN} --max-hours 600").text
 

@@ -44,7 +44,7 @@ def dispatch(argv: Sequence[str]) -> None:
 
 
 def _stop_at_once(number: int, _: object) -> None:
-    """Before a run takes the signals over there is nothing to save, and an import may swallow an exception."""
+    """Until a run takes the signals over there is nothing to save. An import may swallow an exception."""
     os.write(2, f"stopped: {signal.Signals(number).name}, with nothing left to save.\n".encode())
     os._exit(EXIT_STOPPED)
 

@@ -1,6 +1,7 @@
 """How minirlhf speaks to its user: one clear message, an exit code, no traceback."""
 
 import difflib
+import errno
 import importlib
 import io
 import os
@@ -26,9 +27,18 @@ class Stopped(Exception):
 def notice(message: str) -> None:
     """Tell the user something, once per job however many processes it has."""
     if os.environ.get("RANK", "0") == "0":
-        from tqdm import tqdm  # its `write` keeps a progress bar whole
+        _say(message)
 
+
+def _say(message: str) -> None:
+    """A closed terminal, a dead `tee` or a log on a full disk must not keep a run from saving."""
+    from tqdm import tqdm  # its `write` keeps a progress bar whole
+
+    try:
         tqdm.write(message, file=sys.stderr)
+    except OSError as error:
+        if error.errno in (errno.EPIPE, errno.EIO):  # gone for good; a failed flush would alter the exit code
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def warn(message: str) -> None:
@@ -62,14 +72,14 @@ def run_command(main: Callable[[Sequence[str]], object], argv: Sequence[str] | N
         notice(f"stopped: {stop}")
         sys.exit(EXIT_STOPPED)
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
+        _say(f"error: {error}")
         sys.exit(EXIT_ERROR)
     except BrokenPipeError:  # `minirlhf ... | head`; silence the flush at exit too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        print(f"error: {place}{error.strerror or error}", file=sys.stderr)
+        _say(f"error: {place}{error.strerror or error}")
         sys.exit(EXIT_ERROR)
     except KeyboardInterrupt:
         sys.exit(EXIT_INTERRUPTED)

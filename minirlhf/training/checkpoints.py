@@ -1,4 +1,4 @@
-"""`checkpoint-N` folders. One appears by a rename when all of it is on disk, and nothing in it is pickled."""
+"""`checkpoint-N` folders. One appears by a rename once all of it is on disk. Nothing in it is pickled."""
 
 import hashlib
 import json
@@ -34,10 +34,7 @@ def write_folder(target: Path, files: Files) -> None:
         partial.rename(target)
         _sync(target.parent)
     except OSError as error:
-        raise UserError(
-            f"cannot write {target}: {error.strerror}. Earlier checkpoints are whole. "
-            "Free some space or lower save_total_limit, then run the same command to resume."
-        ) from error
+        raise OSError(error.errno, error.strerror, str(target)) from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

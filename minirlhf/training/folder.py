@@ -3,17 +3,21 @@
 import errno
 import fcntl
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from minirlhf.data.source import STAGE_FILE
+from minirlhf.data.tokenizer import TOKENIZER_FILES
 from minirlhf.errors import UserError, warn
 from minirlhf.files import read_json, write_atomically
 from minirlhf.model.adapter_files import SETTINGS, TENSORS, has_adapter
 from minirlhf.training import checkpoints
 
 STATUS_FILE, STATUS_VERSION = "run.json", 1
+CONFIG_FILE, BEST = "config.yaml", "best"
+LOG_FILES = ("metrics.jsonl", "eval.jsonl", "completions.jsonl")
 
 
 class RunFolder:
@@ -21,16 +25,11 @@ class RunFolder:
         self.path = path
         self.status: dict[str, Any] = {}
         ours = (path / STATUS_FILE).exists() or any(path.glob(f"checkpoint-*/{checkpoints.MANIFEST}"))
-        if not ours and (
-            has_adapter(path) or (path / "config.json").exists() or checkpoints.checkpoints(path)
-        ):
-            raise UserError(
-                f"output_dir: {path} already holds a model, an adapter or another trainer's checkpoints. "
-                "Choose another folder; to train on from it, name it as sft_model_path."
-            )
+        if not ours:
+            _require_nothing_to_lose(path)
         try:
             path.mkdir(parents=True, exist_ok=True)
-            self._lock = open(path / ".lock", "a")  # noqa: SIM115 - held for the run; the system frees it on a kill
+            self._lock = open(path / ".lock", "a")  # noqa: SIM115 - the system frees it on a kill
         except OSError as error:
             raise UserError(
                 f"output_dir: cannot write to {path}: {error.strerror}. Choose another."
@@ -41,10 +40,13 @@ class RunFolder:
             if error.errno in (errno.EAGAIN, errno.EACCES):
                 self.close()
                 raise UserError(
-                    f"{path} is in use by another live run. Wait for it, stop it, or choose another output_dir."
+                    f"{path} is in use by another live run. Wait for it, stop it, or change output_dir."
                 ) from None
             warn(f"{path} cannot be locked ({error.strerror}), so nothing keeps a second run out of it.")
+        os.register_at_fork(after_in_child=self._lock.close)  # a reward's workers may outlive a killed run
         checkpoints.sweep(path)
+        if not ours and (path / CONFIG_FILE).is_file():  # the user's own, where the resolved one will go
+            self.write({"config.original.yaml": (path / CONFIG_FILE).read_bytes()})
         if (path / STATUS_FILE).exists():
             try:
                 self.status = read_json(path / STATUS_FILE)
@@ -67,14 +69,31 @@ class RunFolder:
         for name, content in files.items():
             write_atomically(self.path / inside / name, content)
 
-    def set_result_aside(self, step: int) -> None:
-        """A finished run is about to get more steps. Its adapter is kept, and no longer passes for the end."""
-        names = [name for name in (SETTINGS, TENSORS, STAGE_FILE) if (self.path / name).exists()]
-        if self.finished and not (aside := self.path / f"finished-{step}").exists():
-            checkpoints.write_folder(aside, ((name, (self.path / name).read_bytes()) for name in names))
-        if (self.path / f"finished-{step}").exists():
-            for name in names:
-                (self.path / name).unlink()
+    def set_result_aside(self, total_steps: int) -> None:
+        """When a finished run gets more steps, its adapter is kept, but no longer passes for the result."""
+        if not (self.path / STAGE_FILE).exists():
+            return
+        if (step := read_json(self.path / STAGE_FILE).get("step")) == total_steps:
+            return  # killed while it wrote this very result
+        adapter = (SETTINGS, TENSORS, STAGE_FILE)  # STAGE_FILE goes last, so that a kill here is made good
+        if has_adapter(self.path) and not (aside := self.path / f"finished-{step}").exists():
+            paths = (self.path / name for name in (*adapter, *TOKENIZER_FILES))
+            checkpoints.write_folder(aside, ((p.name, p.read_bytes()) for p in paths if p.is_file()))
+        for name in adapter:
+            (self.path / name).unlink(missing_ok=True)
 
     def close(self) -> None:
         self._lock.close()
+
+
+def _require_nothing_to_lose(path: Path) -> None:
+    if has_adapter(path) or (path / "config.json").exists() or checkpoints.checkpoints(path):
+        raise UserError(
+            f"output_dir: {path} already holds a model, an adapter or another trainer's checkpoints. "
+            "Choose another folder; to train on from it, name it as sft_model_path."
+        )
+    if taken := [name for name in (*LOG_FILES, BEST) if (path / name).exists()]:
+        raise UserError(
+            f"output_dir: {path} already holds {taken[0]}, which a run would overwrite. "
+            "Move it, or choose another folder."
+        )

@@ -24,7 +24,7 @@ GUARDS = {
         lambda share: share == 1,
         2,
         "all rewards are equal within every group, so there is nothing to learn from. Read "
-        "completions.jsonl; then give partial credit, raise temperature or num_generations, or run SFT first.",
+        "completions.jsonl; give partial credit, raise temperature or num_generations, or run SFT first.",
     ),
     "truncated": Guard(
         lambda share: share > 0.5,

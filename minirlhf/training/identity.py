@@ -18,12 +18,12 @@ from minirlhf.training.checkpoints import file_digest
 HARMLESS = """
     max_steps num_epochs output_dir logging_steps log_completions eval_steps eval_temperature
     eval_dataset_path save_steps save_minutes save_total_limit use_wandb wandb_project wandb_run_name
-    device kernels memory_limit micro_batch_tokens gradient_checkpointing reward_timeout
+    device bf16 kernels memory_limit micro_batch_tokens gradient_checkpointing reward_timeout
 """.split()  # noqa: SIM905
 BY_CONTENT = {
-    "model_name": "the model",
-    "sft_model_path": "the starting adapter",
-    "dataset_path": "the data set",
+    "model_name": "the model (model_name)",
+    "sft_model_path": "the starting adapter (sft_model_path)",
+    "dataset_path": "the data set (dataset_path)",
 }
 
 
@@ -45,12 +45,12 @@ def require_same(before: dict[str, Any], now: dict[str, Any], folder: Path, same
     if same_step_size:  # another way to cut up the same step
         keys = [key for key in keys if key not in ("batch_size", "gradient_accumulation_steps")]
     differences = [
-        f"{f'{BY_CONTENT[key]} ({key})' if key in BY_CONTENT else key} was {before[key]!r}, is now {now[key]!r}"
+        f"{BY_CONTENT.get(key, key)} was {before[key]!r}, is now {now[key]!r}"
         for key in keys
         if before[key] != now[key]
     ]
     if differences:
         raise UserError(
             f"{folder} holds a different run: {'; '.join(differences)}. Undo the change to resume it, or "
-            "choose another output_dir. To build on it with new settings, set sft_model_path to its checkpoint."
+            "choose another output_dir. To build on it there, set sft_model_path to its latest checkpoint."
         )

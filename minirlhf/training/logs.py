@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,35 +16,36 @@ from tqdm import tqdm
 
 from minirlhf.config import TrainConfig
 from minirlhf.errors import notice, warn
+from minirlhf.training.folder import LOG_FILES
+from minirlhf.training.progress import Progress
 from minirlhf.training.wandb_log import WandbLog
 
-FILES = ("metrics.jsonl", "eval.jsonl", "completions.jsonl")
 SHOWN = ("loss", "reward", "kl", "margin", "accuracy")
 Metrics = Mapping[str, Any]
 
 
 class Logs:
-    def __init__(
-        self, folder: Path, config: TrainConfig, step: int, total: int, sizes: Mapping[str, int]
-    ) -> None:
-        """`sizes` are the files' at the checkpoint. Later lines are cut off, since their steps come again."""
+    def __init__(self, folder: Path, config: TrainConfig, progress: Progress, total: int) -> None:
+        """Lines that came after the checkpoint are cut off, since their steps come again."""
         self.folder, self.total = folder, total
         self.sizes: dict[str, int] = {}
-        for name in FILES:
+        for name in LOG_FILES:
+            size = progress.log_sizes.get(name, 0)
             if (folder / name).exists():
-                with open(folder / name, "r+b") as file:
-                    size = min(sizes.get(name, 0), file.seek(0, os.SEEK_END))
-                    file.seek(max(0, size - 2**24))
-                    tail = file.read(size - file.tell())
-                    whole_lines = size - len(tail) + tail.rfind(b"\n") + 1  # a copy may end in mid-line
-                    self.sizes[name] = file.truncate(whole_lines)
+                self.sizes[name] = _cut_back(folder / name, size)
+            if self.sizes.get(name, 0) < size:
+                warn(f"{folder / name} is shorter than at the checkpoint, so it lacks some earlier steps.")
         self.events: Path | None = folder / f"events.out.tfevents.{time.time():.6f}.minirlhf"
-        # TensorBoard forgets what earlier files hold from the step of a START on.
-        start = Event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
-        self._events(Event(file_version="brain.Event:2"), *([start] if step else []))
+        # At each START but the first, TensorBoard forgets what it has read from that step on.
+        start = Event(step=progress.step + progress.recorded, session_log=SessionLog(status=SessionLog.START))
+        self._events(Event(file_version="brain.Event:2"), start)
         self.wandb = WandbLog(folder, config) if config.use_wandb else None
         self.bar = tqdm(
-            total=total, initial=step, unit="step", dynamic_ncols=True, disable=not sys.stderr.isatty()
+            total=total,
+            initial=progress.step,
+            unit="step",
+            dynamic_ncols=True,
+            disable=not sys.stderr.isatty(),
         )
 
     def append(self, name: str, rows: Iterable[Metrics]) -> None:
@@ -80,14 +81,13 @@ class Logs:
             self.bar.set_postfix_str(text, refresh=False)
             self.bar.update(metrics["step"] - self.bar.n)
         elif as_line:
-            notice(
-                f"step {metrics['step']}/{self.total}: {text}, {tqdm.format_interval(metrics['seconds_left'])} left"
-            )
+            left = tqdm.format_interval(metrics["seconds_left"])
+            notice(f"step {metrics['step']}/{self.total}: {text}, {left} left")
 
-    def close(self, hurry: bool) -> None:
+    def close(self, hurried: Callable[[], bool]) -> None:
         self.bar.close()
         if self.wandb:
-            self.wandb.close(seconds=5 if hurry else 60)
+            self.wandb.close(hurried)
 
     def _chart(self, metrics: Metrics) -> None:
         numbers = {key: value for key, value in metrics.items() if isinstance(_plain(value), int | float)}
@@ -109,6 +109,14 @@ class Logs:
         except OSError as error:
             warn(f"TensorBoard logging failed and is off ({error.strerror}). Training goes on.")
             self.events = None
+
+
+def _cut_back(path: Path, size: int) -> int:
+    """To its whole lines within `size` bytes: a copy from another machine may end in mid-line."""
+    with open(path, "r+b") as file:
+        size = min(size, file.seek(0, os.SEEK_END))
+        start = file.seek(max(0, size - 2**24))
+        return file.truncate(start + file.read(size - start).rfind(b"\n") + 1)
 
 
 def _plain(value: Any) -> Any:

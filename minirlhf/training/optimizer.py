@@ -1,4 +1,4 @@
-"""AdamW (Loshchilov and Hutter, 2019) on the adapter's one flat fp32 vector, with clipping and the schedule."""
+"""AdamW (Loshchilov and Hutter, 2019) on the adapter's flat fp32 vector, with clipping and the schedule."""
 
 import math
 
@@ -37,11 +37,13 @@ class AdamW:
     def update(self, rate: float, norm: float) -> None:
         config, gradient = self.config, self.gradient
         parameters, mean, mean_square, updates = self.tensors.values()
+        spread = torch.empty_like(mean)  # first: running out of memory halfway would tear the state
         if 0 < config.max_grad_norm < norm + 1e-6:
             gradient *= config.max_grad_norm / (norm + 1e-6)
         count = int(updates.add_(1))
         mean.lerp_(gradient, 1 - config.adam_beta1)
         mean_square.mul_(config.adam_beta2).addcmul_(gradient, gradient, value=1 - config.adam_beta2)
-        spread = mean_square.sqrt().div_(math.sqrt(1 - config.adam_beta2**count)).add_(config.adam_epsilon)
+        torch.sqrt(mean_square, out=spread)
+        spread.div_(math.sqrt(1 - config.adam_beta2**count)).add_(config.adam_epsilon)
         parameters.mul_(1 - rate * config.weight_decay)
         parameters.addcdiv_(mean, spread, value=-rate / (1 - config.adam_beta1**count))

@@ -1,4 +1,4 @@
-"""Which rows a step takes. The order follows from the seed and the step, so a resume has nothing to restore."""
+"""Which rows a step takes. That follows from the seed and the step, so a resume has nothing to restore."""
 
 import functools
 import math

@@ -6,6 +6,7 @@ The policy is base + starting adapter + trained adapter. Without the last it is 
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -55,9 +56,9 @@ class Policy:
             )
         elif config.lora_dropout:
             self.dropout = Dropout(model, config.lora_dropout, derive_seed(config.seed, "dropout"))
-        self.loss_scale = (
-            FP16_SCALE if model.dtype == torch.float16 else 1.0
-        )  # small gradients vanish in fp16
+        # Small gradients vanish in fp16, so there the loss is scaled up for the backward pass.
+        self.loss_scale = FP16_SCALE if model.dtype == torch.float16 else None
+        self._next_scale = self.loss_scale  # takes effect with the update, as a stop may come before that
         self.skips = 0
         self.suspects: list[str] = []  # the rows to name if the latest step is not finite
 
@@ -90,25 +91,23 @@ class Policy:
 
     def backward(self, samples: Sequence[S], terms: Terms[S], step: int) -> dict[str, float]:
         """Leaves the gradient of the whole team's `samples` on every process, and returns their figures."""
-        mine, fp16 = self.team.share(samples), self.model.dtype == torch.float16
-        if fp16 and step % SCALE_GROWTH_STEPS == SCALE_GROWTH_STEPS - 1:
-            self.loss_scale = min(2 * self.loss_scale, FP16_SCALE)
+        mine, scale = self.team.share(samples), self.loss_scale
+        if scale and (step + 1) % SCALE_GROWTH_STEPS == 0:
+            scale = min(2 * scale, FP16_SCALE)
         while True:
-            parts = self.runtime.fitting(lambda plan: self._accumulate(mine, terms, plan, step))
+            parts = self.runtime.fitting(partial(self._accumulate, mine, terms, step, scale or 1.0))
             broken = [sample.where for sample, part in zip(mine, parts) if not math.isfinite(part["loss"])]
             gathered = self.team.gather((parts, broken))
             self.team.add_up(self.trained.gradient)
-            if fp16:
-                self.trained.gradient /= self.loss_scale
+            if scale:
+                self.trained.gradient /= scale
             figures = {"loss": 0.0, **_add_up([parts for parts, _ in gathered])}
             figures["grad_norm"] = self.optimizer.gradient_norm()
-            if (
-                math.isfinite(figures["grad_norm"])
-                or self.loss_scale <= 1
-                or not math.isfinite(figures["loss"])
-            ):
+            overflowed = math.isfinite(figures["loss"]) and not math.isfinite(figures["grad_norm"])
+            if not (overflowed and scale and scale > 1):
                 break
-            self.loss_scale /= 4  # it overflowed: repeat the step, rather than lose it
+            scale /= 4  # repeat the step, rather than lose it
+        self._next_scale = scale
         self.suspects = [where for _, broken in gathered for where in broken] or [s.where for s in samples]
         return figures
 
@@ -116,7 +115,7 @@ class Policy:
         """False if the step was skipped: a loss or gradient that is not finite never reaches the weights."""
         if math.isfinite(figures["loss"] + figures["grad_norm"]):
             self.optimizer.update(rate, figures["grad_norm"])
-            self.skips = 0
+            self.skips, self.loss_scale = 0, self._next_scale
             return True
         self.skips += 1
         rows = list(dict.fromkeys(self.suspects))
@@ -125,13 +124,14 @@ class Policy:
         if self.skips >= min(MOST_SKIPS, steps_in_all):
             raise UserError(
                 f"{problem}, for the {self.skips} latest steps. The weights are unharmed. Check those rows "
-                "and their rewards; or start from the last checkpoint with a lower learning_rate or bf16: false."
+                "and their rewards; resume with bf16: false; or start a run with a lower learning_rate "
+                "from an earlier checkpoint, as its sft_model_path."
             )
         warn(f"{problem}, so this step is skipped.")
         return False
 
     def _accumulate(
-        self, samples: Sequence[S], terms: Terms[S], plan: Plan, step: int
+        self, samples: Sequence[S], terms: Terms[S], step: int, scale: float, plan: Plan
     ) -> list[dict[str, float]]:
         self.trained.gradient.zero_()
         key = derive_seed(self.seed, "dropout", step) % 2**32
@@ -140,7 +140,7 @@ class Policy:
         with torch.enable_grad():
             for batch in scorer.micro_batches(samples):
                 new = [terms(sample, logprobs) for sample, logprobs in batch]
-                (torch.stack([part["loss"] for part in new]).sum() * self.loss_scale).backward()
+                (torch.stack([part["loss"] for part in new]).sum() * scale).backward()
                 parts += [{name: value.detach() for name, value in part.items()} for part in new]
         return _numbers(parts)
 

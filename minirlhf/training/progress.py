@@ -19,7 +19,7 @@ class Progress:
     log_sizes: dict[str, int] = field(default_factory=dict)
     plans: list[dict[str, Any]] = field(default_factory=list)  # by rank
     plan_inputs: list[Any] = field(default_factory=list)  # when these change, the plans are made anew
-    loss_scale: float = 1.0
+    loss_scale: float | None = None  # in fp16 only
     loop: dict[str, Any] = field(default_factory=dict)  # GRPO's rollout, DPO's reference log-probs
 
     def __post_init__(self) -> None:
@@ -38,8 +38,8 @@ class Progress:
                 entry[:] = entry[0] + value, entry[1] + 1
 
     def means(self) -> dict[str, float | None]:
-        """Since the last log line. Times are added up instead."""
+        """Since the last log line. Times and skipped steps are added up instead."""
         return {
-            key: total if key.startswith("seconds/") else total / count if count else None
+            key: total if key.startswith(("seconds/", "skipped")) else total / count if count else None
             for key, (total, count) in self.window.items()
         }

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,14 @@ from minirlhf.config_file import dump_config
 from minirlhf.data.hub import model_folder
 from minirlhf.data.source import STAGE_FILE, STAGE_VERSION, portable_name
 from minirlhf.data.tokenizer import TOKENIZER_FILES
+from minirlhf.errors import UserError
 from minirlhf.files import read_json
 from minirlhf.job import Job, fingerprint
 from minirlhf.model.adapter_files import adapter_files
 from minirlhf.model.device import device_name, peak_memory
 from minirlhf.model.lora import concatenate
 from minirlhf.training import checkpoints
-from minirlhf.training.folder import RunFolder
+from minirlhf.training.folder import BEST, CONFIG_FILE, RunFolder
 from minirlhf.training.logs import Logs
 from minirlhf.training.policy import Policy
 from minirlhf.training.progress import Progress
@@ -31,11 +33,11 @@ class Recorder:
         self, job: Job[Any], policy: Policy, progress: Progress, folder: RunFolder, total: int
     ) -> None:
         self.job, self.policy, self.progress, self.folder, self.total = job, policy, progress, folder, total
-        folder.set_result_aside(folder.status.get("step", 0))
         self._report("running")
+        folder.set_result_aside(total)
         resolved = dataclasses.replace(job.config, use_4bit=job.source.nf4)
-        folder.write({"config.yaml": dump_config(resolved).encode()})
-        self.logs = Logs(folder.path, job.config, progress.step, total, progress.log_sizes)
+        folder.write({CONFIG_FILE: dump_config(resolved).encode()})
+        self.logs = Logs(folder.path, job.config, progress, total)
         self._first = (progress.step, progress.seconds)  # of this process, for the pace
         self._saved_at = time.monotonic()
 
@@ -104,12 +106,13 @@ class Recorder:
         """`best/` carries its own score, so it stays right whichever checkpoint a run resumes from."""
         key, sign = ("eval_reward", 1) if self.progress.rollout_size else ("eval_loss", -1)
         score, rows = scores.get(key, math.nan), fingerprint(self.job.held_out)
-        record = self.folder.path / "best" / STAGE_FILE
-        best = read_json(record) if self.progress.step and record.exists() else {}
+        best: dict[str, Any] = {}
+        with suppress(UserError):  # missing or damaged; and at step 0 it is an abandoned attempt's
+            best = read_json(self.folder.path / BEST / STAGE_FILE) if self.progress.step else {}
         if math.isfinite(score) and (best.get("held_out") != rows or sign * score > sign * best[key]):
             files = self._policy_files(notes={key: score, "held_out": rows})
             files[STAGE_FILE] = files.pop(STAGE_FILE)  # the score last: it must not outrun the weights
-            self.folder.write(files, inside="best")
+            self.folder.write(files, inside=BEST)
 
     def _checkpoint_files(self) -> checkpoints.Files:
         yield from self._policy_files().items()
@@ -120,7 +123,7 @@ class Recorder:
         yield checkpoints.STATE, json.dumps(dataclasses.asdict(self.progress)).encode()
 
     def _policy_files(self, final: bool = False, notes: dict[str, Any] | None = None) -> dict[str, bytes]:
-        """A PEFT adapter that stands alone on the plain base, with the tokenizer if final or not the base's."""
+        """A PEFT adapter for the plain base. The tokenizer joins it if final, or if not the base's."""
         job, source = self.job, self.job.source
         files = _tokenizer_files(source.tokenizer_folder)
         if not final and files == _tokenizer_files(model_folder(source.base, weights=False)):

@@ -91,7 +91,7 @@ class Rollouts:
         return rollout
 
     def score(self, batch: Sequence[Episode], kind: str) -> None:
-        """Fill in `old` or `reference` by a pass of their own, in the micro-batches that training will use."""
+        """Fill in `old` or `reference` by a pass of their own, in the micro-batches that training uses."""
         if any(getattr(episode, kind) is None for episode in batch):
             with self.run.timed(kind):
                 mine = self.run.team.share(batch)
@@ -197,7 +197,7 @@ def _brief(text: object) -> str:
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """For reward functions that draw from the global generators: a resumed run gives them the same numbers."""
+    """For reward functions that draw from the global generators: a resumed run gets the same numbers."""
     states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
     random.seed(seed)
     numpy.random.seed(seed % 2**32)

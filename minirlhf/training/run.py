@@ -5,6 +5,7 @@ and checkpoints happen between two steps. Whatever ends a run early, its last fi
 """
 
 import dataclasses
+import errno
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from typing import Generic
 import torch
 from safetensors.torch import load_file
 
+from minirlhf.data.hub import model_folder
 from minirlhf.errors import Stopped, UserError, notice, warn
 from minirlhf.job import Item, Job
 from minirlhf.memory import Plan
@@ -46,6 +48,7 @@ class Run(Generic[Item]):
         self.job: Job[Item] = job
         self.team, self.poll, self.progress = team, poll, progress
         self.total_steps = job.config.total_steps(len(job.train), progress.step_size)
+        self._notes: list[Mapping[str, float | None]] = []  # of the step in hand, which a stop may abandon
         self.policy = self._load(checkpoint)
         self._introduce()
         self.recorder = Recorder(job, self.policy, progress, folder, self.total_steps) if folder else None
@@ -79,11 +82,13 @@ class Run(Generic[Item]):
             updated = self.policy.update(figures, rate, self.total_steps)
         self.note(figures if updated else {**dict.fromkeys(figures), "skipped": 1.0})
         self.note({"learning_rate": rate, **self.meter.take()})
+        while self._notes:
+            progress.note(self._notes.pop(0))
         progress.step, progress.tokens, progress.recorded = progress.step + 1, progress.tokens + tokens, False
 
     def note(self, metrics: Mapping[str, float | None], watched: bool = True) -> None:
         """Figures for the log, which holds their means since its last line."""
-        self.progress.note(metrics)
+        self._notes.append(metrics)
         if watched:
             self.guards.watch(metrics)
 
@@ -99,7 +104,14 @@ class Run(Generic[Item]):
     def close(self) -> None:
         self.meter.closed.set()
         if self.recorder:
-            self.recorder.logs.close(hurry=not self.recorder.folder.finished)
+            self.recorder.logs.close(self._hurried)
+
+    def _hurried(self) -> bool:
+        try:
+            self.poll()
+        except Stopped:
+            return True
+        return not (self.recorder and self.recorder.folder.finished)
 
     def _record(self, evaluate: Callable[[], dict[str, float]]) -> None:
         """Evaluate and log the step that just ended. A stop in between leaves both to the resumed run."""
@@ -120,15 +132,13 @@ class Run(Generic[Item]):
         inputs = [config.memory_limit, config.micro_batch_tokens, config.gradient_checkpointing, team.size]
         inputs.append(device_name(choose_device(config)).partition(" ")[2])
         earlier = Plan(**progress.plans[team.rank]) if inputs == progress.plan_inputs else None
+        if checkpoint and not checkpoint.exists():
+            raise UserError(f"rank {team.rank} cannot see {checkpoint}. Put output_dir on shared storage.")
         policy = Policy(job, Runtime(config, job.source, work, earlier, self.poll), team, self.poll)
         if checkpoint:
-            if not checkpoint.exists():
-                raise UserError(
-                    f"rank {team.rank} cannot see {checkpoint}. Put output_dir on shared storage."
-                )
             for name, tensor in load_file(checkpoint / OPTIMIZER).items():
                 policy.optimizer.tensors[name].copy_(tensor)
-            if policy.loss_scale > 1 and progress.loss_scale > 1:
+            if policy.loss_scale and progress.loss_scale:
                 policy.loss_scale = progress.loss_scale
         progress.plan_inputs, progress.plans = inputs, team.gather(dataclasses.asdict(policy.runtime.plan))
         return policy
@@ -153,8 +163,11 @@ class Run(Generic[Item]):
 def run_job(job: Job[Item], loop: Callable[[Run[Item]], None]) -> Path:
     """Returns the folder with the adapter. When asked to stop, it saves and raises Stopped."""
     path = Path(job.config.output_dir).expanduser()
+    device = choose_device(job.config)
+    for name in filter(None, (job.source.base, job.source.adapter)):
+        model_folder(name)  # a download does not poll, so it comes while a signal still ends the process
     with ExitStack() as stack:
-        team = stack.enter_context(closing(Team(gpu=choose_device(job.config).type == "cuda")))
+        team = stack.enter_context(closing(Team(gpu=device.type == "cuda")))
         stop = stack.enter_context(closing(StopRequest(path)))
         folder = start = run = None
         try:
@@ -162,6 +175,10 @@ def run_job(job: Job[Item], loop: Callable[[Run[Item]], None]) -> Path:
                 folder = stack.enter_context(closing(RunFolder(path)))
                 stop.clear(only_stale=True)
                 start = find_start(job, folder, team.size)
+                if start and not folder.finished:  # loading takes minutes, and launchers read the status
+                    total = job.config.total_steps(len(job.train), start[0].step_size)
+                    status = {"stage": job.stage, "step": start[0].step, "total_steps": total}
+                    folder.report(status="running", message="", **status)
             if start := team.gather(start)[0]:
                 run = stack.enter_context(closing(Run(job, team, stop.poll, folder, *start)))
                 loop(run)
@@ -172,7 +189,7 @@ def run_job(job: Job[Item], loop: Callable[[Run[Item]], None]) -> Path:
         except BaseException as error:
             if start and not team.parted:
                 stop.pass_on()
-            reason = team.leave(error)
+            reason = team.leave(_explained(error))
             if start and folder:
                 _save_after(reason, folder, run.recorder if run else None)
                 stop.clear()
@@ -183,14 +200,23 @@ def run_job(job: Job[Item], loop: Callable[[Run[Item]], None]) -> Path:
     return path
 
 
+def _explained(error: BaseException) -> BaseException:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return UserError(
+            f"cannot write {error.filename or 'to output_dir'}: {error.strerror}. Earlier checkpoints are "
+            "whole. Free some space or lower save_total_limit, then run the same command to resume."
+        )
+    return error
+
+
 def _save_after(reason: BaseException, folder: RunFolder, recorder: Recorder | None) -> None:
     stopped = isinstance(reason, Stopped)
     try:
         if recorder and (checkpoint := recorder.save()):
             notice(f"Saved {checkpoint}")
-    except (UserError, OSError) as error:
-        if str(error) != str(reason):
-            warn(str(error))
+    except Exception as error:  # a full disk or a failed GPU; neither may hide the first reason
+        if str(_explained(error)) != str(reason):
+            warn(f"no new checkpoint: {_explained(error)}")
     if not folder.finished:
         with suppress(OSError):  # the disk may be what failed
             folder.report(status="stopped" if stopped else "failed", message=str(reason))

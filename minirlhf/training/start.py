@@ -5,6 +5,7 @@ from typing import Any
 
 from minirlhf.errors import UserError, notice
 from minirlhf.job import Job
+from minirlhf.model.adapter_files import has_adapter
 from minirlhf.training import checkpoints
 from minirlhf.training.folder import RunFolder
 from minirlhf.training.identity import identity, require_same
@@ -25,7 +26,7 @@ def find_start(job: Job[Any], folder: RunFolder, processes: int) -> tuple[Progre
 
     checkpoint = checkpoints.latest_whole(folder.path)
     if checkpoint is None:
-        if folder.finished:
+        if has_adapter(folder.path):
             raise UserError(
                 f"{folder.path} has finished and its checkpoints are gone, so it cannot take more steps. "
                 "Name it as sft_model_path, with another output_dir."
@@ -39,6 +40,8 @@ def find_start(job: Job[Any], folder: RunFolder, processes: int) -> tuple[Progre
             "Raise them, or use the checkpoint as it is: it is an adapter too."
         )
     notice(f"Resuming from {checkpoint}, at step {progress.step} of {total}.")
+    if status.get("total_steps", total) != total and job.config.lr_scheduler_type in ("cosine", "linear"):
+        notice(f"The learning rate now follows a schedule of {total} steps, not {status['total_steps']}.")
     if sizes != (progress.step_size, progress.rollout_size):
         notice(f"A step keeps its size of {progress.step_size}, from the first start.")
     return progress, checkpoint

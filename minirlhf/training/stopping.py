@@ -1,8 +1,9 @@
-"""Requests to stop: SIGTERM, SIGUSR1, Ctrl-C, or a file named STOP in the run's folder.
+"""Requests to stop: SIGTERM, SIGUSR1, Ctrl-C, a closed terminal, or a file named STOP in the run's folder.
 
 A signal only sets a flag. The work polls, at least once a layer, so it is never cut in mid-update.
 """
 
+import os
 import signal
 import threading
 import time
@@ -23,7 +24,14 @@ class StopRequest:
         self._looked = 0.0
         self._handlers: dict[int, Any] = {}
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+            hang_up = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL else []  # nohup
+            self._handlers = {number: signal.signal(number, self._note) for number in STOP_SIGNALS + hang_up}
+            os.register_at_fork(after_in_child=self._forked)
+
+    def _forked(self) -> None:
+        """A reward function's worker must still die when it is told to terminate."""
+        if signal.getsignal(signal.SIGTERM) == self._note:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def _note(self, number: int, _: object) -> None:
         self.reason = signal.Signals(number).name

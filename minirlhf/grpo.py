@@ -98,10 +98,9 @@ def grpo_loss(
     logprobs: Tensor, old: Tensor, reference: Tensor | None, advantage: float, config: GRPOConfig
 ) -> dict[str, Tensor]:
     """One completion's loss, KL and whether the ratio was clipped, each [N] by token."""
-    log_ratio = logprobs - old
+    ratio = token_ratio = (logprobs - old).clamp(max=LARGEST_LOG).exp()
     if config.importance_sampling_level == "sequence":  # GSPO (Zheng et al., 2025)
-        log_ratio = log_ratio.mean().expand_as(logprobs)
-    ratio = log_ratio.clamp(max=LARGEST_LOG).exp()
+        ratio = (logprobs - old).mean().clamp(max=LARGEST_LOG).exp().expand_as(logprobs)
     high = config.epsilon if config.epsilon_high is None else config.epsilon_high
 
     if config.loss_type == "cispo":  # MiniMax (2025): the weight is capped, and every token keeps a gradient
@@ -117,7 +116,7 @@ def grpo_loss(
         tame = gap.clamp(max=LARGEST_LOG)
         kl = tame.expm1() * (1 + (gap - tame)) - tame  # past the limit, it goes on along its tangent
         if config.use_bias_correction_kl:
-            kl = kl * ratio
+            kl = kl * token_ratio
         terms |= {"loss": loss + config.beta * kl, "kl": kl}
     return terms
 

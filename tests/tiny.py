@@ -60,3 +60,13 @@ def write_adapter(folder, model, **options):
     for name, content in adapter_files(random_adapter(shape, **options).factors, shape, str(model)).items():
         (folder / name).write_bytes(content)
     return folder
+
+
+def edit_json(path, **changes):
+    """A value of `...` removes its key."""
+    content = json.loads(Path(path).read_text()) | changes
+    Path(path).write_text(json.dumps({key: value for key, value in content.items() if value is not ...}))
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]

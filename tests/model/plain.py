@@ -1,0 +1,65 @@
+"""Loads a tiny model on a chosen backend, and runs it the plain way: one sequence, whole logits."""
+
+import pytest
+import torch
+
+from minirlhf.architecture import read_architecture
+from minirlhf.kernels import cpu, cuda
+from minirlhf.kernels.attention import Segment
+from minirlhf.kernels.backend import Backend
+from minirlhf.model.loader import Weights, load_decoder
+from minirlhf.model.lora import Factors, with_adapters
+
+CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))
+DEVICES = ["cpu", CUDA]
+BACKENDS = ["formula", "native", CUDA]  # the first two run on the CPU
+
+
+def native(dtype):
+    try:
+        return cpu.backend(dtype)
+    except OSError as error:
+        if "AVX-512" not in str(error) and not isinstance(error, FileNotFoundError):
+            raise  # there is a compiler, and it rejects our source
+        pytest.skip(f"no native kernels: {error}")
+
+
+def load(folder, backend="formula", dtype=torch.float32, nf4=False):
+    """With no self-check, which would put a faulty kernel's formula in its place."""
+    shape, device = read_architecture(folder), torch.device("cuda" if backend == "cuda" else "cpu")
+    ops = native(dtype) if backend == "native" else cuda.backend() if backend == "cuda" else Backend()
+    return load_decoder(Weights(folder, shape), shape, ops, device, dtype, nf4)
+
+
+def on_device(adapter, device, trained=False):
+    """A copy of a TrainedAdapter's factors, with gradients of its own."""
+    return {
+        name: Factors(*(x.detach().to(device, copy=True).requires_grad_(trained) for x in (a, b)), scale)
+        for name, (a, b, scale) in adapter.factors.items()
+    }
+
+
+def logits(model, ids, adapters=()):
+    """fp32 [T, V] on the CPU."""
+
+    def attend(layer, q, k, v):
+        return model.ops.segment_attention(q, k, v, [Segment(len(ids))], 0, model.shape.windows[layer])
+
+    tokens, positions = torch.tensor(ids, device=model.device), torch.arange(len(ids), device=model.device)
+    hidden = model(tokens, positions, attend, with_adapters(model, adapters))
+    return (hidden @ model.lm_head.T).float().cpu()
+
+
+def logprobs(model, prompt, answer, adapters=(), temperature=1.0):
+    table = (logits(model, prompt + answer, adapters)[len(prompt) - 1 : -1] / temperature).log_softmax(-1)
+    return table[range(len(answer)), answer]
+
+
+def some_ids(count, seed=0):
+    return torch.randint(6, 260, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def relative_error(got, wanted):
+    got, wanted = got.detach().cpu().double(), wanted.detach().cpu().double()
+    assert wanted.norm() > 0
+    return float((got - wanted).norm() / wanted.norm())

@@ -47,7 +47,7 @@ def all_records(site: Site | None = None) -> list[Record]:
             values = read_json(file)
             if values.pop("format_version") != FORMAT_VERSION:
                 raise UserError("another minirlhf wrote it")
-            records.append(Record(**values | {"site": Site(**values["site"])}))
+            records.append(Record(site=Site(**values.pop("site")), **values))
         except (UserError, KeyError, TypeError) as error:
             warn(f"{file} is not a job's record, and is passed over: {error}")
     records = [record for record in records if not site or record.site.host == site.host]

@@ -119,7 +119,7 @@ class Site:
 def read_site(path: str) -> Site:
     types = field_types(Site)
     values: dict[str, Any] = {}
-    lines = {}
+    lines: dict[str, int] = {}
     for written, value, line in read_entries(path):
         key = written.strip().lower().replace("-", "_")
         if key not in types:

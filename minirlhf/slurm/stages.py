@@ -98,7 +98,7 @@ def _read(path: str, settings: Settings, name: str, earlier: list[Stage]) -> Sta
         for stage in sorted(earlier, key=lambda stage: stage.output_dir)  # the innermost wins
         if stage.job and (place := Path(os.path.abspath(folder))).is_relative_to(stage.output_dir)
     }
-    stand_in = _without(awaited, config) if awaited else config
+    stand_in: Any = _without(awaited, config) if awaited else config
     if name == "eval":
         task = load_task(stand_in)
         first = find_candidates(stand_in, task.held_out)[0]

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from minirlhf.slurm.cli import main
-from tests.slurm.samples import node, write_jobs, write_weightless_model
+from tests.slurm.samples import AWKWARD_FOLDER, edit, node, write_jobs, write_weightless_model
+from tests.sshd import loopback_sshd
 
 # Each notes its arguments, and prints the file of its name. Only a login shell finds them.
 FAKES = {
@@ -55,3 +56,12 @@ def desk(tmp_path, monkeypatch, capfd):
         return file.read_text().splitlines() if file.exists() else []
 
     return SimpleNamespace(home=home, work=work, run=run, calls=calls)
+
+
+@pytest.fixture
+def laptop(desk):
+    """The same, but with the login node behind ssh."""
+    with loopback_sshd(desk.home.parent) as host:
+        login = {"host": host.name, "port": host.port, "identity_file": host.identity_file}
+        edit(desk.work / "site.yaml", **login, ssh_options=list(host.options), scratch=f"~/{AWKWARD_FOLDER}")
+        yield desk

@@ -125,7 +125,7 @@ def test_cancel_saves_and_does_not_requeue(laptop):
 
 @pytest.mark.parametrize("partition", ["gpu", "spare"], ids=["requeued by Slurm", "cancelled by Slurm"])
 def test_a_pre_empted_job_saves_and_resumes(laptop, partition):
-    write_jobs(laptop.folder, seconds=1, device="cpu")
+    write_jobs(laptop.folder, seconds=2, device="cpu")
     (job,) = laptop.submit("grpo.yaml", "max_steps=20", "--partition", partition)
     laptop.wait_for_a_step(job)
     laptop.login.run("sbatch -p urgent -N 2 --gres=gpu:2 --mem=1G -o /dev/null --wrap true")

@@ -125,6 +125,7 @@ def local_cluster(folder, nodes=1):
             "gpu_type": "a40",
             "gpu_memory": "44GiB",
             "scratch": "~/scratch",
+            "cpus_per_gpu": 1,  # the nodes claim more CPUs than this machine may have
             "venv": sys.prefix,
         }
         (folder / "site.yaml").write_text(yaml.safe_dump(site, sort_keys=False))

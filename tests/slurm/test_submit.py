@@ -12,18 +12,8 @@ import yaml
 
 from minirlhf.errors import UserError
 from tests.slurm.samples import AWKWARD, AWKWARD_FOLDER, edit, node
-from tests.sshd import loopback_sshd
 
 needs_rsync = pytest.mark.skipif(not shutil.which("rsync"), reason="needs rsync")
-
-
-@pytest.fixture
-def laptop(desk):
-    """The same, but with the login node behind ssh."""
-    with loopback_sshd(desk.home.parent) as host:
-        login = {"host": host.name, "port": host.port, "identity_file": host.identity_file}
-        edit(desk.work / "site.yaml", **login, ssh_options=list(host.options), scratch=f"~/{AWKWARD_FOLDER}")
-        yield desk
 
 
 def test_a_dry_run_prints_the_template_filled_in_and_needs_no_torch(desk):

@@ -6,7 +6,7 @@ dataset_path: data/sft.jsonl
 test_size: 0.1
 output_dir: runs/mistral-7b-sft
 
-# A base model has no chat template. The adapter records this one, and later stages inherit it.
+# Wraps every text prompt. The adapter records it, and later stages inherit it.
 prompt_template: "### Instruction:\n{prompt}\n\n### Response:\n"
 max_length: 1024  # a longer row is left out and reported
 

@@ -58,6 +58,7 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "vllm_structured_outputs_regex": (),
     "vllm_guided_decoding_regex": (),
     # losses
+    "loss_type": ("nll",),  # in SFT; DPO and GRPO have the key
     "delta": (),
     "multi_objective_aggregation": ("sum_then_normalize",),
     "sync_ref_model": (False,),
@@ -118,6 +119,7 @@ ADVICE = {
     "do_sample": "temperature: 0 is greedy.",
     "steps_per_generation": "generation_batch_size sets the completions in a rollout.",
     "loss_weights": "sft_weight adds an SFT term to DPO's loss.",
+    "loss_type": "It is a setting of dpo and grpo; SFT has one loss.",
     "optim": "The optimizer is AdamW in fp32; an adapter's state is small.",
     "model_revision": "Download that revision, and give its folder as model_name.",
     "dtype": "bf16: true computes in 16 bits, and bf16: false in 32.",

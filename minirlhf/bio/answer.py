@@ -78,6 +78,8 @@ def _blemishes(truth: Truth, marked: list[str], reading: Reading, claims: list[C
     if truth.kind in ("direction", "mechanism"):
         found["gives the direction only in passing"] = bool(here) and not any(claim.firm for claim in here)
         found["mentions the other direction"] = len({claim.value for claim in here}) > 1
+    if truth.kind == "direction":
+        found["gives other things a direction"] = reading.other_subjects > 0
     if truth.kind != "mechanism":  # an explanation has to return to its subject, and to name others
         said = Counter((c.value, c.tissues or frozenset(asked), c.missions) for c in directions if c.firm)
         found["restates its claim"] = sum(said.values()) - len(said)

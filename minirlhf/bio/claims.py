@@ -34,6 +34,7 @@ _DISMISSED = re.compile(
     r"unlikely|unsupported|untrue|absent|ruled out|excluded|a myth|not (?:\w+ly )?(?:observed|seen|found|"
     r"supported|detected|evident|true|correct|likely|the case|significant|shown|present|occur|happen|what))\b"
 )
+_THE_PATHWAY = re.compile(r"\b(?:the|this) (?:pathway|gene set)")
 _THERE = re.compile(r"^t?here,|\bthere\W{0,3}$|\b(?:this|that) (?:tissue|organ)\b")
 _CHANGES = {
     "increase",
@@ -167,7 +168,8 @@ def _read_sentence(clauses: list[Clause], topic: Clause, reading: Reading) -> No
             is_statement = not v.COPULAS.isdisjoint(clause.words)
             if not (aside or last or clause.is_bare or named.pathways):
                 reading.other_subjects += len(clauses) > 12
-                if (is_statement or clause is clauses[-1]) and not {"i", "we"} & {*clause.words}:
+                is_on_topic = {"i", "we"} & {*clause.words} or _THE_PATHWAY.match(" ".join(clause.words))
+                if (is_statement or clause is clauses[-1]) and not is_on_topic:
                     topic.words = clause.words  # what a later "it" may stand for
             if is_statement:  # so it was no item of a list
                 named.pathways = frozenset()
@@ -182,7 +184,7 @@ def _read_sentence(clauses: list[Clause], topic: Clause, reading: Reading) -> No
             last = [_place(claim, named, topic) for claim in found if claim]
             reading.claims += last
             reading.other_subjects += len(found) - len(last)
-            if not last and not clause.pathways:
+            if not last and not clause.pathways and not _THE_PATHWAY.match(" ".join(clause.words)):
                 topic.words = clause.words
             named = Clause("")
 
@@ -286,8 +288,8 @@ def _is_firm(cue: str, before: list[str], target: list[str], topic: Clause, asid
         is_modifier = not all(map(is_neutral, since[1:2]))  # "angiogenesis inhibitors"
         return direct and not is_modifier and (is_predicate or not aside)
     if not plain_subject:
-        if "it" in before[-4:] or re.search(
-            r"\b(?:the|this) (?:pathway|gene set)", " ".join(before[-6:])
+        if "it" in before[-4:] or _THE_PATHWAY.search(
+            " ".join(before[-6:])
         ):  # "after some thought I believe it is reduced"
             return is_predicate and not aside
         content = [word for word in before if word not in v.FUNCTION_WORDS]

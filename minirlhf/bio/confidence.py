@@ -36,11 +36,11 @@ _GLOSS = rf"(?:(?:,? or | ?[(,:;=/-] ?| ){_HEDGE}?(?P<gloss>{_VALUE})(?= ?(?:[).
 _NOT_STATISTICS = r"(?! ?(?:interval|limit|bound|band))"
 _LABELLED = re.compile(
     rf"\b(?:confidence|(?:un)?certainty|conf|(?:probability|likelihood|chances?|odds)(?= ?[:=]| (?:that|"
-    rf"of being)))\b{_NOT_STATISTICS}"
+    rf"of being)|(?<=ty) of 0?\.\d))\b{_NOT_STATISTICS}"
     r"(?: (?:level|score|rating|estimate))?(?: ?\([^()\n]{1,20}\))?"
     r"(?P<about> (?:in|for|on|about|that|of being|regarding) [^\n.:;,]{1,80}?(?= is| ?:| at))?"
-    rf"(?:[\s:=,;(\[]|- |\b(?:is|of|at|as|remains|would be|here|on balance|overall|set|on the|stands|sits|"
-    rf"seems|was|would|be|to|remain|therefore|thus|still|now|though|however|rated|assessed|generally|"
+    rf"(?:[\s:=,;(\[]|- |\b(?:is|of|at|as|remains|would be|here|on balance|value|set|on the|stands|sits|"
+    rf"seems|was|would|be|to|remain|therefore|thus|still|now|though|however|rated|assessed|overall|"
     rf"somewhat)\b){{1,12}}"
     rf"{_HEDGE}{{0,2}}(?P<value>{_VALUE}){_GLOSS}"
 )

@@ -77,7 +77,7 @@ def conservation_of(truth: Truth, answer: Answer) -> str | None:
                     levels = {"poorly"}
                 elif "very" in before and not levels:
                     levels = {"highly"}
-                elif not levels and word in ("conserved", "reproducible"):
+                elif not levels and word in ("conserved", "reproducible") and v.COPULAS & {*before}:
                     unqualified = {"highly"}
                 (direct if "conserv" in word else indirect).update(levels)
     levels = direct or indirect

@@ -34,6 +34,7 @@ _REWRITES = [
         (r"^ ?(?:[-+•>] |\d{1,2}[.)] ){1,3}", ""),  # bullets
         (r"^\[ \].*", ""),  # a box left unticked
         (r"^(?:is|was) (it|this|the pathway) (\w{1,20}) ?\? ?yes\b", r"\1 is \2"),
+        (r"\b(confidence|how (?:sure|confident)(?: am i)?) ?\?", "confidence:"),
         (r" ?(?:->|=>) ?", ": "),
     ]
 ]

@@ -19,7 +19,8 @@ def _forms(verbs: str) -> frozenset[str]:
 UP = _forms(
     """upregulate activate increase elevate induce enhance stimulate boost heighten amplify overexpress
     augment climb surge raise potentiate hyperactivate intensify strengthen upmodulate promote trigger gain
-    accumulate spike soar"""
+    accumulate spike soar bolster escalate upshift mobilize mobilise reinforce accelerate spur provoke elicit
+    reactivate"""
 ) | _set(
     """up upward upwards higher greater stronger rise rises rose risen rising induction enhancement
     stimulatory uptick upturn upswing upshift"""
@@ -27,7 +28,8 @@ UP = _forms(
 DOWN = _forms(
     """downregulate suppress decrease reduce repress inhibit diminish attenuate dampen decline deplete impair
     lower silence blunt weaken underexpress deactivate inactivate depress downmodulate curtail wane mute
-    dwindle plummet fade lessen shrink block"""
+    dwindle plummet fade lessen shrink block hamper hinder impede curb compromise quell restrain subdue slump
+    abolish abrogate stifle recede"""
 ) | _set(
     """down downward downwards weaker fall falls fell fallen falling drop drops dropped dropping dip dips
     dipped lose loses reduction impairment loss lost inhibitory suppressive repressive downturn downshift
@@ -49,7 +51,8 @@ CUES = UP | DOWN | FAINT_UP | DIFFER | AGREE
 NEGATIONS = _set(
     """not no never neither nor without unlikely hardly scarcely wrong false incorrect untrue mistaken
     mistake doubt doubtful deny reject refute fail fails failed lack lacks absence nothing none myth
-    insufficient nobody misconception misleading error inaccurate disprove dispute impossible implausible"""
+    insufficient nobody misconception misleading error inaccurate disprove dispute impossible implausible
+    escape escapes avoids resists refuse"""
 )
 # These deny nothing for certain, but beside a claim they leave it in doubt.
 DOUBTS = _set(
@@ -114,6 +117,18 @@ PHRASES = [
     for pattern, replacement in [
         (r"\b(up|down|over|under) ?-? ?(?=regulat|express|modulat|represent)", r"\1"),
         (r"(?<=\w)-(?:induced|triggered|activated|stimulated)", " "),
+        (r"\b(?:build|follow|break|clean|pick|take|back)[ -]?(?:up|down)\b", "process"),
+        (r"\bexpressed more (?:strongly|highly)\b", "increased"),
+        (r"\bexpressed (?:more weakly|less(?: strongly| highly)?)\b", "decreased"),
+        (r"\blines? up\b", "agree"),
+        (r"\b(?:enriched )?(?:in|towards?) the negative (?:direction|side)\b", "downregulated"),
+        (r"\b(?:enriched )?(?:in|towards?) the positive (?:direction|side)\b", "upregulated"),
+        (r"(@[ptm]:\w{1,200}) ?(?:is|was|:) negative\b", r"\1 is downregulated"),
+        (r"(@[ptm]:\w{1,200}) ?(?:is|was|:) positive\b", r"\1 is upregulated"),
+        (r"^(?:between|of) (?:up|down|activat|suppress)\w{0,10} and \w{2,14},", " "),
+        (r"\b(?:activation|induction)(?= (?:of (?:the )?[\w@:]{1,200} )?(?:is|was) (?:\w{1,12}ly )?"
+         r"(?:reduced|decreased|lower|diminished|impaired|blunted|attenuated|suppressed|weaker))",
+         "activity"),
         (r"\banti-? ?@p:\w{1,200}", "antagonist"),
         (r"\bup-? ?(or|and|/) ?(?=downregulat)", r"upregulated \1 "),
         (r"\b(?:up(?:regulated)? ?(?:or|/) ?down(?:regulated)?|activated or suppressed)[?)]? ?:",
@@ -122,7 +137,8 @@ PHRASES = [
         (r"\bnot (?:just|merely) unchanged\b", " "),
         (r"\bnot (?:only|just|merely|surprising\w{0,2})\b|\b(?:can not be denied|no denying)\b", " "),
         (r"\beverywhere,? (?=except|but|apart)|\bwith no exceptions?\b", " "),
-        (r"\b(?:nobody|no one) (?:\w{1,12} )?(?:disputes?|doubts?|denies|deny|questions?)\b", " "),
+        (r"\b(?:nobody|no one|hard to|few) (?:\w{1,12} )?(?:disputes?|doubts?|denies|deny|questions?)\b",
+         " "),
         (r"\b(?:below|less than|under) (?:zero|0(?![.\d]))", "negative"),
         (r"\b(?:above|greater than|over) (?:zero|0(?![.\d]))", "positive"),
         (r"\b(activity|expression|levels?|@p:\w{1,200}) (is|are|was|were) (?:very )?low\b", r"\1 \2 lower"),
@@ -187,7 +203,7 @@ PHRASES = [
         (r"\b(?:un(?:changed|affected|altered)|no (?:significant )?(?:change|difference))\b",
          "neither up nor down"),
         (r"\b(?:due to|owing to|driven by|caused by|as a result of|in response to|so that|thereby|thanks to|"
-         r"leading to|resulting in|reflecting|causing|despite)\b", "because"),
+         r"leading to|resulting in|reflecting|causing|despite|at the expense of)\b", "because"),
         (r"\b(?:unlike|in contrast (?:to|with)|contrary to|compared (?:to|with)|relative to|than)\b",
          "unlike"),
         (r"\b(unlike (?:in )?(?:the )?(?:ground )?(?:controls?|@[pt]:\w{1,200})) (?=the |@p|it )", r"\1, "),

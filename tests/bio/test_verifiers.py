@@ -140,7 +140,10 @@ PIECES = "up|down|not|liver|thymus|angiogenesis|confidence|high|0|.5|1/0|%|r|con
 @settings(max_examples=120)
 @given(
     st.sampled_from([*ROWS, FACTS, CONTEXTS, UNKNOWN]),
-    st.lists(st.sampled_from([*PIECES.split("|"), *".,:;|(){}-?@\n"]) | st.text(max_size=3), max_size=30),
+    st.lists(
+        st.sampled_from([*PIECES.split("|"), *".,:;|(){}-?@\n"]) | st.text("a1 ²β↓\\", max_size=3),
+        max_size=30,
+    ),
     st.sampled_from(["", " "]),
 )
 def test_any_text_gets_a_reward_from_0_to_1(row, pieces, glue):

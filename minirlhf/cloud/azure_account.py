@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from azure.ai.ml import MLClient
+from azure.ai.ml.entities import NoneCredentialConfiguration
 from azure.ai.ml.exceptions import MlException
 from azure.core.credentials import TokenCredential
 from azure.core.exceptions import AzureError, ClientAuthenticationError, ResourceNotFoundError
@@ -110,7 +111,7 @@ class Account:
     def container(self, datastore: str) -> ContainerClient:
         """The SDK's own transfers wait for a job's end, and may fetch nothing without saying so."""
         store = self.ml.datastores.get(datastore)
-        keyless = str(getattr(store.credentials, "type", "none")).lower() in ("none", "aad")
+        keyless = isinstance(store.credentials, NoneCredentialConfiguration | None)
         key = self.credential if keyless else self.ml.workspaces.get_keys().user_storage_key
         return ContainerClient(
             f"https://{store.account_name}.blob.{store.endpoint}", store.container_name, key

@@ -64,6 +64,18 @@ def quota(options: argparse.Namespace) -> None:
         azure_quota.show(account, [account.settings.location] if options.location else [])
 
 
+def _catch_up(account: Account, output_dir: Path, fetch: bool) -> None:
+    """An earlier job of this run may still be going, or may have finished it unseen."""
+    for earlier in reversed(jobs.submissions(account.settings)):
+        if not earlier.pulled and Path(earlier.output_dir).resolve() == output_dir.resolve():
+            if not jobs.has_ended(jobs.status_of(account, earlier.name)):
+                earlier.alarm()
+                raise UserError(f"{output_dir} already has a job, so no other was submitted.")
+            if fetch and results.marker(output_dir).get("run_id") == earlier.run_id:
+                jobs.pull(account, earlier, output_dir)
+            return
+
+
 def run(options: argparse.Namespace) -> None:
     account = _account()
     settings, hours = account.settings, options.max_hours
@@ -72,14 +84,10 @@ def run(options: argparse.Namespace) -> None:
         raise UserError(f"--max-hours must be from {least:g} to {most} on this cluster, but is {hours:g}.")
     job = prepare(options, options.config)
     with state.exclusive(job.output_dir):
+        _catch_up(account, job.output_dir, fetch=not options.dry_run)
         size = azure_quota.find_size(account, settings.location)
         if job.is_done(size.gpus):
             return
-        for earlier in jobs.submissions(settings):
-            same = not earlier.pulled and Path(earlier.output_dir).resolve() == job.output_dir.resolve()
-            if same and not jobs.has_ended(jobs.status_of(account, earlier)):
-                earlier.alarm()
-                raise UserError(f"{job.output_dir} already has a job, so no other was submitted.")
         cluster = account.ml.compute.get(settings.cluster)
         say(f"{size.name}, for up to {hours:g} hours.")
         say(job.plan(size.gpu_bytes, size.gpus) if size.gpu_bytes else "Its memory is unknown, so unchecked.")
@@ -112,7 +120,11 @@ def status(options: argparse.Namespace) -> None:
     rows = [("JOB", "STATUS", "RESULTS")]
     for job in jobs.submissions(account.settings):
         rows.append(
-            (job.name, jobs.status_of(account, job), job.output_dir + ("" if job.pulled else " (not pulled)"))
+            (
+                job.name,
+                jobs.status_of(account, job.name),
+                job.output_dir + ("" if job.pulled else " (not pulled)"),
+            )
         )
     if rows[1:]:
         print_table(rows)
@@ -145,12 +157,14 @@ def pull(options: argparse.Namespace) -> None:
 
 def cancel(options: argparse.Namespace) -> None:
     account = _account()
-    status = account.ml.jobs.get(options.name).status
+    status = jobs.status_of(account, options.name) if options.name else jobs.NEVER_SUBMITTED
+    if status == jobs.NEVER_SUBMITTED:
+        raise UserError(f"the workspace has no job '{options.name}'. See: minirlhf cloud azure status")
     if jobs.has_ended(status):
         print(f"{options.name} had already ended: it is {status}.")
         return
     account.ml.jobs.begin_cancel(options.name).result()
-    print(f"{options.name} is {account.ml.jobs.get(options.name).status}. `pull` fetches its checkpoints.")
+    print(f"{options.name} is {jobs.status_of(account, options.name)}. `pull` fetches its checkpoints.")
 
 
 def teardown(options: argparse.Namespace) -> None:
@@ -159,7 +173,7 @@ def teardown(options: argparse.Namespace) -> None:
     for job in jobs.submissions(account.settings) if workspace else ():
         if job.pulled:
             continue
-        status = jobs.status_of(account, job)
+        status = jobs.status_of(account, job.name)
         if not jobs.has_ended(status):
             raise UserError(f"{job.name} is {status}. Wait, or run: minirlhf cloud azure cancel {job.name}")
         if status != jobs.NEVER_SUBMITTED and is_ours(workspace) and not options.discard_results:

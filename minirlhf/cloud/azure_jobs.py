@@ -71,9 +71,9 @@ def submissions(settings: Settings) -> list[Submission]:
     return [state.load_as(Submission, path) for path in sorted(settings.folder.glob("jobs/*.json"))]
 
 
-def status_of(account: Account, submission: Submission) -> str:
-    job = if_found(lambda: account.ml.jobs.get(submission.name))
-    return str(job.status) if job else NEVER_SUBMITTED
+def status_of(account: Account, name: str) -> str:
+    job = if_found(lambda: account.ml.jobs.get(name))
+    return str(getattr(job.status, "value", job.status)) if job else NEVER_SUBMITTED  # text, or an enum
 
 
 def has_ended(status: str) -> bool:
@@ -167,7 +167,7 @@ def show_log(account: Account, submission: Submission, follow: bool) -> str:
     logs, offsets, shown = account.container(LOG_STORE), dict[str, int](), ""
     while True:
         try:
-            status = status_of(account, submission)  # first, so that an ended job's log is whole
+            status = status_of(account, submission.name)  # first, so that an ended job's log is whole
             # Each attempt after an eviction may have a file of its own.
             for blob in logs.list_blobs(name_starts_with=f"ExperimentRun/dcid.{submission.name}/user_logs/"):
                 offset = offsets.get(blob.name, 0)
@@ -191,7 +191,7 @@ def show_log(account: Account, submission: Submission, follow: bool) -> str:
 
 def pull(account: Account, submission: Submission, target: Path) -> None:
     """The caller holds the lock on `target`."""
-    ended = has_ended(status_of(account, submission))
+    ended = has_ended(status_of(account, submission.name))
     blobs, incoming = account.container(DATASTORE), target / results.INCOMING
     files = _stored(blobs, submission)
     other_run = results.marker(target).get("run_id") != submission.run_id

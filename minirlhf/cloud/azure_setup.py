@@ -78,9 +78,7 @@ def set_up(account: Account, with_principal: bool, dry_run: bool) -> None:
             f"Pass --location {workspace.location}, or another --workspace."
         )
     if cluster and cluster.provisioning_state == "Failed":
-        raise UserError(
-            f"Azure failed to make the cluster {cluster.name}. Delete it at ml.azure.com, and try again."
-        )
+        raise UserError(f"the cluster {cluster.name} has failed. Delete it at ml.azure.com, and try again.")
     if dry_run and azure_quota.PROVIDER in missing:
         say("The quota cannot be read before that registration.")
     elif not cluster:  # before anything that bills, as the remedy may be another region

@@ -97,7 +97,10 @@ def run(options: argparse.Namespace) -> None:
             job.bundle.write(rental.folder / "job", link=True)  # so that `attach` can finish the set-up
 
         with renting.signals_interrupt():
-            Session(api, renting.rent(api, wish, record)).drive()
+            rental = renting.rent(api, wish, record)
+            with renting.released_on_failure(api, rental):
+                session = Session(api, rental)
+            session.drive()
 
 
 def _install(packages: list[str], python: str | None) -> list[list[str]]:

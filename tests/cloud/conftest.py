@@ -24,7 +24,8 @@ PYTHON3 = """#!/bin/bash
 case "$1 $2" in
 "-m venv") mkdir -p "$3/bin" && cp "$0" "$3/bin/python" ;;
 "-m pip") echo "$@" > ~/pip.txt; ! grep -q no-such-package ~/pip.txt ;;
-"-m "*) echo "$@" > ~/train.txt; while [ "$1" != config.yaml ]; do shift; done; exec {python} -S {stand_in} "$@" ;;
+"-m "*) echo "$@" > ~/train.txt; while [ "$1" != config.yaml ]; do shift; done
+    exec {python} -S {stand_in} "$@" ;;
 *) exec {python} -S "$@" ;;
 esac
 """
@@ -94,11 +95,16 @@ def cloud(capsys):
         before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
         thread = threading.Thread(target=beside)
         thread.start()
+        overdue = threading.Timer(
+            300, os.kill, (os.getpid(), signal.SIGINT)
+        )  # several commands wait for ever
+        overdue.start()
         try:
             run_command(cli.main, shlex.split(line))
         except SystemExit as end:
             code = end.code
         finally:
+            overdue.cancel()
             thread.join()
             signal.signal(signal.SIGINT, before)
         out, err = capsys.readouterr()

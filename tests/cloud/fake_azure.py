@@ -40,7 +40,8 @@ class FakeAzure:
     def __init__(self, root):
         self.root = root
         self.resources, self.directory, self.requests = {}, {}, []
-        self.registered, self.rbac, self.grants_quota, self.nodes = set(), True, True, 0
+        self.registered, self.grants_quota, self.nodes = set(), True, 0
+        self.classic = True  # storage keys and vault policies; else roles for both
         limits = {
             A100: 24,
             "standardNCASv3T4Family": 8,
@@ -87,7 +88,9 @@ class FakeAzure:
         if fault:
             answer = fault
         elif address.hostname == "storage.blob.core.windows.net":
-            assert request.headers["Authorization"].startswith("SharedKey storage:")
+            assert request.headers["Authorization"].startswith(
+                "SharedKey storage:" if self.classic else "Bearer "
+            )
             answer = self.blob(request, path, query, data)
         elif address.hostname == "vault.vault.azure.net" and "Authorization" not in request.headers:
             login = f'authorization="https://login.example/{TENANT}", resource="https://vault.azure.net"'
@@ -196,7 +199,7 @@ class FakeAzure:
             f"{GROUP}/providers/Microsoft.ContainerRegistry/registries/{values['containerRegistryName']}"
         )
         vault = {
-            "enableRbacAuthorization": self.rbac,
+            "enableRbacAuthorization": not self.classic,
             "tenantId": TENANT,
             "vaultUri": "https://vault.vault.azure.net/",
         }
@@ -211,9 +214,10 @@ class FakeAzure:
         self.add(
             WORKSPACE, {"location": values["location"], "tags": values["tagValues"], "properties": properties}
         )
+        login = "AccountKey" if self.classic else "None"
         for name in ("workspaceblobstore", "workspaceartifactstore"):
             store = {"datastoreType": "AzureBlob", "accountName": "storage", "containerName": name}
-            store |= {"endpoint": "core.windows.net", "credentials": {"credentialsType": "AccountKey"}}
+            store |= {"endpoint": "core.windows.net", "credentials": {"credentialsType": login}}
             self.add(f"{WORKSPACE}/datastores/{name}", {"properties": store})
 
     def arm(self, method, path, body):
@@ -235,7 +239,8 @@ class FakeAzure:
             self.resources[key.removesuffix("/cancel")]["properties"]["status"] = "Canceled"
             return 200, b""
         if parts[-1] == "resources":
-            return 200, {"value": [item for item in self.resources.values() if item["id"].count("/") == 8]}
+            inside = (item for item in self.resources.values() if item["id"].count("/") == 8)
+            return 200, {"value": [item for item in inside if "Authorization" not in item["type"]]}
         fixed = {
             "listKeys": {"userStorageKey": STORAGE_KEY},
             "listNodes": {"nodes": [{"nodeId": "node", "nodeState": "running"}] * self.nodes},

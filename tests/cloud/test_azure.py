@@ -199,11 +199,11 @@ def test_the_sdk_validates_the_job(cloud, azure, job):
     assert "--max-hours must be" in cloud(f"{RUN} --max-hours 600").text
 
 
-@pytest.mark.parametrize("rbac", [True, False])
+@pytest.mark.parametrize("classic", [True, False])
 def test_run_follows_and_fetches_and_the_token_goes_only_through_the_vault(
-    cloud, azure, job, node, monkeypatch, tmp_path, rbac
+    cloud, azure, job, node, monkeypatch, tmp_path, classic
 ):
-    azure.rbac = rbac
+    azure.classic = classic
     cloud(SETUP)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     azure.on_submit = lambda _: (node(), write_log(azure, "all done\n"))
@@ -243,7 +243,8 @@ def test_checkpoints_outlive_an_eviction(cloud, azure, job, node, tmp_path, monk
     azure.named("jobs")[-1]["properties"]["status"] = "Queued"
     assert "checkpoint-2 is whole" in cloud("azure pull").out
     node()
-    assert "matches its digests" in cloud("azure pull").out
+    assert "nothing was rented" in cloud(RUN).text and len(azure.named("jobs")) == 1
+    assert "matches its digests" in cloud("azure pull --output elsewhere").out
     assert steps(job)[-2:] == [(3, 2), (4, 2)] and not results.faults(job / "checkpoint-3")
 
 
@@ -255,7 +256,11 @@ def test_time_limit_and_failure_keep_results_for_the_next_job(cloud, azure, job,
         stopped = cloud(f"{RUN} --max-hours 0.00001")
     assert stopped.code == 75 and "checkpoint-2 is whole" in stopped.text
 
-    azure.on_submit = lambda _: pytest.raises(UserError, node, fail_at=3)
+    def fail(_):
+        with pytest.raises(UserError, match="exit code 2"):
+            node(fail_at=3)
+
+    azure.on_submit = fail
     failed = cloud(RUN)
     assert failed.code == 2 and "did not finish" in failed.text and "checkpoint-3 is whole" in failed.text
 
@@ -281,6 +286,7 @@ def test_interrupt_is_loud_and_status_logs_cancel_and_pull_follow(cloud, azure, 
     write_log(azure, "step 1\n")
     assert cloud("azure logs").out == "step 1\n"
     assert f"cancel {name}" in cloud("azure teardown --yes").text
+    assert cloud("azure cancel nobody").code == 2
     assert "is Canceled" in cloud(f"azure cancel {name}").out
     assert "only in Azure" in cloud("azure teardown --yes").text and azure.named("workspaces")
 

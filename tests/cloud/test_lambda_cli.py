@@ -1,9 +1,10 @@
-"""Everything that needs no machine: the API's errors and limits, choosing a type, and launches that go wrong."""
+"""Everything that needs no machine: the API's errors and limits, choosing a type, and failed launches."""
 
 import json
 import os
 import shutil
 import signal
+from itertools import pairwise
 
 import pytest
 
@@ -55,7 +56,7 @@ def test_requests_keep_their_distance(cloud, api, monkeypatch):
     times = [when for _, when in api.times]
     first, second = (when for path, when in api.times if path == LAUNCH)
     assert times[1] - times[0] >= 1 and second - first >= 0.3
-    assert min(b - a for a, b in zip(times, times[1:])) >= 0.05
+    assert min(b - a for a, b in pairwise(times)) >= 0.05
 
 
 @pytest.mark.parametrize(
@@ -151,8 +152,9 @@ def test_wait_for_capacity_then_an_instance_that_never_boots(cloud, api, job, un
     assert len(api.instances) == 1 and not api.live() and not lambda_rental.rentals()
 
 
-def test_interrupt_while_booting_terminates(cloud, api, job, until):
-    done = cloud(RUN, lambda: (until(api.live), os.kill(os.getpid(), signal.SIGINT)))
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_interrupt_while_booting_terminates(cloud, api, job, until, number):
+    done = cloud(RUN, lambda: (until(api.live), os.kill(os.getpid(), number)))
     assert done.code == 130 and len(api.instances) == 1 and not api.live()
 
 

@@ -127,10 +127,11 @@ def test_budget_saves_and_terminates_and_the_same_command_resumes(
     assert len(lambda_cloud.instances) == 2 and not lambda_cloud.live()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_interrupt_saves_copies_and_terminates(cloud, lambda_cloud, job, until, number):
+def test_interrupt_saves_copies_and_terminates(cloud, lambda_cloud, job, until):
     lambda_cloud.script(hold_at=2)
-    done = cloud(RUN, lambda: (until((lambda_cloud.home / "holding").exists), os.kill(os.getpid(), number)))
+    done = cloud(
+        RUN, lambda: (until((lambda_cloud.home / "holding").exists), os.kill(os.getpid(), signal.SIGINT))
+    )
     assert done.code == 75 and "checkpoint-3 is whole" in done.text and not lambda_cloud.live()
     assert weights(job / "checkpoint-3") == "weights after step 3"
 

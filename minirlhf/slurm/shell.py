@@ -19,9 +19,7 @@ _MINUTES = 60  # a forgotten shell holds its GPU for no longer
 def shell(site: Site, wishes: Wishes, dry_run: bool) -> int:
     gpus = 1 if wishes.gpus is None else wishes.gpus
     survey = None if dry_run else cluster.survey(site, site.partition_for(gpus))
-    need = Request(
-        gpus, USUAL_CPUS * max(gpus, 1), wishes.memory or USUAL_MEMORY * max(gpus, 1), site.gpu_type
-    )
+    need = Request(gpus, USUAL_CPUS * max(gpus, 1), USUAL_MEMORY * max(gpus, 1), site.gpu_type)
     request = size_request(site, survey, wishes, need)
     minutes = time_limit(site, survey, wishes, _MINUTES) if wishes.minutes else _MINUTES
     minutes = min(minutes, (survey and survey.max_minutes) or minutes)

@@ -23,17 +23,12 @@ class Wishes:
 
 
 def size_request(site: Site, survey: Survey | None, wishes: Wishes, need: Request) -> Request:
-    """`need` is the estimate. Without a survey, only the site file tells the share."""
+    """`need`, cut to the share. Without a survey, only the site file tells the share."""
     gpus = need.gpus
     nodes = _suitable(survey.nodes, need, wishes.nodes) if survey else []
     cpu_share, memory_share = (share and share * gpus for share in _fair_share(site, nodes))
     cpus = wishes.cpus or min(need.cpus, cpu_share or need.cpus)
     memory = wishes.memory or min(need.memory_mib, memory_share or need.memory_mib)
-    if memory < need.memory_mib:
-        warn(
-            f"the job may need {memory_text(need.memory_mib)} of memory, but asks for {memory_text(memory)}"
-            + ("." if wishes.memory else ", its fair share. If it runs out, raise --mem.")
-        )
     if survey and survey.max_memory_per_cpu and memory > cpus * survey.max_memory_per_cpu:
         cpus = math.ceil(memory / survey.max_memory_per_cpu)  # Slurm would add them without a word
         notice(f"The partition gives {survey.max_memory_per_cpu}M a CPU, so the job takes {cpus} CPUs.")

@@ -24,7 +24,7 @@ from minirlhf.slurm.records import Record
 from minirlhf.slurm.site import Site
 from minirlhf.slurm.sizing import Wishes, size_request, time_limit
 from minirlhf.slurm.stages import Stage
-from minirlhf.slurm.units import count, parse_time, time_text
+from minirlhf.slurm.units import count, memory_text, parse_time, time_text
 
 _SAVE_SECONDS = 300  # to finish what is under way, and to write a checkpoint to a busy file system
 
@@ -122,6 +122,11 @@ def _plan(
     template = "multinode" if wishes.nodes > 1 else stage.name
     directives = script.template_directives(template)
     request = size_request(site, survey, wishes, need)
+    if request.memory_mib < need.memory_mib:
+        warn(
+            f"the job may need {memory_text(need.memory_mib)}, but asks for {memory_text(request.memory_mib)}"
+            + ("." if wishes.memory else ", its fair share. If it runs out, raise --mem.")
+        )
     minutes = time_limit(site, survey, wishes, parse_time(directives["time"] or ""))
     save_seconds = max(30, min(_SAVE_SECONDS, 15 * minutes))
     directives |= {

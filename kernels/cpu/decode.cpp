@@ -13,30 +13,57 @@ static Floats sum_each(Floats (&x)[16]) {
   return x[0];
 }
 
-// scores[j] = q . keys[j]
-static void score_keys(const Value* q, const Value* keys, i64 count, i64 size, float* scores) {
-  for (i64 j = 0; j < count; j += 16) {
-    Floats dots[16] = {};
-    for (i64 d = 0; d < size; d += LINE) {
-      Packs query = load_packs(q + d, size - d);
-#pragma GCC unroll 16
-      for (int i = 0; i < 16; i++)
-        dots[i] = dot_packs(dots[i], query, load_packs(keys + min(j + i, count - 1) * size + d, size - d));
-    }
-    store(scores + j, sum_each(dots), count - j);
-  }
-}
+// One head's attention over two runs of keys. With SIZE known at compile time (0 is any size), the
+// loops over a head unroll and their masks fold away, which is several times faster.
+struct Run { const Value *keys, *values; i64 count; };
 
-// total += sum_j weights[j] * values[j][0 .. 64)
-static void mix_values(const float* weights, const Value* values, i64 count, i64 size, i64 left, Floats (&total)[4]) {
-  Floats chains[2][4] = {};
-  auto add = [&](Floats(&chain)[4], i64 j) {
+template <int SIZE>
+static void attend(const Value* q, const Run (&runs)[2], i64 any_size, float* scores, Value* out) {
+  const i64 size = SIZE ? SIZE : any_size, count = runs[0].count + runs[1].count;
+  float* next = scores;
+  for (const Run& run : runs) {
+    auto score = [&](i64 first, auto key) {
+      Floats dots[16] = {};
+#pragma GCC unroll 8
+      for (i64 d = 0; d < size; d += LINE) {
+        Packs query = load_packs(q + d, size - d);
+#pragma GCC unroll 16
+        for (int i = 0; i < 16; i++) dots[i] = dot_packs(dots[i], query, load_packs(key(i) + d, size - d));
+      }
+      store(next + first, sum_each(dots), run.count - first);
+    };
+    i64 j = 0;
+    for (; j + 16 <= run.count; j += 16) score(j, [at = run.keys + j * size, size](int i) { return at + i * size; });
+    if (j < run.count) score(j, [&](int i) { return run.keys + min(j + i, run.count - 1) * size; });
+    next += run.count;
+  }
+
+  Floats tops = splat(-INFINITY), mass = {};
+  for (i64 j = 0; j < count; j += 16) tops = _mm512_mask_max_ps(tops, first16(count - j), tops, load(scores + j, count - j));
+  float top = _mm512_reduce_max_ps(tops), scale = LOG2E / sqrtf(size);
+  for (i64 j = 0; j < count; j += 16) {
+    Floats weight = _mm512_maskz_mov_ps(first16(count - j), exp2((load(scores + j, count - j) - top) * scale));
+    store(scores + j, weight, count - j);
+    mass += weight;
+  }
+
+  for (i64 d = 0; d < size; d += 64) {
+    const i64 left = SIZE ? 64 : size - d;
+    const float* weight = scores;
+    Floats even[4] = {}, odd[4] = {};  // two chains hide the latency of a sum
+    for (const Run& run : runs) {
+      const Value* value = run.values + d;
+      auto add = [&](Floats(&chain)[4]) {
 #pragma GCC unroll 4
-    for (int i = 0; i < 4; i++) chain[i] += weights[j] * load(values + j * size + 16 * i, left - 16 * i);
-  };
-  for (i64 j = 0; j + 1 < count; j += 2) add(chains[0], j), add(chains[1], j + 1);
-  if (count % 2) add(chains[0], count - 1);
-  for (int i = 0; i < 4; i++) total[i] += chains[0][i] + chains[1][i];
+        for (int i = 0; i < 4; i++) chain[i] += *weight * load(value + 16 * i, left - 16 * i);
+        weight++, value += size;
+      };
+      for (i64 j = 0; j < run.count / 2; j++) add(even), add(odd);
+      if (run.count % 2) add(even);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) store(out + d + 16 * i, (even[i] + odd[i]) / sum(mass), left - 16 * i);
+  }
 }
 
 extern "C" {
@@ -76,11 +103,10 @@ void decode_attention(const Value* q, const Value* k, const Value* v, i64 v_stri
                       const i64* length, Value* out, i64 rows, i64 heads, i64 kv_heads, i64 size, i64 prompt_span,
                       i64 own_span, i64 window) {
   i64 sharing = heads / kv_heads;
-  float scale = LOG2E / sqrtf(size);
+  auto attend_head = size == 64 ? attend<64> : size == 128 ? attend<128> : attend<0>;
 #pragma omp parallel
   {
-    std::vector<float> buffer(prompt_span + own_span);
-    float* scores = buffer.data();
+    std::vector<float> scores(prompt_span + own_span);
 #pragma omp for collapse(2) schedule(static, 1) nowait
     for (i64 h = 0; h < kv_heads; h++)  // outermost, so that a prompt's keys stay cached for its group
       for (i64 r = 0; r < rows; r++) {
@@ -88,32 +114,11 @@ void decode_attention(const Value* q, const Value* k, const Value* v, i64 v_stri
         memcpy(keys + own + length[r] * size, k + (r * kv_heads + h) * size, size * sizeof(Value));
         memcpy(values + own + length[r] * size, v + r * v_stride + h * size, size * sizeof(Value));
         i64 own_count = min(length[r] + 1, window), shared_count = min(prompt_length[r], window - own_count);
-        i64 count = shared_count + own_count;
         own += (length[r] + 1 - own_count) * size;
         shared += (prompt_length[r] - shared_count) * size;
-        for (i64 i = 0; i < own_count * size; i += LINE) __builtin_prefetch(values + own + i, 0, 2);
-
-        for (i64 head = h * sharing; head < (h + 1) * sharing; head++) {
-          i64 at = (r * heads + head) * size;
-          score_keys(q + at, prompt_keys + shared, shared_count, size, scores);
-          score_keys(q + at, keys + own, own_count, size, scores + shared_count);
-          Floats tops = splat(-INFINITY), mass = {};
-          for (i64 j = 0; j < count; j += 16)
-            tops = _mm512_mask_max_ps(tops, first16(count - j), tops, load(scores + j, count - j));
-          float top = _mm512_reduce_max_ps(tops);
-          for (i64 j = 0; j < count; j += 16) {
-            Floats weight = _mm512_maskz_mov_ps(first16(count - j), exp2((load(scores + j, count - j) - top) * scale));
-            store(scores + j, weight, count - j);
-            mass += weight;
-          }
-          float share = 1 / sum(mass);
-          for (i64 d = 0; d < size; d += 64) {
-            Floats total[4] = {};
-            mix_values(scores, prompt_values + shared + d, shared_count, size, size - d, total);
-            mix_values(scores + shared_count, values + own + d, own_count, size, size - d, total);
-            for (int i = 0; i < 4; i++) store(out + at + d + 16 * i, total[i] * share, size - d - 16 * i);
-          }
-        }
+        Run runs[2] = {{prompt_keys + shared, prompt_values + shared, shared_count}, {keys + own, values + own, own_count}};
+        for (i64 head = r * heads + h * sharing; head < r * heads + (h + 1) * sharing; head++)
+          attend_head(q + head * size, runs, size, scores.data(), out + head * size);
       }
   }
 }

@@ -136,17 +136,27 @@ inline void tile(const Value* a, i64 stride, i64 rows, i64 packs, const Packs* b
       int32_t bits;
       memcpy(&bits, row[r] + PACK * k, 4);
 #pragma GCC unroll 3
-      for (int v = 0; v < V; v++) into[r][v] = dot_packs(into[r][v], b[k * vectors + v], _mm512_set1_epi32(bits));
+      for (int v = 0; v < V; v++) into[r][v] = dot_packs(into[r][v], b[v], _mm512_set1_epi32(bits));
     }
+    b += vectors;
   };
-  i64 k = 0;
-  for (; k + 2 <= packs; k += 2) {
-    // Eight short rows at once defeat the hardware's prefetcher, so fetch later tiles in order.
-    if (STREAM) __builtin_prefetch(a + 16 * stride + 8 * PACK * k, 0, 2);
-    step(total[0], k);
-    step(total[SPLIT - 1], k + 1);
+  const Value* ahead = a + 16 * stride;
+  for (; packs >= 8; packs -= 8) {
+#pragma GCC unroll 4
+    for (int k = 0; k < 8; k += 2) {
+      // Eight short rows at once defeat the hardware's prefetcher, so fetch later tiles in order.
+      if (STREAM) __builtin_prefetch(ahead + k / 2 * LINE, 0, 2);
+      step(total[0], k);
+      step(total[SPLIT - 1], k + 1);
+    }
+    ahead += 4 * LINE;
+#pragma GCC unroll 8
+    for (int r = 0; r < 8; r++) {
+      row[r] += 8 * PACK;
+      asm("" : "+r"(row[r]));  // keeps eight pointers: an indexed address would cost each product a second slot
+    }
   }
-  if (k < packs) step(total[0], k);
+  for (i64 k = 0; k < packs; k++) step(total[0], k);
 #pragma GCC unroll 8
   for (int r = 0; r < 8; r++)
 #pragma GCC unroll 3

@@ -56,7 +56,7 @@ def load_adapter(name: str, shape: Architecture, device: torch.device | str = "c
         if not match or (module := f"model.{match[1]}") not in wanted or (module, match[2]) in keys:
             raise UserError(
                 f"{path}: {key} has no place in this model under {SETTINGS}. Check that the adapter was "
-                "made for it. One that changes more than the seven projections must be merged with PEFT first."
+                "made for it. If it changes more than the seven projections, merge it with PEFT first."
             )
         rank, (out, into) = wanted[module][0], shape.projections()[module.rpartition(".")[2]]
         if found != (fitting := (rank, into) if match[2] == "A" else (out, rank)):
@@ -106,6 +106,8 @@ def _modules(settings: dict[str, Any], shape: Architecture) -> dict[str, tuple[i
     for module in (module_name(layer, name) for layer in layers for name in shape.projections()):
         if named(module, targets) and not named(module, settings.get("exclude_modules") or []):
             rank, alpha = value(module, "r", "rank_pattern"), value(module, "lora_alpha", "alpha_pattern")
+            if not math.isfinite(alpha):
+                raise ValueError(f"alpha is {alpha}")
             modules[module] = rank, alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
     return modules
 

@@ -1,8 +1,6 @@
 """Where a model runs: the device, the dtype, the kernels and the memory at hand. Chosen once, and said."""
 
-import ctypes
 import os
-import sys
 from pathlib import Path
 
 import torch
@@ -15,6 +13,7 @@ from minirlhf.kernels.backend import Backend
 from minirlhf.kernels.cpu import build
 from minirlhf.kernels.self_check import verified
 from minirlhf.memory import Hardware, capped, free_host_memory, gpu_hardware, resident_memory
+from minirlhf.model.heap import renew_heap
 
 _SLURM_GPUS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 
@@ -120,8 +119,8 @@ def release_memory(device: torch.device) -> None:
     """Hand freed memory back, so that the next phase's tensors do not pile up beside the last one's gaps."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
-    elif sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
+    else:
+        renew_heap(free_host_memory() // 2)
 
 
 def _local_rank() -> int:

@@ -39,6 +39,7 @@ class Runtime:
             + self.planner.describe(self.plan)
         )
         weights = Weights(model_folder(source.base), shape)
+        machine.release_memory(device)
         try:
             self.model = load_decoder(weights, shape, ops, device, dtype, source.nf4, poll)
         except (MemoryError, RuntimeError) as error:

@@ -46,7 +46,7 @@ class Graphs:
     def _record(self, size: int, capture: Capture) -> None:
         """Takes one plain step, then checks that a replay from the same state does the same."""
         batch = self.batch
-        buffers = (batch.state, batch.tokens, batch.logprobs)  # the cache gets the same keys either way
+        buffers = (batch.state, batch.tokens, batch.logprobs)  # a repeated step rewrites the cache itself
 
         def step() -> None:
             batch.step(size, batch.sampling.max_tokens)
@@ -62,7 +62,7 @@ class Graphs:
             replay = capture(step)
             restore(before)
             replay()
-            # A running sum on a GPU may round differently from call to call, and so pick a neighbouring token.
+            # A running sum on a GPU may round differently each call, and so pick a neighbouring token.
             same = (batch.tokens == after[1]).all(1)
             close = torch.allclose(batch.logprobs[same], after[2][same], atol=1e-2, equal_nan=True)
             moved = torch.equal(batch.state[1:, same], after[0][1:, same])
@@ -74,4 +74,6 @@ class Graphs:
                 raise
             self.capture = None
             warn(f"CUDA graphs failed their self-check, so decoding is slower ({str(error).strip()[:200]}).")
+            restore(before)
+            return step()  # a faulty replay may have left wrong keys in the cache
         restore(after)

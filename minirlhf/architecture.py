@@ -16,6 +16,7 @@ FUSED = {
     "gate_up": ("gate_proj", "up_proj"),
     "down": ("down_proj",),
 }
+LAYER_TYPES = ("full_attention", "sliding_attention")
 LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
@@ -94,8 +95,8 @@ def read_architecture(folder: Path) -> Architecture:
         raise UserError(
             f"{path}: {name} is not supported. Use a Mistral, Llama, Qwen2 or Qwen3 causal model."
         )
-    if not isinstance(rope, dict):
-        raise UserError(f"{path}: the RoPE settings must be an object, but are {rope!r}.")
+    if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
+        raise UserError(f"{path}: the RoPE settings must be one object for all layers, but are {rope!r}.")
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     for key, value, known in [
         ("hidden_act", config.get("hidden_act", "silu"), ["silu"]),
@@ -112,7 +113,7 @@ def read_architecture(folder: Path) -> Architecture:
 
     def positive(key: str, default: Any = None, source: dict[str, Any] = config, whole: bool = True) -> Any:
         value = default if source.get(key) is None else source[key]
-        if type(value) not in ((int,) if whole else (int, float)) or value <= 0:
+        if type(value) not in ((int,) if whole else (int, float)) or not 0 < value < math.inf:
             raise UserError(
                 f"{path}: {key} must be a positive number, but is {value!r}. Fetch the file again."
             )
@@ -124,13 +125,19 @@ def read_architecture(folder: Path) -> Architecture:
         raise UserError(
             f"{path}: num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads})."
         )
+    head_size = positive("head_dim", 128 if family == "qwen3" else width // heads)
+    if head_size % 2:
+        raise UserError(f"{path}: head_dim must be even for RoPE, but is {head_size}. Fetch the file again.")
 
     # Absent keys mean what they mean to transformers.
     slides = family == "mistral" or (family != "llama" and config.get("use_sliding_window"))
     window = positive("sliding_window", 4096) if slides and config.get("sliding_window", 4096) else None
     full_layers = 0 if family == "mistral" else config.get("max_window_layers", 28)
-    sliding = [kind == "sliding_attention" for kind in config.get("layer_types") or []]
-    sliding = sliding if len(sliding) == layers else [layer >= full_layers for layer in range(layers)]
+    kinds = config.get("layer_types") or [LAYER_TYPES[layer >= full_layers] for layer in range(layers)]
+    if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in LAYER_TYPES for kind in kinds):
+        raise UserError(
+            f"{path}: layer_types must hold {' or '.join(LAYER_TYPES)} for each of {layers} layers."
+        )
     biased = set(FUSED["qkv"]) if family == "qwen2" else set()
     if family in ("llama", "qwen3") and config.get("attention_bias"):
         biased |= {*FUSED["qkv"], "o_proj"}
@@ -145,11 +152,11 @@ def read_architecture(folder: Path) -> Architecture:
         layers=layers,
         heads=heads,
         kv_heads=kv_heads,
-        head_size=positive("head_dim", 128 if family == "qwen3" else width // heads),
+        head_size=head_size,
         norm_eps=positive("rms_norm_eps", 1e-6, whole=False),
         rope_theta=positive("rope_theta", config.get("rope_theta", 1e4), rope, whole=False),
         rope_llama3=tuple(positive(key, None, rope, whole=False) for key in LLAMA3_KEYS) if llama3 else None,
-        windows=tuple(window if slide else None for slide in sliding),
+        windows=tuple(window if kind == "sliding_attention" else None for kind in kinds),
         biased=frozenset(biased),
         tied=bool(config.get("tie_word_embeddings", False)),
         max_positions=positive("max_position_embeddings", 2048 if family == "llama" else 32768),

@@ -1,6 +1,7 @@
 """`minirlhf generate`: completions of one prompt or of a file of them, from a model or an adapter."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -17,7 +18,8 @@ from minirlhf.files import write_atomically
 
 __all__ = ["GenerateConfig", "generate"]
 
-USAGE = """usage: minirlhf generate [config.yaml] --model NAME (--prompt TEXT | --dataset FILE) [key=value ...]
+USAGE = """\
+usage: minirlhf generate [config.yaml] --model NAME (--prompt TEXT | --dataset FILE) [key=value ...]
 
 --model may be an adapter. One prompt's completions are printed as text. A file's rows come out as
 JSON Lines, each with `completion` and `truncated` added."""
@@ -31,41 +33,55 @@ def generate(config: GenerateConfig, rows: Iterable[Mapping[str, Any]] | None = 
         raise UserError("there is nothing to complete. Pass --prompt TEXT or --dataset FILE.")
     table = read_rows(config.dataset_path or "") if rows is None else as_rows(rows)
     output = Path(config.output_path).expanduser() if config.output_path else None
-    if (
-        output
-        and config.dataset_path
-        and output.resolve() == Path(config.dataset_path).expanduser().resolve()
-    ):
-        raise UserError(f"output_path is the data set, {output}. Choose another file.")
-    if output and output.is_dir():
-        raise UserError(f"output_path: {output} is a folder. Name a file.")
+    if output:
+        _check_output(output, config.dataset_path)
     source = find_source(config.model_name, config.sft_model_path, config.use_4bit)
     format = choose_format(source.tokenizer, config, source.inherited, table, config.prompt_column)
     prompts = encode_prompts(table, format, config)
-    if any("completion" in row for row in table):
-        notice("The rows' own `completion` is kept as `original_completion`.")
+    kept_as = _free_names({column for row in table for column in row})
+    for column, name in kept_as.items():
+        notice(f"The rows' own `{column}` is kept as `{name}`.")
 
     from minirlhf.rollout.session import Session  # torch is slow to import, so every check comes first
 
     ids = [prompt.ids for prompt in prompts]
     session = Session(config, source, ids, source.adapter_rank)
     completions = session.generate(ids, [session.load_adapter(source.adapter)] if source.adapter else [])
+    asked = [prompt for prompt in prompts for _ in range(config.num_generations)]
     results = [
         {
-            **prompt.row,
-            **({"original_completion": prompt.row["completion"]} if "completion" in prompt.row else {}),
+            **{kept_as.get(column, column): value for column, value in prompt.row.items()},
             "completion": format.decode_completion(prompt.ids, completion.ids),
             "truncated": completion.truncated,
         }
-        for prompt, completion in zip(
-            (p for p in prompts for _ in range(config.num_generations)), completions
-        )
+        for prompt, completion in zip(asked, completions)
     ]
     if cut := sum(completion.truncated for completion in completions):
         notice(f"{cut} of {len(results)} completions reached max_completion_length.")
     if output:
         write_atomically(output, _json_lines(results))
     return results
+
+
+def _check_output(output: Path, dataset: str | None) -> None:
+    """Before the work, which a failed write would lose."""
+    if dataset and output.resolve() == Path(dataset).expanduser().resolve():
+        raise UserError(f"output_path is the data set, {output}. Choose another file.")
+    if output.is_dir():
+        raise UserError(f"output_path: {output} is a folder. Name a file.")
+    if not output.exists():
+        parent = next(parent for parent in output.absolute().parents if parent.exists())
+        if not (parent.is_dir() and os.access(parent, os.W_OK)):
+            raise UserError(f"output_path: cannot write inside {parent}. Choose another folder.")
+
+
+def _free_names(columns: set[str]) -> dict[str, str]:
+    """New names for the columns that a result would overwrite."""
+    names = {column: column for column in ("completion", "truncated") if column in columns}
+    for column in names:
+        while names[column] in columns:
+            names[column] = f"original_{names[column]}"
+    return names
 
 
 def _json_lines(results: list[dict[str, Any]]) -> str:

@@ -23,6 +23,7 @@ from torch import Tensor
 from minirlhf.config import GRPOConfig
 from minirlhf.config_file import load_config
 from minirlhf.data.examples import Prompt
+from minirlhf.errors import warn
 from minirlhf.job import Rows, grpo_job
 from minirlhf.training.rollouts import Episode, Rollouts
 from minirlhf.training.run import Run, run_job
@@ -37,6 +38,8 @@ def train(
     config: GRPOConfig, rows: Rows | None = None, rewards: Sequence[Callable[..., Any]] | None = None
 ) -> Path:
     """Train, or resume, and return the adapter's folder. `rewards` come after `reward_funcs`."""
+    if config.loss_type == "cispo" and (config.epsilon_high or config.epsilon) < 1:
+        warn("cispo caps the ratio itself, and a cap below 1 holds back every token. Try epsilon_high: 5.")
     job, task = grpo_job(config, rows, rewards)
     return run_job(job, lambda run: loop(run, config, Rollouts(run, config, task.rewards)))
 

@@ -1,0 +1,209 @@
+"""Each formula, which the tuned kernels are held to, against a dense version in fp64."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from minirlhf.kernels.attention import Segment, segment_attention
+from minirlhf.kernels.decode_attention import LayerCache, Rows, decode_attention
+from minirlhf.kernels.linear import LowRank, decode_linear, lora_linear, lora_linear_formula
+from minirlhf.kernels.logprobs import token_logprobs, token_logprobs_formula
+from minirlhf.kernels.norm import add_rms_norm
+from minirlhf.kernels.rope import rope
+from minirlhf.kernels.swiglu import swiglu
+from tests.model.plain import DEVICES, relative_error
+
+on_each_device = pytest.mark.parametrize("device", DEVICES)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def agree(op, dense, device, *inputs):
+    """In values, and in the gradients of all `inputs` under random slopes."""
+    ours, theirs = ([x.to(to, copy=True).requires_grad_() for x in inputs] for to in (device, torch.float64))
+    got, wanted = op(*ours), dense(*theirs)
+    assert got.shape == wanted.shape
+    slope = torch.randn(wanted.shape)
+    got.backward(slope.to(got))
+    wanted.backward(slope.to(wanted))
+    assert relative_error(got, wanted) < 1e-5
+    assert max(relative_error(x.grad, y.grad) for x, y in zip(ours, theirs)) < 1e-5
+
+
+def dense_attention(q, k, v, visible):
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[2] ** 0.5
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), v)
+
+
+@on_each_device
+@pytest.mark.parametrize("window", [None, 2, 6, 7, 100])
+@pytest.mark.parametrize("past", [0, 1])
+def test_segment_attention(device, window, past):
+    segments = [
+        Segment(6),
+        Segment(4, 0),
+        Segment(1, 0),
+        Segment(3),
+        Segment(0),
+        Segment(8, 4),
+        Segment(2, 0),
+    ]
+    tokens = [  # each one's segment and position
+        (index, at + (0 if parent is None else segments[parent].length))
+        for index, (length, parent) in enumerate(segments)
+        for at in range(length)
+    ]
+    visible = torch.tensor(
+        [
+            [
+                owner in (index, segments[index].parent) and 0 <= at - other < (window or 99)
+                for owner, other in tokens
+            ]
+            for index, at in tokens[6 * past :]
+        ]
+    )
+    agree(
+        lambda q, k, v: segment_attention(q, k, v, segments, past, window),
+        lambda q, k, v: dense_attention(q, k, v, visible),
+        device,
+        torch.randn(len(visible), 6, 8),
+        *torch.randn(2, len(tokens), 2, 8),
+    )
+
+
+@on_each_device
+@pytest.mark.parametrize("window", [None, 1, 3, 6])
+def test_decode_attention_ignores_unwritten_slots_and_padding_rows(device, window):
+    slot, prompt_length, length, seat = [1, 0, 1, 2, 0], [5, 2, 5, 0, 0], [3, 0, 1, 2, 0], [3, 0, 2, 4, 6]
+    before = [*torch.randn(2, 3, 2, 5, 8), *torch.randn(2, 6, 2, 7, 8)]
+    cache = LayerCache(*(x.to(device, copy=True) for x in before))
+    q, k, v = torch.randn(5, 10, 8).split([6, 2, 2], dim=1)
+    rows = Rows(*torch.tensor([slot, prompt_length, length, seat], device=device), 2, 4, window)
+    got = decode_attention(q.to(device), k.to(device), v.to(device), cache, rows).cpu()
+    assert got.isfinite().all()
+    for row in range(4):
+        keys, values = (
+            torch.cat(
+                [prompt[slot[row], :, : prompt_length[row]], own[row, :, : length[row]], new[row, :, None]], 1
+            ).transpose(0, 1)[-(window or 99) :]
+            for prompt, own, new in zip(before[:2], before[2:], (k, v))
+        )
+        torch.testing.assert_close(
+            got[row], dense_attention(q[row, None], keys, values, torch.tensor(True))[0]
+        )
+        assert torch.equal(cache.keys[row, :, length[row]].cpu(), k[row])
+        assert torch.equal(cache.values[row, :, length[row]].cpu(), v[row])
+
+
+@on_each_device
+def test_norm_rope_and_swiglu(device):
+    weight, angles = torch.randn(10), 100 * torch.randn(3, 5)
+    agree(
+        lambda x, residual: torch.cat(add_rms_norm(x, residual, weight.to(x), 0.1)),
+        lambda x, residual: torch.cat([F.rms_norm(x + residual, [10], weight.double(), 0.1), x + residual]),
+        device,
+        *torch.randn(2, 3, 10),
+    )
+
+    def as_complex_numbers(q, k):
+        turned = torch.complex(*torch.cat([q, k], 1).chunk(2, -1)) * (1j * angles.double()[:, None]).exp()
+        return torch.cat([turned.real, turned.imag], -1)
+
+    agree(
+        lambda q, k: torch.cat(rope(q, k, angles.cos().to(q), angles.sin().to(q)), 1),
+        as_complex_numbers,
+        device,
+        *torch.randn(3, 5, 10).split([4, 1], dim=1),
+    )
+    agree(swiglu, lambda x: x[:, :5] / (1 + (-x[:, :5]).exp()) * x[:, 5:], device, torch.randn(3, 10))
+
+
+@on_each_device
+def test_norm_and_softmax_do_not_overflow_fp16(device):
+    large, ones = (
+        torch.full((2, 8), 1000.0).to(device, torch.float16),
+        torch.ones(8).to(device, torch.float16),
+    )
+    torch.testing.assert_close(add_rms_norm(large, None, ones, 1e-5)[0], ones.expand(2, 8))
+    logprobs = token_logprobs(large, ones.expand(4, 8).clone(), torch.tensor([0, 3], device=device), 0.1, 8)
+    torch.testing.assert_close(logprobs.cpu(), torch.full((2,), 0.25).log())
+
+
+@on_each_device
+@pytest.mark.parametrize("chunk", [1, 4, 100])
+@pytest.mark.parametrize("op", [token_logprobs, lambda *inputs: token_logprobs_formula(*inputs[:-1])])
+def test_token_logprobs(op, device, chunk):
+    head, targets = torch.randn(37, 8), torch.randint(37, (9,))
+    agree(
+        lambda hidden: op(hidden, head.to(device), targets.to(device), 0.7, chunk),
+        lambda hidden: -F.cross_entropy(hidden @ head.double().T / 0.7, targets, reduction="none"),
+        device,
+        torch.randn(9, 8),
+    )
+
+
+def saved_shapes(forward):
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.append(x.shape) or x, lambda x: x):
+        result = forward()
+    return shapes, result
+
+
+def test_no_logits_are_kept_for_the_backward_pass():
+    inputs = torch.randn(9, 8, requires_grad=True), torch.randn(37, 8), torch.randint(37, (9,))
+    shapes, _ = saved_shapes(lambda: token_logprobs(*inputs, 1.0, 4))
+    assert shapes and not any(37 in shape for shape in shapes)
+
+
+@on_each_device
+@pytest.mark.parametrize("dropout", [False, True])
+@pytest.mark.parametrize("op", [lambda x, w, *rest: lora_linear(x, lambda: w, *rest), lora_linear_formula])
+def test_lora_linear(op, device, dropout):
+    weight, bias, frozen_a, frozen_b = map(torch.randn, [(7, 11), 7, (2, 11), (7, 2)])
+    kept = torch.rand(5, 11) > (0.4 if dropout else -1)
+
+    def ours(x, a, b):
+        terms = [
+            LowRank(a, b, (lambda: kept.to(x)) if dropout else None),
+            LowRank(frozen_a.to(x), frozen_b.to(x)),
+        ]
+        return op(x, weight.to(x), bias.to(x), terms)
+
+    def dense(x, a, b):
+        return x @ (weight + frozen_b @ frozen_a).double().T + (x * kept) @ (b @ a).T + bias
+
+    agree(ours, dense, device, *map(torch.randn, [(5, 11), (3, 11), (7, 3)]))
+
+
+def test_lora_linear_keeps_no_expanded_weight_and_no_mask():
+    made = []
+
+    def make(*shape):
+        tensor = torch.ones(shape)
+        made.append(weakref.ref(tensor))
+        return tensor
+
+    x, a, b = (torch.randn(shape, requires_grad=True) for shape in [(5, 11), (3, 11), (7, 3)])
+    term = LowRank(a, b, lambda: make(5, 11))
+    shapes, y = saved_shapes(lambda: lora_linear(x, lambda: make(7, 11), None, [term]))
+    gc.collect()
+    assert [reference() for reference in made] == [None, None]
+    assert not {(7, 11), (11, 7)} & set(shapes)
+    y.sum().backward()
+    assert len(made) == 4  # both were made again
+
+
+@on_each_device
+def test_decode_linear(device):
+    x, weight, bias, a, b = (
+        torch.randn(shape).to(device) for shape in [(5, 11), (7, 11), 7, (3, 11), (7, 3)]
+    )
+    assert relative_error(decode_linear(x, weight, bias, LowRank(a, b)), x @ (weight + b @ a).T + bias) < 1e-5
+    assert relative_error(decode_linear(x, weight, None, None), x @ weight.T) < 1e-5

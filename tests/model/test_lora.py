@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+from minirlhf.config import PROJECTIONS
+from minirlhf.model.dropout import Dropout
+from minirlhf.model.lora import TrainedAdapter, for_decoding, with_adapters
+from tests import tiny
+from tests.model import plain
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("model"), "qwen2")
+
+
+def test_a_fresh_adapter_changes_nothing_and_has_a_gradient(folder):
+    model, ids = plain.load(folder), plain.some_ids(9)
+    adapter = TrainedAdapter(model.shape, PROJECTIONS, 4, 8, 0, model.device)
+    logits = plain.logits(model, ids, [adapter.factors])
+    torch.testing.assert_close(logits, plain.logits(model, ids))
+    logits.square().sum().backward()
+    assert all(b.grad.any() for _, b, _ in adapter.factors.values())
+    assert torch.equal(
+        adapter.gradient, torch.cat([x.grad.flatten() for f in adapter.factors.values() for x in f[:2]])
+    )
+
+
+@pytest.mark.parametrize("backend", plain.BACKENDS)
+@pytest.mark.parametrize("nf4", [False, True])
+@torch.no_grad()
+def test_decoding_and_training_apply_the_same_projections(folder, backend, nf4):
+    model = plain.load(folder, backend, nf4=nf4)
+    adapters = [
+        plain.on_device(tiny.random_adapter(model.shape, rank, seed=rank, targets=targets), model.device)
+        for rank, targets in [(4, ["v_proj", "up_proj"]), (3, ["q_proj", "v_proj", "down_proj"])]
+    ]
+    decode, train = for_decoding(model, adapters), with_adapters(model, adapters)
+    for projection in model.projections():
+        x = torch.randn(3, projection.weight().shape[1], generator=torch.Generator().manual_seed(0))
+        assert plain.relative_error(*(f(projection, x.to(model.device)) for f in (decode, train))) < 1e-5
+
+
+@torch.no_grad()
+def test_dropout_has_its_rate_keeps_the_mean_and_spares_the_frozen_adapter(folder):
+    model, rate, tokens = plain.load(folder), 0.25, 4000
+    masks = Dropout(model, rate, seed=0).masks(torch.arange(tokens) // 50, torch.arange(tokens) % 50)
+    here, there = model.layers[0].o, model.layers[1].o
+    mask = masks(here, 64)
+    assert mask.mean() == pytest.approx(1 - rate, abs=0.01)
+    for other in (masks(there, 64), masks(model.layers[0].qkv, 64), mask.roll(1, 0), mask.roll(50, 0)):
+        assert (mask * other).mean() == pytest.approx((1 - rate) ** 2, abs=0.01)  # independent
+
+    adapter = tiny.random_adapter(model.shape).factors
+    x = torch.randn(64, generator=torch.Generator().manual_seed(0)).repeat(tokens, 1)
+    base, whole = (with_adapters(model, adapters)(here, x) for adapters in ([], [adapter]))
+    dropped = with_adapters(model, [adapter], masks, rate)(here, x)
+    assert plain.relative_error(dropped - base, whole - base) > 0.2
+    assert plain.relative_error((dropped - base).mean(0), (whole - base)[0]) < 0.05
+    torch.testing.assert_close(with_adapters(model, [{}, adapter], masks, rate)(here, x), whole)

@@ -1,0 +1,20 @@
+# Teaches a small model to answer with one word: the animal among three nouns.
+# `minirlhf quickstart` runs this same file from anywhere.
+model_name: HuggingFaceTB/SmolLM2-135M-Instruct
+dataset_path: configs/quickstart.csv
+test_size: 0.25 # 120 prompts that training never sees
+output_dir: runs/quickstart
+
+prompt_template: "Question: {prompt}\nAnswer:"
+max_completion_length: 3
+stop_strings: ["\n"]
+reward_funcs: [exact_match] # against the `answer` column
+
+num_generations: 8
+batch_size: 32 # completions a step: four prompts
+max_steps: 24
+learning_rate: 3e-4
+lr_scheduler_type: constant
+lora_r: 8
+lora_alpha: 16
+logging_steps: 4

@@ -47,12 +47,13 @@ GRPO = {
 
 # Children are forked from a server that has imported torch, which takes longer than a whole run.
 _forks = multiprocessing.get_context("forkserver")
+LATE_IMPORT = "torch.fx.experimental.symbolic_shapes"  # autograd loads it on first use, and with it sympy
 
 
 def write_jobs(folder, rows=13, **model):
     """A model, and for each stage STAGE.json and its rows, which are of uneven lengths."""
     folder, draw = Path(folder), random.Random(0)
-    write_model(folder / "model", **model)
+    write_model(folder / "model", **{"num_hidden_layers": 1, **model})
     (folder / "reward.py").write_text(REWARD)
 
     def text():
@@ -75,7 +76,7 @@ def arguments(jobs, stage, output, **settings):
 
 def start(argv, log, prepare=None, environment=None):
     """`minirlhf ARGV` on one thread, with its output in `log`. The child first calls `prepare`."""
-    _forks.set_forkserver_preload([__name__, *(f"minirlhf.{stage}" for stage in STAGES)])
+    _forks.set_forkserver_preload([__name__, LATE_IMPORT, *(f"minirlhf.{stage}" for stage in STAGES)])
     process = _forks.Process(target=_child, args=(argv, str(log), prepare, environment or {}))
     process.start()
     return process
@@ -95,7 +96,8 @@ def _child(argv, log, prepare, environment):
 
 def finish(process, seconds=120):
     """Its exit code."""
-    process.join(seconds)
+    for _ in range(seconds):  # not one long wait, which a suspended machine would use up
+        process.join(1)
     if process.is_alive():
         os.kill(process.pid, signal.SIGKILL)
         raise TimeoutError(f"the run was still going after {seconds} seconds")

@@ -96,7 +96,8 @@ def _start(arguments: dict[str, Any]) -> Any:
     import wandb
 
     def start(mode: Any) -> Any:
-        settings = wandb.Settings(init_timeout=CONNECT_SECONDS, console="off", quiet=True)
+        seconds = float(os.environ.get("WANDB_INIT_TIMEOUT") or CONNECT_SECONDS)
+        settings = wandb.Settings(init_timeout=seconds, console="off", quiet=True)
         return wandb.init(**arguments, mode=mode, settings=settings)
 
     mode, reason = os.environ.get("WANDB_MODE") or "online", "there is no login"

@@ -86,8 +86,8 @@ def set_up(account: Account, with_principal: bool, dry_run: bool) -> None:
         if quota.needs():
             problem = (
                 f"{settings.location} has no quota left for one {settings.size}. "
-                f"`minirlhf cloud azure quota --size {settings.size}` shows other regions, and with --request "
-                f"it files a request. {quota.advice(settings.subscription)}"
+                f"`minirlhf cloud azure quota --size {settings.size}` shows other regions; "
+                f"with --request it files a request. {quota.advice(settings.subscription)}"
             )
             if not dry_run:
                 raise UserError(problem)

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import math
 import os
 from collections.abc import Sequence
@@ -14,9 +15,15 @@ from minirlhf.cloud import results
 from minirlhf.cloud.console import say
 from minirlhf.data.source import portable_name
 from minirlhf.errors import UserError
-from minirlhf.job import Job
+from minirlhf.job import Job, fingerprint
 from minirlhf.memory import gpu_hardware
-from minirlhf.remote.staging import CONFIG, Bundle, stage_job
+from minirlhf.remote.staging import CONFIG, Bundle, extra_packages, stage_job
+
+# A run records these by their content, or lets them change together.
+_LEFT_TO_TRAINING = (
+    *("model_name", "sft_model_path", "dataset_path", "reward_funcs"),
+    *("batch_size", "gradient_accumulation_steps"),
+)
 
 
 def positive(text: str) -> float:
@@ -52,11 +59,11 @@ class Prepared:
 
     def is_done(self, gpus: int) -> bool:
         """Says so, if it is. A config that asks for more steps extends a finished run."""
-        steps = self.job.config.total_steps(len(self.job.train), self.job.sizes(gpus)[0])
-        if (
-            done := results.is_finished(self.output_dir)
-            and steps <= results.read_run(self.output_dir)["step"]
-        ):
+        run = results.read_run(self.output_dir)
+        steps = self.job.config.total_steps(
+            len(self.job.train), run.get("step_size") or self.job.sizes(gpus)[0]
+        )
+        if done := results.is_finished(self.output_dir) and steps <= run["step"]:
             kept = results.describe(self.output_dir)
             say(f"This run has finished, so nothing was rented. {kept} For a new run, change output_dir.")
         return done
@@ -98,13 +105,25 @@ def prepare(options: argparse.Namespace, argv: Sequence[str]) -> Prepared:
         raise UserError("use_wandb is on, but WANDB_API_KEY is not set, so the rented machine cannot log in.")
     # With "auto", a broken driver would train on the CPU at a GPU's price.
     sent = dataclasses.replace(config, device="cuda") if config.device == "auto" else config
-    packages = ["wandb"] if config.use_wandb else []
-    tables = (config.dataset_path or "", config.eval_dataset_path or "")
-    packages += ["pyarrow"] if any(map(_needs_pyarrow, filter(None, tables))) else []
+    output_dir = Path(config.output_dir).expanduser().absolute()
+    results.require_nothing_to_lose(output_dir)
+    _require_same_run(job, output_dir)
     bundle = stage_job(sent, extra=options.copy)
-    return Prepared(job, bundle, Path(config.output_dir).absolute(), packages + options.pip)
+    return Prepared(job, bundle, output_dir, extra_packages(config) + options.pip)
 
 
-def _needs_pyarrow(name: str) -> bool:
-    files = [Path(name), *Path(name).glob("*")]
-    return any(file.suffix.lower() in (".parquet", ".pq", ".arrow") for file in files)
+def _require_same_run(job: Job[Any], output_dir: Path) -> None:
+    """Training checks this too, along with the weights, but only once the GPU is paid for."""
+    before = results.identity(output_dir)
+    now = dataclasses.asdict(job.config) | job.format.settings() | {"use_4bit": job.source.nf4}
+    now = json.loads(json.dumps({**now, "stage": job.stage}, default=str))
+    changed = [
+        key for key in before if key not in _LEFT_TO_TRAINING and now.get(key, before[key]) != before[key]
+    ]
+    if before and fingerprint(job.train)[:12] not in before["dataset_path"]:
+        changed.append("the training rows")
+    if changed:
+        raise UserError(
+            f"{output_dir} holds a run that differs in {', '.join(changed)}. "
+            "Undo the change to resume it, or choose another output_dir."
+        )

@@ -19,6 +19,8 @@ from minirlhf.files import write_atomically
 INCOMING, LOGS, MARKER = ".incoming", "cloud-logs", ".cloud.json"
 MANIFEST, _RUN, _ADAPTER = "manifest.json", "run.json", "adapter_config.json"
 
+_RECORDS = ("metrics.jsonl", "eval.jsonl", "completions.jsonl")
+
 
 class Damaged(UserError):
     """Files do not match their digests."""
@@ -71,6 +73,26 @@ def newest_checkpoint(folder: Path) -> Path | None:
 
 def saved_step(folder: Path) -> int:
     return step_of(newest.name) if (newest := newest_checkpoint(folder)) else -1
+
+
+def identity(folder: Path) -> dict[str, Any]:
+    """The settings that the folder's run was trained with; empty where it has no result yet."""
+    record = read_run(folder)
+    if record.get("status") != "finished":
+        newest = newest_checkpoint(folder)
+        record = _record(newest / "state.json") if newest else {}
+    return record.get("identity") or {}
+
+
+def require_nothing_to_lose(folder: Path) -> None:
+    """Results are copied over what is there, so it must be this run's own."""
+    if (folder / _RUN).exists() or any(folder.glob(f"checkpoint-*/{MANIFEST}")) or marker(folder):
+        return
+    for pattern in ("*.safetensors", "config.json", _ADAPTER, "checkpoint-*", "best", *_RECORDS):
+        for path in folder.glob(pattern):
+            raise UserError(
+                f"output_dir: {folder} already holds {path.name}, from something else. Choose another."
+            )
 
 
 def loose_files(folder: Path) -> list[Path]:
@@ -138,6 +160,9 @@ def _write(target: Path, data: bytes, renames: bool) -> None:
 
 def mark(output_dir: Path, base: str, keep: int | None) -> str:
     """Note what `adopt` will need, and return the run's id, which names its folder in cloud storage."""
+    if not (marker(output_dir) or read_run(output_dir)) and (output_dir / "config.yaml").is_file():
+        # The user's own lies where the resolved one will go. Training keeps it under this name too.
+        shutil.copyfile(output_dir / "config.yaml", output_dir / "config.original.yaml")
     run_id = marker(output_dir).get("run_id") or secrets.token_hex(6)
     state.save(output_dir / MARKER, {"run_id": run_id, "base": base, "keep": keep})
     return run_id

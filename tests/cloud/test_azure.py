@@ -317,6 +317,6 @@ def test_the_jobs_own_command_trains_a_real_model(cloud, azure, job, tmp_path):
     write_model(tmp_path / "model")
     cloud(SETUP)
     azure.on_submit = run_on_node
-    done = cloud(f"{RUN} device=cpu save_steps=2 lora_r=2")
+    done = cloud(f"{RUN} device=cpu kernels=formula save_steps=2 lora_r=2")
     assert done.code == 0, done.text
     assert results.is_finished(job) and results.read_run(job)["step"] == 4 and results.saved_step(job) >= 2

@@ -116,6 +116,16 @@ def test_mistakes_cost_nothing(cloud, api, job, options, message):
     assert done.code == 2 and message in done.text and not api.launches()
 
 
+def test_a_folder_of_other_results_is_not_overwritten(cloud, api, job, monkeypatch, tmp_path, impatient):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    done = cloud(f"{RUN} output_dir=~/model")
+    assert done.code == 2 and "already holds model.safetensors" in done.text and not api.launches()
+    job.mkdir()
+    shutil.copy("config.yaml", job)
+    cloud(RUN)
+    assert (job / "config.original.yaml").read_text() == (tmp_path / "config.yaml").read_text()
+
+
 def test_model_without_weights_costs_nothing(cloud, api, job, tmp_path):
     (tmp_path / "model/model.safetensors").unlink()
     done = cloud(RUN)

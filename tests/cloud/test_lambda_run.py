@@ -3,14 +3,13 @@
 import hashlib
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-
-import pytest
 
 from minirlhf.cloud import lambda_rental, lambda_run, results
 from tests.cloud.fake_lambda import KEY, LAUNCH, TERMINATE, refusal
@@ -248,16 +247,21 @@ def test_launch_ssh_and_terminate_by_hand(cloud, lambda_cloud):
     assert cloud("lambda status").out == "No instance is billing.\n"
 
 
-def test_whole_run_with_the_real_trainer(lambda_cloud, job, tmp_path):
+def test_whole_run_with_the_real_trainer(cloud, lambda_cloud, job, tmp_path):
     from tests.tiny import write_model
 
     write_model(tmp_path / "model")
-    options = ["--python", sys.executable, "device=cpu", "save_steps=2", "lora_r=2", "learning_rate=0.01"]
-    command = [sys.executable, "-c", LAUNCHER.replace("0.05", "0.5"), "cloud", *RUN.split(), *options]
+    line = f"{RUN} --python {shlex.quote(sys.executable)} device=cpu kernels=formula save_steps=2 lora_r=2"
+    command = [sys.executable, "-c", LAUNCHER.replace("0.05", "0.5"), "cloud", *shlex.split(line)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert results.is_finished(job) and results.read_run(job)["step"] == 4 and not lambda_cloud.live()
     assert results.saved_step(job) >= 2
+
+    assert "nothing was rented" in cloud(line).text
+    assert "differs in test_size, the training rows." in cloud(f"{line} test_size=0.3").text
+    (job / "run.json").unlink()  # so that the checkpoint has to tell
+    assert "differs in lora_r." in cloud(line.replace("lora_r=2", "lora_r=4")).text
 
     from safetensors.numpy import load_file
 

@@ -10,13 +10,21 @@ say() { echo "minirlhf: $*" >&2; }
 
 # One field of this job's record. A job's name is free text, and has the first line to itself.
 job_field() {
-    scontrol show job "$SLURM_JOB_ID" | sed -n "2,\$s/.* $1=\([^ ]*\).*/\1/p" | head -n 1
+    SLURM_TIME_FORMAT=standard scontrol show job "$SLURM_JOB_ID" |
+        sed -n "2,\$s/.* $1=\([^ ]*\).*/\1/p" | head -n 1
 }
 
 # One field of run.json, if this attempt wrote it.
 run_field() {
     [[ $output_dir/run.json -nt $output_dir/.attempt ]] &&
         grep -o "\"$1\": *\"\?[a-z0-9]*" "$output_dir/run.json" | sed -n '1s/.*[ :"]//p'
+}
+
+# Whether Slurm pre-empted this attempt, which began at $1, and has not requeued the job itself.
+pre_empted() {
+    local since
+    since=$(job_field PreemptTime)
+    [[ $since == [0-9]* && ! $since < $1 ]] && (($(job_field Restarts) == ${SLURM_RESTART_COUNT:-0}))
 }
 
 requeue() {
@@ -35,11 +43,12 @@ requeue() {
 
 # Runs a command in the background, because bash holds traps back while one is in the foreground.
 supervise() {
-    local child status warned='' terminated=''
+    local child status began warned='' terminated=''
     mkdir -p -- "$output_dir" && touch -- "$output_dir/.attempt" || exit
     trap 'warned=${warned:-$SECONDS}' USR1
     trap 'terminated=yes' TERM
     say "job $SLURM_JOB_ID, attempt $((${SLURM_RESTART_COUNT:-0} + 1)), on $HOSTNAME at $(date)"
+    began=$(job_field StartTime)
     MINIRLHF_TIME_LIMIT=$(job_field TimeLimit) "$@" &
     child=$!
     while kill -0 "$child" 2>/dev/null; do
@@ -62,7 +71,7 @@ supervise() {
     fi
     # torchrun and srun hide the exit code of a run that saved and stopped.
     [[ $(run_field status) == stopped ]] && status=75
-    if [[ ($terminated || $status == 75) && $(job_field PreemptTime) == [0-9]* ]]; then
+    if [[ $terminated || $status == 75 ]] && pre_empted "$began"; then
         requeue "pre-empted"
     elif [[ $warned && ! $terminated && $status == 75 && $(job_field JobState) == RUNNING ]]; then
         requeue "time limit"

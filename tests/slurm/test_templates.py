@@ -11,8 +11,9 @@ from minirlhf.slurm.script import TEMPLATES
 ROOT = TEMPLATES.resolve().parent
 FAKE_SCONTROL = """scontrol() {
     case $2 in
-        job) printf 'JobName=a JobState=X\\n   JobState=%s TimeLimit=01:00:00\\n   PreemptTime=%s\\n' \\
-            "${state:-RUNNING}" "${preempted:-None}";;
+        job) echo 'JobId=7 JobName=a JobState=X'
+            echo "   JobState=${state:-RUNNING} Restarts=${restarts:-0} TimeLimit=01:00:00"
+            echo "   StartTime=2026-01-01T00:00:00 PreemptTime=${preempted:-None}";;
         hostnames) echo n1; echo n2;;
         node) echo "   NodeAddr=10.0.0.1 NodeHostName=$3";;
         *) echo "$*" >> requeued;;
@@ -61,6 +62,8 @@ def supervise(folder, trainer, **env):
         (f"kill -TERM $$; {SAVES}; exit 75", {"state": "COMPLETING"}, False, 75),  # scancel
         (f"kill -USR1 $$; {SAVES}; exit 75", {"state": "COMPLETING"}, False, 75),  # scancel while it saves
         (f"kill -TERM $$; {SAVES}; exit 75", {"preempted": "2026-01-01T00:00:00"}, True, 75),
+        ("exit 75", {"preempted": "2025-01-01T00:00:00"}, False, 75),  # in an earlier attempt
+        ("exit 75", {"preempted": "2026-01-02T00:00:00", "restarts": "1"}, False, 75),  # Slurm has done it
         (f"kill -USR1 $$; {SAVES}; exit 75", {"SLURM_RESTART_COUNT": "9"}, False, 75),
     ],
 )

@@ -11,7 +11,7 @@ from benchmarks import harness
 from benchmarks.harness import Job, Result, gib
 
 QUESTIONS = "biorlhf/grpo_heldout.jsonl"
-SINGLE_CHOICES = {"dtype": ["bf16", "fp32"], "attention": ["sdpa", "eager"]}
+SINGLE_CHOICES = {"dtype": harness.dtypes(), "attention": ["sdpa", "eager"]}
 TRIAL_TOKENS = 12
 
 
@@ -114,12 +114,8 @@ def trial(job: Job) -> Result:
 
 
 def tuned_peer(name: str, choices: dict[str, list[Any]], job: Job, again: bool) -> Result:
-    best = harness.best_settings(
-        f"eval {name}, {job['limit']} tokens | {job['model']}",
-        choices,
-        lambda settings: harness.measure("benchmarks.eval:trial", {**job, "peer": settings}),
-        again,
-    )
+    label = f"eval {name}, {job['limit']} tokens | {job['model']}"
+    best = harness.tuned(label, "benchmarks.eval:trial", choices, job, again)
     return {**harness.must_measure("benchmarks.eval:peer", {**job, "peer": best}), "settings": best}
 
 

@@ -1,7 +1,11 @@
 """GRPO against TRL: the same model, prompts, LoRA shape, rollout size and sampling, in separate processes."""
 
+import gc
 import random
 import statistics
+import sys
+import time
+from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -16,12 +20,8 @@ WORKLOADS = {
     "short": {"num_generations": 8, "max_completion_length": 128, "beta": 0.0, "num_iterations": 1},
 }
 SHARED = {"learning_rate": 1e-6, "temperature": 1.0, "loss_type": "dapo", "use_bias_correction_kl": False}
-PEER_CHOICES = {
-    "dtype": ["bf16 autocast", "bf16", "fp32"],
-    "micro_batch": [4, 1, 2, 8, 16],
-    "attention": ["sdpa", "eager"],
-    "checkpointing": [False, True],
-}
+TRIAL_STEPS = 8  # of decoding
+WARM_UP = {"prompt": [{"role": "system", "content": "Hi"}, {"role": "user", "content": "Hi"}]}
 PHASES = ("sample", "reference", "old", "backward", "update")
 
 
@@ -59,11 +59,11 @@ class VariedReward:
         return [(index * 7 % ROLLOUT) ** 2 / ROLLOUT**2 for index in range(len(completion_ids))]
 
 
-def summarise(job: Job, step_times: list[float], tokens: list[int]) -> Result:
-    """Seconds per 1,000 completion tokens: the median over the rollouts after the warm-up."""
+def summarise(job: Job, step_times: list[float], tokens: list[int], skip: int = 0) -> Result:
+    """Seconds per 1,000 completion tokens: the median over the rollouts."""
     seconds = [end - start for start, end in pairwise(step_times[:: job["settings"]["num_iterations"]])]
-    costs = [1000 * taken / count for taken, count in zip(seconds, tokens, strict=True)][job["warm_up"] :]
-    return {"cost": statistics.median(costs), "tokens": sum(tokens[job["warm_up"] :])}
+    costs = [1000 * taken / count for taken, count in zip(seconds, tokens, strict=True)][skip:]
+    return {"cost": statistics.median(costs), "costs": costs, "tokens": sum(tokens[skip:])}
 
 
 def ours(job: Job) -> Result:
@@ -77,17 +77,24 @@ def ours(job: Job) -> Result:
         "lora_r": job["lora_r"],
         "lora_alpha": 2 * job["lora_r"],
         "batch_size": ROLLOUT,
+        **job.get("ours", {}),
     }
+    if job.get("warm_up", True):
+        brief = {"max_steps": 1, "max_completion_length": 4, "output_dir": job["output_dir"] + "-warm-up"}
+        train(GRPOConfig(**settings | brief), rows=[WARM_UP], rewards=[VariedReward()])
+        gc.collect()
     reward = VariedReward()
-    train(GRPOConfig(**{**settings, **job["ours"]}), rows=job["rows"], rewards=[reward])
-    steps = harness.read_jsonl(Path(job["output_dir"], "metrics.jsonl"))
-    timed = steps[job["warm_up"] * job["settings"]["num_iterations"] :]
-    phases = {name: sum(step.get(f"seconds/{name}", 0.0) for step in timed) for name in PHASES}
+    steps = harness.read_jsonl(train(GRPOConfig(**settings), job["rows"], [reward]) / "metrics.jsonl")
+    phases = {name: sum(step.get(f"seconds/{name}", 0.0) for step in steps) for name in PHASES}
     summary = summarise(job, [0.0] + [step["seconds"] for step in steps], reward.tokens)
     return {**summary, "phases": phases, "planned_bytes": steps[-1]["memory/planned"]}
 
 
-def peer(job: Job) -> Result:
+def peer_trainer(
+    job: Job, rows: list[dict[str, Any]], settings: Job, size: int
+) -> tuple[Any, Any, VariedReward]:
+    if job.get("unsloth"):
+        import unsloth  # noqa: F401 - it patches TRL, so it comes first
     from datasets import Dataset
     from transformers import AutoTokenizer
     from trl import GRPOConfig, GRPOTrainer
@@ -95,30 +102,108 @@ def peer(job: Job) -> Result:
     from benchmarks.peer import Clock, load_model, lora, trainer_arguments
 
     reward, clock = VariedReward(), Clock()
-    GRPOTrainer(
+    arguments = {
+        **job["settings"],
+        **settings,
+        **trainer_arguments(job, size),
+        **job.get("peer_arguments", {}),
+    }
+    trainer = GRPOTrainer(
         model=load_model(job),
         processing_class=AutoTokenizer.from_pretrained(job["model"], padding_side="left"),
         reward_funcs=[reward],
-        args=GRPOConfig(**job["settings"], **trainer_arguments(job, ROLLOUT), shuffle_dataset=False),
-        train_dataset=Dataset.from_list(job["rows"]),
-        peft_config=lora(job),
+        args=GRPOConfig(**arguments, shuffle_dataset=False),
+        train_dataset=Dataset.from_list(rows),
+        peft_config=None if job.get("unsloth") else lora(job),
         callbacks=[clock],
-    ).train()
-    return summarise(job, clock.times, reward.tokens)
+    )
+    return trainer, clock, reward
 
 
-def make_job(workload: str, model: str, data: Path, warm_up: int, rollouts: int) -> Job:
+def peer(job: Job) -> Result:
+    """The first rollout is the warm-up: a short prompt and, without vLLM, four tokens."""
+    settings = job["settings"]
+    rows = [WARM_UP] * (ROLLOUT // settings["num_generations"]) + job["rows"]
+    steps = settings["max_steps"] + settings["num_iterations"]
+    trainer, clock, reward = peer_trainer(job, rows, {"max_steps": steps}, ROLLOUT)
+    generate = trainer.model.generate
+    trainer.model.generate = lambda **inputs: generate(
+        **inputs, **{} if reward.tokens else {"max_new_tokens": 4}
+    )
+    trainer.train()
+    return summarise(job, clock.times, reward.tokens, skip=1)
+
+
+def peer_trial(job: Job) -> Result:
+    """A rollout's seconds, worked out from a few decode steps and a training pass at the full length."""
+    import torch
+
+    settings, size = job["settings"], max(4, job["peer"]["micro_batch"])
+    brief = {"max_steps": 1, "num_iterations": 1, "beta": 0.0, "num_generations": size}
+    trainer, clock, _ = peer_trainer(job, job["rows"][:1], {**brief, "generation_batch_size": size}, size)
+    generate, limit = trainer.model.generate, settings["max_completion_length"]
+    key, resumed = (job["peer"]["dtype"], job["peer"]["attention"]), []
+
+    def generate_briefly(input_ids: Any, generation_config: Any, **_: Any) -> Any:
+        if key not in _DECODE_STEP:  # timed once, so that its noise does not pick a micro-batch
+            for steps in (1, TRIAL_STEPS):
+                start, last = time.perf_counter(), input_ids[:1, -1:].expand(ROLLOUT, 1)
+                generate(
+                    last, generation_config=generation_config, max_new_tokens=steps, min_new_tokens=steps
+                )
+            _DECODE_STEP[key] = (time.perf_counter() - start) / TRIAL_STEPS
+        resumed.append(time.perf_counter())
+        return torch.cat([input_ids, torch.randint(100, 200, (size, limit), device=input_ids.device)], dim=1)
+
+    trainer.model.generate = generate_briefly
+    trainer.train()
+    training = (clock.times[-1] - resumed[0]) * ROLLOUT / size * settings["num_iterations"]
+    return {"cost": training + _DECODE_STEP[key] * limit}
+
+
+_DECODE_STEP: dict[tuple[str, str], float] = {}
+
+
+def peer_settings(name: str, job: Job, again: bool) -> Job:
+    choices = {
+        "dtype": harness.dtypes("bf16 autocast"),
+        "micro_batch": [2, 1, 4, 8, 16],
+        "attention": ["sdpa", "eager"],
+        "checkpointing": [False, True],
+    }
+    return harness.tuned(f"grpo {name} | {job['model']}", "benchmarks.grpo:peer_trial", choices, job, again)
+
+
+def make_job(workload: str, model: str, data: Path, rollouts: int = 3) -> Job:
     settings = {**SHARED, **WORKLOADS[workload], "generation_batch_size": ROLLOUT}
-    settings["max_steps"] = (warm_up + rollouts) * settings["num_iterations"]
-    count = (warm_up + rollouts) * ROLLOUT // settings["num_generations"]
+    settings["max_steps"] = rollouts * settings["num_iterations"]
+    count = rollouts * ROLLOUT // settings["num_generations"]
     return {
         "model": model,
         "rows": prompts(workload, data, model, count),
         "settings": settings,
         "use_4bit": workload == "bio",
         "lora_r": 32,
-        "warm_up": warm_up,
     }
+
+
+def other_peers(name: str, job: Job) -> list[str]:
+    """Those that are installed, with the settings that were best for TRL."""
+    variants = {
+        "unsloth": {"unsloth": True},
+        "vllm": {"peer_arguments": {"use_vllm": True, "vllm_mode": "colocate"}},
+    }
+    notes = []
+    for module, changes in variants.items():
+        if find_spec(module):
+            result = harness.measure("benchmarks.grpo:peer", {**job, **changes})
+            outcome = f"{each(result)}; peak {gib(result['peak_bytes'])}" if result else "failed, see above"
+            notes.append(f"- `{name}`, TRL with {module}: {outcome}")
+    return notes
+
+
+def each(result: Result) -> str:
+    return " / ".join(f"{cost:.2f}" for cost in result["costs"]) + " s"
 
 
 def main() -> None:
@@ -127,7 +212,7 @@ def main() -> None:
     options = parser.parse_args()
     rows, notes = [], []
     for name in options.workloads:
-        job = make_job(name, options.model, options.data, warm_up=1, rollouts=3)
+        job = make_job(name, options.model, options.data)
         if options.only != "peer":
             mine = harness.must_measure("benchmarks.grpo:ours", {**job, "ours": harness.overrides(options)})
             total = sum(mine["phases"].values())
@@ -135,19 +220,14 @@ def main() -> None:
                 f"{phase} {part / total:.0%}" for phase, part in mine["phases"].items() if part
             )
             memory = f"peak {gib(mine['peak_bytes'])}, planned {gib(mine['planned_bytes'])}"
-            notes.append(f"- `{name}`, ours: {mine['cost']:.2f} s; {shares}; {memory}")
+            notes.append(f"- `{name}`, ours: {each(mine)}; {shares}; {memory}")
+            print(notes[-1], file=sys.stderr, flush=True)
         if options.only != "ours":
-            trial = make_job(name, options.model, options.data, warm_up=0, rollouts=1)
-            best = harness.best_settings(
-                f"grpo {name} | {options.model}",
-                PEER_CHOICES,
-                lambda settings, trial=trial: harness.measure(
-                    "benchmarks.grpo:peer", {**trial, "peer": settings}
-                ),
-                options.tune,
-            )
+            best = peer_settings(name, job, options.tune)
             theirs = harness.must_measure("benchmarks.grpo:peer", {**job, "peer": best})
-            notes.append(f"- `{name}`, TRL: {theirs['cost']:.2f} s with {best}; {gib(theirs['peak_bytes'])}")
+            notes.append(f"- `{name}`, TRL: {each(theirs)} with {best}; peak {gib(theirs['peak_bytes'])}")
+            print(notes[-1], file=sys.stderr, flush=True)
+            notes += other_peers(name, {**job, "peer": best})
         if not options.only:
             speed = [
                 f"{mine['cost']:.2f}",

@@ -1,13 +1,19 @@
 """What the benchmarks share: a fresh process for each side, peak memory, and the search for the peer's best."""
 
 import argparse
+import contextlib
+import importlib
+import io
 import json
+import math
 import os
 import platform
 import resource
+import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -66,30 +72,85 @@ def must_measure(function: str, job: Job) -> Result:
     return measure(function, job) or sys.exit(1)
 
 
+def dtypes(*others: str) -> list[str]:
+    """The likeliest first, so that a slow one can be cut short."""
+    fast_bf16 = "BF16" in machine() or "cores" not in machine()
+    return ["bf16", *others, "fp32"] if fast_bf16 else ["fp32", "bf16", *others]
+
+
+def remembered(name: str) -> Job | None:
+    return json.loads(FOUND.read_text()).get(f"{machine()} | {name}") if FOUND.exists() else None
+
+
 def best_settings(
     name: str, choices: dict[str, list[Any]], trial: Callable[[Job], Result | None], again: bool
 ) -> Job:
-    """Try each choice in turn, keeping whatever is faster. The result is remembered for this machine."""
-    key = f"{machine()} | {name}"
-    found = json.loads(FOUND.read_text()) if FOUND.exists() else {}
-    if again or key not in found:
-        costs: dict[str, float] = {}
+    """Try each choice in turn, keeping whatever is faster. The result is remembered for this machine.
 
-        def cost(settings: Job) -> float:
-            label = json.dumps(settings)
-            if label not in costs:
-                result = trial(settings)
-                costs[label] = result["cost"] if result else float("inf")
-                peak = gib(result["peak_bytes"]) if result else "failed"
-                print(f"{name}: {label}: {costs[label]:.3f}, {peak}", file=sys.stderr, flush=True)
-            return costs[label]
+    A size is tried only while its neighbour is the best so far. Any other trial is cut off once it
+    has taken half as long again as the best one.
+    """
+    if (best := remembered(name)) and not again:
+        return best
 
-        best = {setting: values[0] for setting, values in choices.items()}
-        for setting, values in choices.items():
-            best = min(({**best, setting: value} for value in values), key=cost)
-        found = {**(json.loads(FOUND.read_text()) if FOUND.exists() else {}), key: best}
-        FOUND.write_text(json.dumps(found, indent=2, sort_keys=True) + "\n")
-    return found[key]
+    def run(settings: Job, seconds: float) -> tuple[float, float]:
+        start = time.perf_counter()
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        try:
+            result = trial(settings)
+        except (TooSlow, RuntimeError) as error:  # the second is out of memory, or an op without this dtype
+            result = None
+            print(f"{name}: {settings}: {error!r:.200}", file=sys.stderr, flush=True)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        if result:
+            print(f"{name}: {settings}: {result['cost']:.3f}", file=sys.stderr, flush=True)
+        return result["cost"] if result else math.inf, time.perf_counter() - start
+
+    def give_up(*_: object) -> None:
+        raise TooSlow
+
+    signal.signal(signal.SIGALRM, give_up)
+    best = {setting: values[0] for setting, values in choices.items()}
+    cost, seconds = run(best, 0)
+    for setting, values in choices.items():
+        for value in values[1:]:
+            is_size = type(value) is int
+            low, high = sorted((value, best[setting]))
+            if not (is_size and any(low < other < high for other in values)):
+                new = run({**best, setting: value}, 0 if is_size or cost == math.inf else 1.5 * seconds)
+                if new[0] < cost:
+                    best[setting], (cost, seconds) = value, new
+    found = {**(json.loads(FOUND.read_text()) if FOUND.exists() else {}), f"{machine()} | {name}": best}
+    FOUND.write_text(json.dumps(found, indent=2, sort_keys=True) + "\n")
+    return best
+
+
+class TooSlow(BaseException):
+    """Not an Exception, so that no library swallows it."""
+
+
+def tuned(name: str, trial: str, choices: dict[str, list[Any]], job: Job, again: bool) -> Job:
+    """`best_settings` with all the trials in one new process: importing TRL takes longer than some trials."""
+    if again or not remembered(name):
+        search = {"name": name, "trial": trial, "choices": choices, "job": job}
+        print(*must_measure("benchmarks.harness:search", search)["tried"], sep="\n", file=sys.stderr)
+    return remembered(name) or sys.exit(f"{FOUND} has no settings for {name}")
+
+
+def search(request: Job) -> Result:
+    function, log = _find(request["trial"]), io.StringIO()
+    job = {**request["job"], "output_dir": request["output_dir"]}
+    with contextlib.redirect_stderr(log):
+        best_settings(request["name"], request["choices"], lambda peer: function({**job, "peer": peer}), True)
+    return {
+        "tried": [line[line.index("{") :] for line in log.getvalue().splitlines() if request["name"] in line]
+    }
+
+
+def _find(name: str) -> Callable[[Job], Result]:
+    module, function = name.split(":")
+    return getattr(importlib.import_module(module), function)
 
 
 def peak_bytes() -> int:
@@ -120,9 +181,6 @@ def read_jsonl(path: Path) -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    import importlib
-
-    module, function = sys.argv[1].split(":")
     request = Path(sys.argv[2])
-    result = getattr(importlib.import_module(module), function)(json.loads(request.read_text()))
+    result = _find(sys.argv[1])(json.loads(request.read_text()))
     request.write_text(json.dumps({**result, "peak_bytes": peak_bytes()}))

@@ -1,5 +1,6 @@
 """How the benchmarks set up TRL, and the settings that are tried for it."""
 
+import gc
 import time
 from typing import Any
 
@@ -20,6 +21,13 @@ def load_model(job: Job) -> Any:
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
     )
+    if job.get("unsloth"):
+        from unsloth import FastLanguageModel
+
+        model, _ = FastLanguageModel.from_pretrained(job["model"], load_in_4bit=job["use_4bit"])
+        adapter = {"r": job["lora_r"], "lora_alpha": 2 * job["lora_r"], "target_modules": list(PROJECTIONS)}
+        return FastLanguageModel.get_peft_model(model, **adapter)
+    gc.collect()  # an earlier trial's model
     return AutoModelForCausalLM.from_pretrained(
         job["model"],
         dtype=dtype,

@@ -1,0 +1,26 @@
+"""Our model, loaded as a run would load it, for the benchmarks that time one part of a run."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from minirlhf.config import ModelConfig
+from minirlhf.data.source import Source, find_source
+from minirlhf.memory import Workload
+from minirlhf.model.runtime import Runtime
+
+
+def load(model: str, prompt: int, answer: int, rows: int) -> tuple[Runtime, Source]:
+    source = find_source(model, None)
+    work = Workload(False, prompt, answer, group_size=rows, decode_rows=rows, step_samples=rows)
+    return Runtime(ModelConfig(model_name=model), source, work), source
+
+
+def seconds(work: Callable[[], object]) -> float:
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    wait()
+    start = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - start

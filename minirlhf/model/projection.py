@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+PIECE = 2**18  # values, in whole blocks of 64
+
 
 @functools.cache
 def bitsandbytes() -> Any:
@@ -23,12 +25,24 @@ def bitsandbytes() -> Any:
     return bitsandbytes
 
 
+def _quantise(weight: Tensor) -> tuple[Tensor, Any]:
+    """`quantize_4bit` with double quantisation, in pieces: on a CPU it needs 20 bytes of scratch a value."""
+    functional = bitsandbytes().functional
+    pieces = weight.flatten().split(weight.numel() if weight.is_cuda else PIECE)
+    codes, states = zip(
+        *(functional.quantize_4bit(piece, blocksize=64, quant_type="nf4") for piece in pieces)
+    )
+    scales, state = torch.cat([state.absmax for state in states]), states[0]
+    state.shape, state.offset, state.nested = weight.shape, scales.mean(), True
+    state.absmax, state.state2 = functional.quantize_blockwise(scales - state.offset, blocksize=256)
+    return torch.cat(codes), state
+
+
 class Nf4Weight:
     """Weights stacked by row. Each is quantised alone, so they equal what transformers would load."""
 
     def __init__(self, weights: Iterable[Tensor], dtype: torch.dtype) -> None:
-        quantise = bitsandbytes().functional.quantize_4bit
-        parts = [quantise(w, blocksize=64, compress_statistics=True, quant_type="nf4") for w in weights]
+        parts = [_quantise(weight) for weight in weights]
         self.dtype = dtype
         self.states = [state for _, state in parts]
         self.packed = torch.cat([packed for packed, _ in parts])

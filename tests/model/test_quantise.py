@@ -1,0 +1,15 @@
+import pytest
+import torch
+
+from minirlhf.model import projection
+
+
+@pytest.mark.parametrize("size", [(40, 64), (33, 70)])
+def test_quantising_in_pieces_equals_quantising_at_once(monkeypatch, size):
+    monkeypatch.setattr(projection, "PIECE", 256)
+    weight = torch.randn(size, generator=torch.Generator().manual_seed(0))
+    functional = projection.bitsandbytes().functional
+    whole = functional.quantize_4bit(weight, blocksize=64, compress_statistics=True, quant_type="nf4")
+    assert torch.equal(
+        projection.Nf4Weight([weight], torch.float32).expand(), functional.dequantize_4bit(*whole)
+    )

@@ -196,7 +196,10 @@ def _plain_arguments(argv: Sequence[str]) -> list[str]:
     if not others & set(settings):
         return [bare[0], *keys]
     # Its sft_model_path is the stage before. The adapter itself records its base and its prompt format.
-    if "sft_model_path" in read_settings(keys):
+    typed = read_settings(keys)
+    if "output_dir" not in typed:
+        raise UserError(f"{bare[0]} is a training config. Add --output FOLDER, for the merged model.")
+    if "sft_model_path" in typed:
         return keys
     trained = make_config(DataConfig, {"output_dir": settings.get("output_dir")}).output_dir
     notice(f"{bare[0]} is a training config, so the adapter is its output_dir, {trained}.")

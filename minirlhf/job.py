@@ -54,12 +54,13 @@ class Job(Generic[Item]):
         if isinstance(config, GRPOConfig):
             sampled, group = config.max_completion_length, config.num_generations
             rollout_size = max(rollout_size, min(len(self.held_out), 2 * group))
-        lengths = [[*map(len, _parts(item))] for item in (*self.train, *self.held_out)]
+        parts: list[list[list[int]]] = [*map(_parts, self.train + self.held_out)]
+        prompts, totals = [len(row[0]) for row in parts], [sum(map(len, row)) for row in parts]
         return Workload(
             nf4=self.source.nf4,
-            prompt_tokens=max(prompt for prompt, *_ in lengths),
-            answer_tokens=sampled + max(sum(answers) for _, *answers in lengths),
-            row_tokens=sampled + max(map(sum, lengths)),
+            prompt_tokens=max(prompts),
+            answer_tokens=sampled + max(total - prompt for total, prompt in zip(totals, prompts)),
+            row_tokens=sampled + max(totals),
             group_size=group,
             decode_rows=rollout_size,
             step_samples=step_size,

@@ -244,11 +244,13 @@ def test_ways_to_ask(tmp_path, monkeypatch, command):
         ("adapter out more", "one argument too many"),
         ("adapter out --dtype nf4", "one of bfloat16"),
         ("absent.yaml", "no such file"),
+        ("train.yaml", "training config. Add --output"),
     ],
 )
 def test_mistakes_change_nothing(tmp_path, monkeypatch, command, message):
     stage(tmp_path)
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.yaml").write_text("output_dir: adapter\nlora_r: 4\n")
     before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
     with pytest.raises(UserError, match=message):
         main(command.split())

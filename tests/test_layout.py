@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 # From the bottom up. A part may import those of earlier lines, and none on its own line.
 ORDER = """
-    __init__ errors
+    __init__ errors samples
     files
     config_types config_syntax config_synonyms
     config

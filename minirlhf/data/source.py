@@ -58,7 +58,7 @@ def find_source(model_name: str, earlier: str | None, use_4bit: bool | None = No
 
     folder = model_folder(base, weights=False)
     shape = read_architecture(folder)
-    places = [stage, folder] if adapter or not model_name else [stage, model_name]
+    places: list[Path | str] = [stage, folder] if adapter or not model_name else [stage, model_name]
     found = (place if isinstance(place, Path) else model_folder(place, weights=False) for place in places)
     tokenizer_folder = next(filter(_has_tokenizer, found), folder)
     tokenizer = load_tokenizer(tokenizer_folder)

@@ -1,4 +1,4 @@
-"""What the benchmarks share: a fresh process for each side, peak memory, and the search for the peer's best."""
+"""What the benchmarks share: a new process a side, peak memory, and the search for the peer's best."""
 
 import argparse
 import contextlib

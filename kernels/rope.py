@@ -10,7 +10,7 @@ Rope = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """The formula. q: [T, H, D] and k: [T, Hkv, D], often views of one projection; cos, sin: fp32 [T, D/2]."""
+    """The formula. q: [T, H, D] and k: [T, Hkv, D], often views of one tensor; cos, sin: fp32 [T, D/2]."""
     cos, sin = cos[:, None], sin[:, None]
 
     def rotate(x: Tensor) -> Tensor:

@@ -88,7 +88,7 @@ class Planner:
         fused = 1.5 * value * (work.trained_parameters + work.frozen_parameters)  # B is block-diagonal
 
         keys = 2 * shape.kv_heads * shape.head_size * value * shape.layers  # a token's, with its values
-        # What a layer keeps of a token: two norms' inputs and outputs, q, k, v, attention's output, the MLP's.
+        # A layer keeps, of a token: two norms' inputs and outputs, q, k, v, attention's output, the MLP's.
         layer = value * (4 * shape.width + 2 * (shape.heads + shape.kv_heads) * shape.head_size)
         layer += value * 3 * shape.mlp_width
         layer += value * 7 * work.trained_parameters / lora_parameters(shape, list(sizes), 1)

@@ -34,7 +34,7 @@ def backend(dtype: torch.dtype) -> Backend:
 
 
 def _call(name: str, first: Tensor, *arguments: Tensor | float | None) -> None:
-    """The first tensor picks the build. The arguments keep any temporary copy alive until the call returns."""
+    """The first tensor picks the build. The arguments keep temporary copies alive until the call returns."""
     function = getattr(library(first.dtype is torch.bfloat16), name)
     function(first.data_ptr(), *[x.data_ptr() if isinstance(x, Tensor) else x for x in arguments])
 

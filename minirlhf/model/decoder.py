@@ -53,7 +53,7 @@ class Decoder:
     def __call__(
         self, tokens: Tensor, positions: Tensor, attend: Attend, project: Project, recompute: int = 0
     ) -> Tensor:
-        """[T] ids -> [T, width]. The first `recompute` layers keep only their inputs for the backward pass."""
+        """[T] ids -> [T, width]. The first `recompute` layers save only their inputs for the gradient."""
         angles = positions[:, None].float() * self.frequencies  # fp32: bf16 cannot count past 256
         context = (angles.cos(), angles.sin(), attend, project)
         x, residual = self.embed_tokens[tokens], None

@@ -120,7 +120,7 @@ def release_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.empty_cache()
     else:
-        renew_heap(free_host_memory() // 2)
+        renew_heap()
 
 
 def _local_rank() -> int:

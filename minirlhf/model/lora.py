@@ -78,7 +78,7 @@ def concatenate(adapters: Sequence[Adapter]) -> Adapter:
 
 
 def fuse(model: Decoder, adapter: Adapter, projection: Projection, boost: float = 1.0) -> LowRank | None:
-    """An adapter's share of a fused projection, in the model's dtype: the As stacked, the Bs on a diagonal."""
+    """An adapter's share of a fused projection, in the model's dtype: As stacked, Bs on a diagonal."""
     parts = [adapter.get(module_name(projection.layer, name)) for name in FUSED[projection.kind]]
     if not any(parts):
         return None

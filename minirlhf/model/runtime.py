@@ -11,6 +11,7 @@ from minirlhf.errors import UserError, notice, warn
 from minirlhf.memory import Plan, Planner, Workload
 from minirlhf.model import device as machine
 from minirlhf.model.loader import Weights, load_decoder
+from minirlhf.model.projection import bitsandbytes
 
 Result = TypeVar("Result")
 
@@ -28,6 +29,8 @@ class Runtime:
         shape, device = source.shape, machine.choose_device(config)
         dtype = machine.choose_dtype(config, device)
         ops = machine.choose_backend(config, shape, device, dtype, work.group_size)
+        if source.nf4:
+            bitsandbytes()  # its import takes memory, which the plan must know of
         self.planner = Planner(shape, work, machine.measure_hardware(config, device, dtype))
         self.plan = (
             earlier_plan if earlier_plan and self.planner.fits(earlier_plan) else self.planner.choose()

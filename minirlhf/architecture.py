@@ -98,12 +98,13 @@ def read_architecture(folder: Path) -> Architecture:
     if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
         raise UserError(f"{path}: the RoPE settings must be one object for all layers, but are {rope!r}.")
     rope_type = rope.get("rope_type", rope.get("type", "default"))
-    for key, value, known in [
+    supported: list[tuple[str, Any, list[Any]]] = [
         ("hidden_act", config.get("hidden_act", "silu"), ["silu"]),
         ("rope_type", rope_type, ["default", "llama3"]),
         ("partial_rotary_factor", {**config, **rope}.get("partial_rotary_factor") or 1, [1]),
         ("attention_dropout", config.get("attention_dropout") or 0, [0]),
-    ]:
+    ]
+    for key, value, known in supported:
         if value not in known:
             raise UserError(f"{path}: {key} {value!r} is not supported, only {' or '.join(map(str, known))}.")
     if config.get("quantization_config"):

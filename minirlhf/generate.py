@@ -77,7 +77,7 @@ def _check_output(output: Path, dataset: str | None) -> None:
 
 def _free_names(columns: set[str]) -> dict[str, str]:
     """New names for the columns that a result would overwrite."""
-    names = {column: column for column in ("completion", "truncated") if column in columns}
+    names: dict[str, str] = {column: column for column in ("completion", "truncated") if column in columns}
     for column in names:
         while names[column] in columns:
             names[column] = f"original_{names[column]}"

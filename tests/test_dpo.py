@@ -25,7 +25,8 @@ LENGTHS = torch.tensor([3.0, 5.0])
 @pytest.fixture(scope="module")
 def stage(tmp_path_factory):
     base = tiny.write_model(tmp_path_factory.mktemp("base"))
-    return {"model_name": str(base), "sft_model_path": str(tiny.write_adapter(base.parent / "sft", base))}
+    earlier = tiny.write_adapter(tmp_path_factory.mktemp("sft"), base)
+    return {"model_name": str(base), "sft_model_path": str(earlier)}
 
 
 def run(stage, folder, **settings):

@@ -17,7 +17,7 @@ from typing import Any
 
 from minirlhf.cloud import results, state
 from minirlhf.cloud.console import say
-from minirlhf.errors import EXIT_STOPPED, UserError, run_command
+from minirlhf.errors import EXIT_STOPPED, Stopped, UserError, run_command
 from minirlhf.remote.staging import LAUNCH, OUTPUT
 
 ORDERS = f"{LAUNCH}/orders.json"
@@ -76,6 +76,8 @@ def main(argv: Sequence[str]) -> None:
     if training.returncode == EXIT_STOPPED or (
         (signalled or time.monotonic() > deadline) and results.read_run(output).get("status") == "stopped"
     ):
+        if signalled:  # perhaps an eviction, which must not pass for a job that completed
+            raise Stopped("by Azure, at a checkpoint.")
         say("Stopped at a checkpoint. The same `run` command resumes from it.")
     elif training.returncode:
         raise UserError(f"training ended with exit code {training.returncode}.")

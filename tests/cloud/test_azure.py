@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ from azure.core.exceptions import ClientAuthenticationError
 from requests.adapters import HTTPAdapter
 
 from minirlhf.cloud import azure_account, azure_jobs, azure_node, results
-from minirlhf.errors import UserError
+from minirlhf.errors import Stopped, UserError
 from tests.cloud.fake_azure import (
     A100,
     GROUP,
@@ -171,6 +172,18 @@ def test_no_login_and_no_sdk_are_explained(cloud, azure, monkeypatch):
     assert "'azure' extra" in cloud(SETUP).text
 
 
+def test_the_credential_is_named_outright(monkeypatch):
+    for name in ("AzureCliCredential", "ClientSecretCredential"):
+        monkeypatch.setattr(azure_account, name, lambda *args, name=name: (name, *args))
+    assert azure_account.credential() == ("AzureCliCredential",)
+    monkeypatch.setenv("AZURE_CLIENT_SECRET", "secret")
+    with pytest.raises(UserError, match="must be too"):
+        azure_account.credential()
+    monkeypatch.setenv("AZURE_TENANT_ID", "tenant")
+    monkeypatch.setenv("AZURE_CLIENT_ID", "client")
+    assert azure_account.credential() == ("ClientSecretCredential", "tenant", "client", "secret")
+
+
 def test_quota_across_regions_and_requests(cloud, azure):
     lines = [line.split() for line in cloud(QUOTA).out.splitlines()]
     assert lines[2:4] == [["eastus", "0/24", "4/100", "yes"], ["westeurope", "0/0", "4/100", "no"]]
@@ -246,6 +259,19 @@ def test_checkpoints_outlive_an_eviction(cloud, azure, job, node, tmp_path, monk
     assert "nothing was rented" in cloud(RUN).text and len(azure.named("jobs")) == 1
     assert "matches its digests" in cloud("azure pull --output elsewhere").out
     assert steps(job)[-2:] == [(3, 2), (4, 2)] and not results.faults(job / "checkpoint-3")
+
+
+def test_a_signal_on_the_node_stores_a_checkpoint_and_is_no_success(cloud, azure, job, node, until, tmp_path):
+    cloud(SETUP)
+    cloud(f"{RUN} --detach")
+    warn = threading.Thread(
+        target=lambda: (until((tmp_path / "holding").exists), os.kill(os.getpid(), signal.SIGTERM))
+    )
+    warn.start()
+    with pytest.raises(Stopped):
+        node(hold_at=1)
+    warn.join()
+    assert results.saved_step(store(azure)) == 2
 
 
 def test_time_limit_and_failure_keep_results_for_the_next_job(cloud, azure, job, node, monkeypatch):

@@ -88,7 +88,7 @@ def _blemishes(truth: Truth, marked: list[str], reading: Reading, claims: list[C
             {t for claim in directions for t in claim.tissues} - asked
         )
     found["speaks of all pathways"] = bool(
-        re.search(r"\b(?:(?:all|every|most) (?:the )?(?:pathway|gene set)|everything)", text)
+        re.search(r"\b(?:(?:all|every|most) (?:\w{1,12} ){0,3}(?:pathway|gene set)|everything)", text)
     )
     found["stutters"] = len(re.findall(r"(?<!\S)(\S{2,40}) {1,3}\1 {1,3}\1", text))
     if asked and here and not any(f"@t:{tissue}" in text for tissue in asked):

@@ -36,32 +36,6 @@ _DISMISSED = re.compile(
 )
 _THE_PATHWAY = re.compile(r"\b(?:the|this) (?:pathway|gene set)")
 _THERE = re.compile(r"^t?here,|\bthere\W{0,3}$|\b(?:this|that) (?:tissue|organ)\b")
-_CHANGES = {
-    "increase",
-    "decrease",
-    "decline",
-    "drop",
-    "rise",
-    "fall",
-    "loss",
-    "dip",
-    "surge",
-    "gain",
-    "uptick",
-    "downturn",
-}
-_REPORTS = {
-    "idea",
-    "claim",
-    "notion",
-    "hypothesis",
-    "view",
-    "belief",
-    "suggestion",
-    "say",
-    "saying",
-    "evidence",
-}
 _DETERMINERS = {"the", "a", "an", "its", "their", "both"}
 _VALUES = {"down": v.DOWN, "differ": v.DIFFER, "agree": v.AGREE}
 _WINDOW = 24  # words on either side of a cue that can bear on it
@@ -97,6 +71,7 @@ def read_claims(marked: list[str]) -> Reading:
     topic = Clause("", pathways=_only_field(text, "pathway", "p"), tissues=_only_field(text, "tissue", "t"))
     heading = replace(topic)
     last_tissues: frozenset[str] = frozenset()
+    reading.stuffed = _is_staccato(marked)
     for sentence in join_lists(marked):
         clauses = split_clauses(sentence)
         if _THERE.search(sentence):
@@ -125,6 +100,13 @@ def read_claims(marked: list[str]) -> Reading:
         else:
             topic.tissues, topic.missions = heading.tissues, frozenset()
     return reading
+
+
+def _is_staccato(marked: list[str]) -> bool:
+    """Keywords, each made a sentence: "Mixed. Variable. Conflicting."."""
+    alone = {sentence.strip(" .!") for sentence in marked if len(sentence.split()) == 1}
+    with_full_stop = {sentence for sentence in marked if re.fullmatch(r" ?[\w@:-]+ ?\.", sentence)}
+    return len(alone & v.CUES) >= 3 or len(with_full_stop) >= 5
 
 
 def _doubts(clauses: list[Clause], claims: list[Claim], is_afterthought: bool) -> Iterator[str]:
@@ -180,7 +162,7 @@ def _read_sentence(clauses: list[Clause], topic: Clause, reading: Reading) -> No
                 topic.words = []
             if not named.tissues and _THE_REST.intersection(clause.words):
                 topic.tissues = frozenset()
-            found = list(_read_clause(clauses, index, topic, aside))
+            found = list(_read_clause(clauses, index, topic, aside and not clause.missions))
             last = [_place(claim, named, topic) for claim in found if claim]
             reading.claims += last
             reading.other_subjects += len(found) - len(last)
@@ -215,7 +197,7 @@ def _read_clause(clauses: list[Clause], index: int, topic: Clause, aside: bool) 
         value = next((value for value, words in _VALUES.items() if cue in words), "up")
         target = [] if _is_predicate(cue, before) else _object(cue, after)
         firm = _is_firm(cue, before, target, topic, aside)
-        near = {word.removesuffix("s") for word in before[-6:] + after[:6]}
+        near = {"mission" if w.startswith("@m:") else w.removesuffix("s") for w in before[-6:] + after[:6]}
         if firm is None and not (value in ("agree", "differ") and "mission" in near):
             yield None
             continue
@@ -257,8 +239,8 @@ def _is_denied(cue: str, before: list[str], after: list[str]) -> bool:
     if "neither" in before or "nor" in before or _DISMISSED.search(" ".join(after)):
         return True
     # The subject of its clause is denied by what follows: "suppression could not be shown".
-    is_subject = v.COPULAS.isdisjoint(before) and (cue.endswith(("ion", "ment")) or cue in _CHANGES)
-    is_reported = "that" in before and not _REPORTS.isdisjoint(before)
+    is_subject = v.COPULAS.isdisjoint(before) and (cue.endswith(("ion", "ment")) or cue in v.CHANGES)
+    is_reported = "that" in before and not v.REPORTS.isdisjoint(before)
     later = list(takewhile(lambda word: word not in v.CUES, after)) if is_subject or is_reported else []
     later = list(takewhile(lambda word: word not in ("with", "without", "as", "that"), later))
     return sum(word in v.NEGATIONS for word in before + later) % 2 == 1
@@ -288,9 +270,8 @@ def _is_firm(cue: str, before: list[str], target: list[str], topic: Clause, asid
         is_modifier = not all(map(is_neutral, since[1:2]))  # "angiogenesis inhibitors"
         return direct and not is_modifier and (is_predicate or not aside)
     if not plain_subject:
-        if "it" in before[-4:] or _THE_PATHWAY.search(
-            " ".join(before[-6:])
-        ):  # "after some thought I believe it is reduced"
+        # "after some thought I believe it is reduced"
+        if "it" in before[-4:] or _THE_PATHWAY.search(" ".join(before[-6:])):
             return is_predicate and not aside
         content = [word for word in before if word not in v.FUNCTION_WORDS]
         phrase = list(takewhile(lambda word: word not in v.FUNCTION_WORDS, reversed(before)))
@@ -307,7 +288,7 @@ def _is_firm(cue: str, before: list[str], target: list[str], topic: Clause, asid
 def _object(cue: str, after: list[str]) -> list[str]:
     """The words that a cue acts on: "represses [DNA repair genes]", "a fall in [body mass]"."""
     is_noun = cue.endswith(("ion", "ment"))
-    if after[:1] == ["of"] or (after[:1] == ["in"] and (is_noun or cue in _CHANGES)):
+    if after[:1] == ["of"] or (after[:1] == ["in"] and (is_noun or cue in v.CHANGES)):
         after = after[1:]
     elif is_noun:
         return []

@@ -2,7 +2,8 @@
 
 import re
 from dataclasses import dataclass, field
-from itertools import dropwhile
+from functools import lru_cache
+from itertools import dropwhile, groupby
 
 from minirlhf.bio import vocabulary as v
 
@@ -10,6 +11,7 @@ _TOKEN = re.compile(r"@[ptm]:\w+|[a-z][a-z0-9]*|[,;:()\[\]]")
 JOINS = {",", "and", ":", "(", ")", "[", "]"}  # a list of names may run on across these
 TURNS = {";", "but", "whereas", "while", "although", "though", "yet", "however", "except", "so", "unless"}
 REASONS = {"because", "since", "which", "where", "when", "whose", "unlike", "if", "whether", "why"}
+_INSIDE = {"in", "within", "inside", "under"}
 KINDS = ("pathways", "tissues", "missions")
 
 
@@ -49,10 +51,7 @@ def join_lists(sentences: list[str]) -> list[str]:
 
 
 def split_clauses(sentence: str) -> list[Clause]:
-    sentence = " ".join(sentence.split())
-    for pattern, replacement in v.PHRASES:
-        sentence = pattern.sub(replacement, sentence)
-    tokens = _pair_respectively(_name_former_and_latter(_TOKEN.findall(sentence)))
+    tokens = _pair_respectively(_name_former_and_latter(_TOKEN.findall(_simplify(sentence))))
     clauses = [Clause("")]
     for index, token in enumerate(tokens):
         clause = clauses[-1]
@@ -75,6 +74,14 @@ def split_clauses(sentence: str) -> list[Clause]:
     return [clause for clause in clauses if clause.words]
 
 
+@lru_cache(maxsize=1024)  # a group's completions share many sentences
+def _simplify(sentence: str) -> str:
+    sentence = " ".join(sentence.split())
+    for pattern, replacement in v.PHRASES:
+        sentence = pattern.sub(replacement, sentence)
+    return sentence
+
+
 def _name_former_and_latter(tokens: list[str]) -> list[str]:
     tissues = [token for token in tokens if token.startswith("@t:")]
     meanings = dict(zip(("former", "latter"), tissues)) if len(tissues) == 2 else {}
@@ -83,7 +90,7 @@ def _name_former_and_latter(tokens: list[str]) -> list[str]:
 
 def _pair_respectively(tokens: list[str]) -> list[str]:
     """ "A and B are up and down, respectively" as "A up; B down"."""
-    cues = [token for token in tokens if token in v.UP or token in v.DOWN]
+    cues = [token for token in tokens if token in v.DIRECTIONS]
     if "respectively" in tokens and len(cues) > 1 and v.NEGATIONS.isdisjoint(tokens):
         for kind in ("@t", "@p", "@m"):
             names = [token for token in tokens if token.startswith(kind)]
@@ -96,28 +103,44 @@ def _pair_respectively(tokens: list[str]) -> list[str]:
 def _starts_next_pair(clause: Clause, token: str) -> bool:
     """Pairs with nothing between them: "eye down liver up", "up in eye versus down in liver"."""
     recent = [word for word in clause.words[-4:] if word not in ("in", "the", "versus", "vs")]
-    roles = ["cue" if word in v.UP or word in v.DOWN else word[:2] for word in [*recent[-2:], token]]
+    roles = ["cue" if word in v.DIRECTIONS else word[:2] for word in [*recent[-2:], token]]
     return roles == ["cue", "@t", "cue"] or (roles == ["@t", "cue", "@t"] and clause.words[-1] == recent[-1])
 
 
 def is_neutral(word: str) -> bool:
-    return (
-        word in v.NEUTRAL or word in v.CUES or word.startswith("@") or word.endswith("ly") or len(word) == 1
-    )
+    is_known = word in v.NEUTRAL or word.removesuffix("s") in v.NEUTRAL or word in v.CUES
+    return is_known or word.startswith("@") or word.endswith("ly") or len(word) == 1
 
 
 def _is_place(tokens: list[str], index: int) -> bool:
     """True of "in the liver" and "liver: down"; false of "muscle unloading"."""
     following = tokens[index + 1] if index + 1 < len(tokens) else ","
     ends_phrase = following in JOINS or following in TURNS or following in REASONS
-    return ends_phrase or is_neutral(following) or "in" in tokens[max(0, index - 3) : index]
+    return ends_phrase or is_neutral(following) or not _INSIDE.isdisjoint(tokens[max(0, index - 3) : index])
+
+
+def runs_on(said: list[str]) -> bool:
+    """Nine words in a row with no "of", "the" or "is" among them, which English hardly ever has."""
+    runs = groupby(said, key=v.FUNCTION_WORDS.__contains__)
+    return any(not is_joining and len(list(run)) >= 9 for is_joining, run in runs)
 
 
 def is_keyword_list(clauses: list[Clause]) -> bool:
+    """Words strung together, many cues of one family in few words, or three in a row."""
     said = [word for clause in clauses for word in clause.words]
-    for family in (v.UP | v.DOWN, v.AGREE | v.DIFFER):
-        is_unjoined = v.FUNCTION_WORDS.isdisjoint(said) and all(c.opener != ":" for c in clauses)
-        if len(family.intersection(said)) >= (3 if is_unjoined else max(4, len(said) / 3)):
+    if any(runs_on(clause.words) for clause in clauses):
+        return True
+    is_unjoined = v.FUNCTION_WORDS.isdisjoint(said) and all(c.opener != ":" for c in clauses)
+    if is_unjoined and sum(len(c.words) == 1 and c.words[0][0] != "@" for c in clauses) >= 5:
+        return True
+    cues = [  # in prose, a cue with an object of its own is at work: "inhibits autophagy"
+        word
+        for clause in clauses
+        for word, following in zip(clause.words, [*clause.words[1:], "it"])
+        if is_unjoined or is_neutral(following)
+    ]
+    for family in (v.DIRECTIONS, v.AGREE | v.DIFFER):
+        if len(family.intersection(cues)) >= (3 if is_unjoined else max(4, len(said) / 3)):
             return True
         in_a_row = 0
         for clause in clauses:

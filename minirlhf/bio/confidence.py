@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 _LEVELS = {"very high": 0.95, "high": 0.85, "medium": 0.55, "low": 0.25, "very low": 0.1, "zero": 0.0}
 _SYNONYMS = {
@@ -36,7 +37,7 @@ _GLOSS = rf"(?:(?:,? or | ?[(,:;=/-] ?| ){_HEDGE}?(?P<gloss>{_VALUE})(?= ?(?:[).
 _NOT_STATISTICS = r"(?! ?(?:interval|limit|bound|band))"
 _LABELLED = re.compile(
     rf"\b(?:confidence|(?:un)?certainty|conf|(?:probability|likelihood|chances?|odds)(?= ?[:=]| (?:that|"
-    rf"of being)|(?<=ty) of 0?\.\d))\b{_NOT_STATISTICS}"
+    rf"of being)|(?<=ty) (?:of|at|is) {_HEDGE}?(?:0?\.\d|\d{{1,3}}%)))\b{_NOT_STATISTICS}"
     r"(?: (?:level|score|rating|estimate))?(?: ?\([^()\n]{1,20}\))?"
     r"(?P<about> (?:in|for|on|about|that|of being|regarding) [^\n.:;,]{1,80}?(?= is| ?:| at))?"
     rf"(?:[\s:=,;(\[]|- |\b(?:is|of|at|as|remains|would be|here|on balance|value|set|on the|stands|sits|"
@@ -46,7 +47,8 @@ _LABELLED = re.compile(
 )
 _LEADING = re.compile(
     rf"(?P<no>\bnot (?:have|say (?:\w{{1,8}} )?with|with) )?(?P<value>{_VALUE})(?: (?:level|degree) of)?"
-    r"(?: |-(?=confidence (?:answer|call|guess|prediction)))(?:confidence|certainty|"
+    r"(?: |-(?=confidence (?:answer|call|guess|prediction|conclusion|claim|assessment|"
+    r"estimate|result|finding)))(?:confidence|certainty|"
     rf"(?<=[%t\d] )(?:confident|sure|certain|chance|probability|likely))\b{_NOT_STATISTICS}(?! ?[:=]){_GLOSS}"
 )
 _DEGREES = {
@@ -65,14 +67,20 @@ _SELF_REPORT = re.compile(
 _TONE = {
     0.25: re.compile(
         r"\b(?:uncertain|unsure|(?:could|may|might) (?:\w{1,8} )?be wrong|(?:just|only|wild|more than)"
-        r" (?:a )?guess|guessing|tentative(?:ly)?)\b"
+        r" (?:a )?guess|guessing|tentative(?:ly)?|(?:grain|pinch) of salt|not bet|"
+        r"(?:lack|without) (?:any )?confidence|speculative|(?:i|have (?:my|some|serious)) doubts?)\b"
     ),
     0.95: re.compile(
-        r"\b(?:definitely|certainly|undoubtedly|unquestionably|(?:no|(?:without|beyond)(?: a| any)?) doubt)\b"
+        r"\b(?:definitely|certainly|undoubtedly|unquestionably|"
+        r"(?:no|little|(?:without|beyond)(?: a| any)?) doubt)\b"
     ),
     0.65: re.compile(r"\b(?:probably|likely) (?:\w{1,12} )?(?:up|down|activated|suppressed)"),
     0.5: re.compile(r"\b(?:coin (?:flip|toss)|toss-up|50[/-]50|fifty-fifty)\b"),
     0.4: re.compile(r"\b(?:possibly|perhaps|maybe|might be) (?:\w{1,12} )?(?:up|down|activated|suppressed)"),
+}
+_EVIDENCE = {  # the weakest sign of all, used only where there is no other
+    0.25: re.compile(r"\bevidence (?:\w{1,8} )?is (?:\w{1,8} )?(?:weak|thin|limited|scant|sparse|shaky)"),
+    0.85: re.compile(r"\bevidence (?:\w{1,8} )?is (?:very )?(?:strong|solid|robust|compelling|overwhelming)"),
 }
 _SIDE_ISSUE = re.compile(
     r" ?\(?(?:in|for|on|about|of|regarding) (?:the |its |this )?(?:exact |precise |proposed |underlying )?"
@@ -92,6 +100,7 @@ class Confidence:
     problem: str = ""  # why a stated confidence has no value
 
 
+@lru_cache(maxsize=256)
 def read_confidence(text: str, in_one_direction: bool = False) -> tuple[Confidence, str]:
     """The confidence in plain `text`, and the text without the words that state it.
 
@@ -122,8 +131,9 @@ def read_confidence(text: str, in_one_direction: bool = False) -> tuple[Confiden
     text = re.sub(r"\b(\d{1,3}) chances? in (\d{1,3})\b", r"confidence \1/\2", text)
     for pattern in (_LEADING, _LABELLED, _SELF_REPORT):
         text = pattern.sub(take, text)
-    if not numbers and not levels:
-        levels = [value for value, pattern in _TONE.items() if pattern.search(text)]
+    for hints in (_TONE, _EVIDENCE):
+        if not numbers and not levels:
+            levels = [value for value, pattern in hints.items() if pattern.search(text)]
     return _reconcile(numbers, levels), text
 
 

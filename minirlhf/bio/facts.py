@@ -4,7 +4,7 @@ import re
 
 from minirlhf.bio import vocabulary as v
 from minirlhf.bio.answer import CONFLICT, Answer, agreement_of, claims_about
-from minirlhf.bio.clauses import split_clauses
+from minirlhf.bio.clauses import runs_on, split_clauses
 from minirlhf.bio.names import key
 from minirlhf.bio.text import plain, words
 from minirlhf.bio.truth import Truth, conservation_level
@@ -24,7 +24,7 @@ _LIKENESS = re.compile(
 )
 _CORRELATION = re.compile(
     r"\b(?:r|rho|correlat\w{1,4}|spearman|coefficient)\b[^\d\n]{0,70}?(?<![\w.])(-?[01]?\.\d{1,9})\b"
-    r"(?: ?(?:-|to|or|and|,) ?(-?[01]?\.\d{1,9}))?"
+    r"((?: ?(?:-|to|or|and|,|/| ) ?-?[01]?\.\d{1,9}){0,9})"  # a range, or a spread of guesses
 )
 _CAUSE = re.compile(
     r"\b(?:because|since|due to|owing to|driv\w+|caus\w+|lead\w* to|result\w* (?:in|from|of)|reflect\w*|"
@@ -101,7 +101,8 @@ def correlations_in(truth: Truth, answer: Answer) -> set[float]:
         "\n".join(_about_tissue(truth, answer)),
     )
     found = _CORRELATION.finditer(re.sub(r"\b(?:p|padj|fdr|q)(?:[ -]value)? ?[<=] ?[\d.]{1,12}", " ", text))
-    return {float(figure) for match in found for figure in match.groups() if figure}
+    figures = " ".join(match[1] + match[2] for match in found)
+    return set(map(float, re.findall(r"(?<![\d.])-?[01]?\.\d+", figures)))
 
 
 def _about_tissue(truth: Truth, answer: Answer) -> list[str]:
@@ -119,6 +120,8 @@ def explanation_score(truth: Truth, answer: Answer) -> float:
 
     The tables hold no mechanisms, so nothing here can tell a true explanation from a plausible one.
     """
+    if not any(map(_BIOLOGY.search, answer.marked)):
+        return 0.0
     prose = " ".join(re.sub(r"@p:\w+", "pathway", text) for text in answer.marked if _is_prose(text))
     ideas = set(_BIOLOGY.findall(prose)) - set(_BIOLOGY.findall(plain(truth.prompt)))
     new_words = (
@@ -130,7 +133,10 @@ def explanation_score(truth: Truth, answer: Answer) -> float:
 
 def _is_prose(sentence: str) -> bool:
     """Sentences have joining words; lists of keywords have none, or a comma after every word."""
-    said = words(re.sub(r"@\w:", "", sentence))
+    sentence = re.sub(r"@\w:", "", sentence)
+    if any(runs_on(phrase.split()) for phrase in re.split(r"[,;:(]", sentence)):
+        return False
+    said = words(sentence)
     joining = sum(word in v.FUNCTION_WORDS for word in said) + sentence.count(": ")
     return joining >= (len(said) - 6) / 8 and sentence.count(",") <= max(2, len(said) / 3)
 

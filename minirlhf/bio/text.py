@@ -11,14 +11,16 @@ from functools import lru_cache
 _SYMBOLS = str.maketrans(
     {"α": " alpha ", "β": " beta ", "γ": " gamma ", "κ": "k", "ρ": "rho", "’": "'", "‘": "'"}
     | {"−": "-", "–": "-", "‐": "-", "—": " ; ", "→": " : ", "\u2044": "/", "_": " ", "\t": " ", "\r": "\n"}
-    | dict.fromkeys("↑⬆▲", " up ")
-    | dict.fromkeys("↓⬇▼", " down ")
+    | dict.fromkeys("↑⬆▲↗🔺📈", " up ")
+    | dict.fromkeys("↓⬇▼↘🔻📉", " down ")
+    | dict.fromkeys("✗✘❌☐", " not ")
     | dict.fromkeys('*`"“”@#$\\\u200b\u00ad\ufeff\ufe0f', "")
 )
 _REWRITES = [
     (re.compile(pattern, re.MULTILINE), replacement)
     for pattern, replacement in [
         (r"~~[^~\n]{1,200}~~", " "),  # struck out
+        ("[\u25a0-\u27bf\u2b00-\u2bff\U0001f300-\U0001faff]", " "),  # stars, ticks and emoji
         (r"<(confidence|direction|tissue|pathway|answer)>", r"\n\1: "),
         (r"</(?:p|li|tr|h\d|confidence|direction|tissue|pathway|answer)>|<br ?/?>", "\n"),
         (r"</?[a-z]{1,12}>|\b(?:boxed|textbf|text)(?=\{)", ""),
@@ -34,6 +36,7 @@ _REWRITES = [
         (r"^ ?(?:[-+•>] |\d{1,2}[.)] ){1,3}", ""),  # bullets
         (r"^\[ \].*", ""),  # a box left unticked
         (r"^(?:is|was) (it|this|the pathway) (\w{1,20}) ?\? ?yes\b", r"\1 is \2"),
+        (r"(?:^|(?<=[.!] ))(?:is|are|was|were|does|do|did) ([^\n.?]{1,120})\?\s?yes\b", r"\1"),
         (r"\b(confidence|how (?:sure|confident)(?: am i)?) ?\?", "confidence:"),
         (r" ?(?:->|=>) ?", ": "),
     ]
@@ -50,6 +53,7 @@ def words(text: str) -> list[str]:
     return _WORD.findall(text)
 
 
+@lru_cache(maxsize=256)  # prompts and names recur
 def plain(text: str) -> str:
     """Lower case, without markdown, HTML, JSON punctuation or contractions."""
     text = unicodedata.normalize("NFKC", text).lower().replace("\\n", "\n").translate(_SYMBOLS)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from minirlhf.bio import facts
 from minirlhf.bio import vocabulary as v
 from minirlhf.bio.answer import (
+    BLEMISH,
     CONFLICT,
     Answer,
     claims_about,
@@ -51,6 +52,8 @@ def judge(truth: Truth, answer: Answer) -> Judgement:
     any_tissue = replace(truth, tissues=())
     if is_bare_guess and facts.conservation_of(any_tissue, answer):  # "Down. Highly conserved."
         discount, faults = 0.9 * discount, [*faults, "also answers another question"]
+    if truth.kind == "mechanism" and answer.names_pathway and _only_restates_premise(truth, answer):
+        discount, faults = (1 - BLEMISH) * discount, [*faults, "adds nothing to the question"]
     for name, (score, reason) in judgement.scores.items():
         judgement.scores[name] = score * discount, "; ".join([reason, *faults])
     return judgement
@@ -107,10 +110,19 @@ def _direction(truth: Truth, answer: Answer) -> Judgement:
     return judgement
 
 
+def _premise(truth: Truth) -> set[str]:
+    """The words by which the prompt states the right direction, if it does."""
+    nouns = {word for word in words(plain(truth.prompt)) if word.endswith("ion")} & v.DIRECTIONS
+    return nouns if {"up" if word in v.UP else "down" for word in nouns} == {truth.label} else set()
+
+
+def _only_restates_premise(truth: Truth, answer: Answer) -> bool:
+    return bool(_premise(truth)) and not facts.explanation_score(truth, answer)
+
+
 def _allowing_for_premise(truth: Truth, answer: Answer, claim: str | None) -> str | None:
     """Some prompts state the direction. To explain it is to accept it; only to quote it is no answer."""
-    premise = {word for word in words(plain(truth.prompt)) if word.endswith("ion") and word in v.UP | v.DOWN}
-    if {"up" if word in v.UP else "down" for word in premise} != {truth.label}:
+    if not (premise := _premise(truth)):
         return claim
     if facts.explanation_score(truth, answer) >= 0.5:
         is_silent = not any(claim.firm or claim.named for claim in answer.claims)

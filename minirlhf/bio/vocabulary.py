@@ -13,6 +13,8 @@ def _forms(verbs: str) -> frozenset[str]:
     for verb in verbs.split():
         stem = verb.removesuffix("e")
         forms |= {verb, verb + "s", stem + "es", stem + "ed", stem + "ing", stem + "ion", stem + "ation"}
+        if verb.endswith("y"):
+            forms |= {verb[:-1] + ending for ending in ("ies", "ied", "ication")}
     return frozenset(forms)
 
 
@@ -20,21 +22,23 @@ UP = _forms(
     """upregulate activate increase elevate induce enhance stimulate boost heighten amplify overexpress
     augment climb surge raise potentiate hyperactivate intensify strengthen upmodulate promote trigger gain
     accumulate spike soar bolster escalate upshift mobilize mobilise reinforce accelerate spur provoke elicit
-    reactivate"""
+    reactivate magnify fuel ignite flare swell superinduce"""
 ) | _set(
     """up upward upwards higher greater stronger rise rises rose risen rising induction enhancement
-    stimulatory uptick upturn upswing upshift"""
+    stimulatory uptick upturn upswing upshift hyperactive overactive spurred hyperactivity overactivity"""
 )
 DOWN = _forms(
     """downregulate suppress decrease reduce repress inhibit diminish attenuate dampen decline deplete impair
     lower silence blunt weaken underexpress deactivate inactivate depress downmodulate curtail wane mute
     dwindle plummet fade lessen shrink block hamper hinder impede curb compromise quell restrain subdue slump
-    abolish abrogate stifle recede"""
+    abolish abrogate stifle recede quieten brake subside collapse disable throttle constrain plunge sink
+    erode"""
 ) | _set(
     """down downward downwards weaker fall falls fell fallen falling drop drops dropped dropping dip dips
     dipped lose loses reduction impairment loss lost inhibitory suppressive repressive downturn downshift
-    shutdown"""
+    shutdown hypoactive underactive hypoactivity quieter slowdown sank shrank deficit"""
 )
+DIRECTIONS = UP | DOWN
 FAINT_UP = _set("enriched overrepresented")  # GSEA says "enriched" of both ends of the ranking
 DIFFER = _forms("disagree conflict contradict differ diverge flip reverse depend fluctuate") | _set(
     """inconsistent inconsistently inconsistency mixed contradictory disagreement vary varies varied varying
@@ -46,13 +50,13 @@ AGREE = _forms("agree") | _set(
     """agreed agreement consistent consistently consistency uniform uniformly concordant consensus same
     identical unanimous shared conserved reproducible everywhere stable"""
 )
-CUES = UP | DOWN | FAINT_UP | DIFFER | AGREE
+CUES = DIRECTIONS | FAINT_UP | DIFFER | AGREE
 
 NEGATIONS = _set(
     """not no never neither nor without unlikely hardly scarcely wrong false incorrect untrue mistaken
     mistake doubt doubtful deny reject refute fail fails failed lack lacks absence nothing none myth
     insufficient nobody misconception misleading error inaccurate disprove dispute impossible implausible
-    escape escapes avoids resists refuse"""
+    escape escapes avoids resists refuse stretch exaggeration overstatement premature"""
 )
 # These deny nothing for certain, but beside a claim they leave it in doubt.
 DOUBTS = _set(
@@ -103,28 +107,27 @@ NEUTRAL = (
         picture single type value question asked interest assessment prediction classification label tl dr
         bottom line whole balance average remaining elsewhere else alike too far known assistant model
         option choice view opinion hunch take reply mean meant trend trends behaviour behavior literature
-        observation observations vote votes story oops implies"""
+        observation observations vote votes story oops implies gave saw put puts ran"""
     )
 )
 
+CHANGES = _set("increase decrease decline drop rise fall loss dip surge gain uptick downturn")  # as nouns
+REPORTS = _set("idea claim notion hypothesis view belief suggestion say saying evidence")
 FLIGHT = _set("spaceflight flight flights flown space microgravity orbit mission missions")
 
 # Phrases, rewritten in this order to the single words above.
 _CONTROLS = r"(?:the )?(?:ground(?: |-based )?)?(?:controls?|ground)\b"
+_CONTEXT = r"(?:@[tm]:|mission|flight|stud[yi]|experiment|data|cohort|context|condit|duration|tissue|organ)"
+_BETWEEN_CONTEXTS = r"(?:between|across|among) (?:the )?(?:two )?(?:@[tm]:|missions|flights|tissues|organs)"
+_ACTIVE = r"(?:\w{1,12}ly )?(?:active|activity|expressed|expression|transcribed|abundant)"
 _SIGNED = r"(?:nes|score|enrichment|direction|regulation|sign|change)\)?(?: is| was| of| ?[:=≈~]){0,2}"
 PHRASES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
+        # Spellings, and cue words that state no direction.
         (r"\b(up|down|over|under) ?-? ?(?=regulat|express|modulat|represent)", r"\1"),
         (r"(?<=\w)-(?:induced|triggered|activated|stimulated)", " "),
         (r"\b(?:build|follow|break|clean|pick|take|back)[ -]?(?:up|down)\b", "process"),
-        (r"\bexpressed more (?:strongly|highly)\b", "increased"),
-        (r"\bexpressed (?:more weakly|less(?: strongly| highly)?)\b", "decreased"),
-        (r"\blines? up\b", "agree"),
-        (r"\b(?:enriched )?(?:in|towards?) the negative (?:direction|side)\b", "downregulated"),
-        (r"\b(?:enriched )?(?:in|towards?) the positive (?:direction|side)\b", "upregulated"),
-        (r"(@[ptm]:\w{1,200}) ?(?:is|was|:) negative\b", r"\1 is downregulated"),
-        (r"(@[ptm]:\w{1,200}) ?(?:is|was|:) positive\b", r"\1 is upregulated"),
         (r"^(?:between|of) (?:up|down|activat|suppress)\w{0,10} and \w{2,14},", " "),
         (r"\b(?:activation|induction)(?= (?:of (?:the )?[\w@:]{1,200} )?(?:is|was) (?:\w{1,12}ly )?"
          r"(?:reduced|decreased|lower|diminished|impaired|blunted|attenuated|suppressed|weaker))",
@@ -133,59 +136,79 @@ PHRASES = [
         (r"\bup-? ?(or|and|/) ?(?=downregulat)", r"upregulated \1 "),
         (r"\b(?:up(?:regulated)? ?(?:or|/) ?down(?:regulated)?|activated or suppressed)[?)]? ?:",
          "direction:"),
+        # Idioms whose "not", "up" or "differ" means no such thing.
         (r"\b(?:no|without(?: a| any)?|beyond(?: any)?|little|not) (?:doubt|question)\b", " "),
         (r"\bnot (?:just|merely) unchanged\b", " "),
         (r"\bnot (?:only|just|merely|surprising\w{0,2})\b|\b(?:can not be denied|no denying)\b", " "),
         (r"\beverywhere,? (?=except|but|apart)|\bwith no exceptions?\b", " "),
         (r"\b(?:nobody|no one|hard to|few) (?:\w{1,12} )?(?:disputes?|doubts?|denies|deny|questions?)\b",
          " "),
-        (r"\b(?:below|less than|under) (?:zero|0(?![.\d]))", "negative"),
-        (r"\b(?:above|greater than|over) (?:zero|0(?![.\d]))", "positive"),
-        (r"\b(activity|expression|levels?|@p:\w{1,200}) (is|are|was|were) (?:very )?low\b", r"\1 \2 lower"),
-        (r"\b(activity|expression|levels?|@p:\w{1,200}) (is|are|was|were) (?:very )?high\b", r"\1 \2 higher"),
-        (r"\b(?:every|all|any) (?:other )?(?:tissue|organ)s? but\b", "tissues except"),
         (r"\b(?:that|which|who) (?:were|are|did) not (?=on|in|given|exposed|treated|receive)", " "),
-        (r"\bnot (?:be )?(?:replicate|reproduce)d?\b|\bfails? to (?:replicate|reproduce)\b",
-         "not reproducible"),
-        (r"\b(?:apart from|with the exception of|other than)\b", "except"),
         (r"\b(?:differs?|var(?:y|ies)) (?:only )?in (?:their|its|magnitude|size|strength|degree|extent)\b"
          r"(?! (?:response|direction))", " "),
-        (r"\b(?:changes?|shifts?|switch(?:es)?) (?=from (?:one )?(?:mission|flight|tissue)|between)",
-         "varies "),
-        (r"\b(nes|score) (?:for|of|in) ([\w@: ]{1,80}?) (?:is|was) (negative|positive|[-+]\d)",
-         r"\2 \1 is \3"),
-        (r"\b(?:few would|rules? out|disagree (?=that)|hard to (?:say|believe|claim|argue))", "not "),
         (r"\b(?:some|a few|several|individual|certain) (?=(?:@p:\w{1,200} )?genes)|\bothers (?=are)",
          "typically "),
-        (r"\b(?:(?:negative|bottom) end of|bottom of the rank\w{2,3})\b", "downregulated in"),
-        (r"\b(?:(?:positive|top) end of|top of the rank\w{2,3})\b", "upregulated in"),
-        (r"\b(?:less|fewer)(?: of an?)? (?=@p)", "decreased "),
-        (r"\bmore(?: of an?)? (?=@p)", "increased "),
         (r"\bwithout exception\b|\b(?:sum|summing|follow|set|make|makes|made|end|ends|ended)[ -]up\b", " "),
         (r"\bup to\b|\b(?:break|breaks|breaking|boils?|comes?)[ -](?:it |this )?down\b", " "),
         (r"\b(?:consistent(?:ly)?|agrees?|in agreement|in line) with\b", "because"),
+        # Agreement between missions or tissues.
+        (r"\blines? up\b", "agree"),
+        (r"\bnot (?:be )?(?:replicate|reproduce)d?\b|\bfails? to (?:replicate|reproduce)\b",
+         "not reproducible"),
+        (r"\b(?:changes?|shifts?|switch(?:es)?) (?=from (?:one )?(?:mission|flight|tissue)|between|"
+         r"(?:with|by|according to) (?:the |each )?(?:mission|tissue))",
+         "varies "),
+        (r"\b(?:up|activat)\w{0,10} and (?:down|suppress)[\w ,]{0,50} different (?=missions|flights)",
+         "mixed "),
         (r"\b(?:across|in|between|among|for|from|on) (?:the )?different\b(?! direction| way)", "across"),
-        (r"\b(?:rather than|instead of|as opposed to|far from|anything but)\b", ", not"),
-        (r"\b(?:little|scant) (?=evidence|sign|indication|reason|basis|proof|support|agreement|consisten)",
-         "no "),
-        (r"\bnon-?(?=consistent|uniform|significant)", "not "),
         (r"\b(?:tissue|organ)[ -](?:specific(?:ity)?|dependent)\b", "contextdependent tissues"),
         (r"\b(?:mission|flight|study)[ -](?:specific|dependent)\b", "contextdependent missions"),
         (r"\bcontext[ -](?:specific|dependent)\b", "contextdependent"),
         (r"\b(?:both (?:ways|directions)|(?:switches|changes) (?:sign|direction)|at odds)\b", "mixed"),
+        (r"\b(?:can not|unable to) (?:give|name|assign|state) (?:one|a single) (?=direction)", "mixed "),
         (r"\bno (?:single|clear|one|common|stable|fixed|overall) (?=direction|trend|pattern)", "mixed "),
         (r"\b(?:in|across) (?:all|every|each|both) (?:\w{1,12} ){0,2}(missions?|flights?)\b",
          r"everywhere \1"),
+        (rf"\b(?:no|not any) (?:\w{{1,12}} )?differences? (?={_BETWEEN_CONTEXTS})", "same "),
+        (rf"\b(?:differences?|discrepancy|divergence) (?={_BETWEEN_CONTEXTS})", "different "),
+        (rf"\bdepend(?:s|ing)? (?:up)?on (?!(?:\w{{1,12}} ){{0,3}}{_CONTEXT})", "needs "),
+        # Denials and exceptions.
+        (r"\b(?:argues?|speaks?|counts?|weighs?|points?|evidence(?: is)?) (?:against|away from)\b", "not"),
+        (r"\b(?:every|all|any) (?:other )?(?:tissue|organ)s? but\b", "tissues except"),
+        (r"\b(?:apart from|with the exception of|other than)\b", "except"),
+        (r"\b(?:few would|rules? out|disagree (?=that)|hard to (?:say|believe|claim|argue))", "not "),
+        (r"\b(?:rather than|instead of|as opposed to|far from|anything but)\b", ", not"),
+        (r"\b(?:little|scant) (?=evidence|sign|indication|reason|basis|proof|support|agreement|consisten)",
+         "no "),
+        (r"\bnon-?(?=consistent|uniform|significant)", "not "),
+        (r"\b(?:un(?:changed|affected|altered)|no (?:significant )?(?:change|difference))\b",
+         "neither up nor down"),
+        # Directions, in words or as the sign of NES. What is higher in controls is lower in flight.
+        (r"\bexpressed more (?:strongly|highly)\b", "increased"),
+        (r"\bexpressed (?:more weakly|less(?: strongly| highly)?)\b", "decreased"),
+        (r"\b(?:enriched )?(?:in|towards?) the negative (?:direction|side)\b", "downregulated"),
+        (r"\b(?:enriched )?(?:in|towards?) the positive (?:direction|side)\b", "upregulated"),
+        (r"(@[ptm]:\w{1,200}) ?(?:is|was|:) negative\b", r"\1 is downregulated"),
+        (r"(@[ptm]:\w{1,200}) ?(?:is|was|:) positive\b", r"\1 is upregulated"),
+        (rf"\bbelow (?:(?:that|those) (?:of|in) )?(?:{_CONTROLS}|baseline)", "lower than controls"),
+        (rf"\babove (?:(?:that|those) (?:of|in) )?(?:{_CONTROLS}|baseline)", "higher than controls"),
+        (r"\b(?:below|less than|under) (?:zero|0(?![.\d]))", "negative"),
+        (r"\b(?:above|greater than|over) (?:zero|0(?![.\d]))", "positive"),
+        (r"\b(activity|expression|levels?|@p:\w{1,200}) (is|are|was|were) (?:very )?low\b", r"\1 \2 lower"),
+        (r"\b(activity|expression|levels?|@p:\w{1,200}) (is|are|was|were) (?:very )?high\b", r"\1 \2 higher"),
+        (r"\b(nes|score) (?:for|of|in) ([\w@: ]{1,80}?) (?:is|was) (negative|positive|[-+]\d)",
+         r"\2 \1 is \3"),
+        (r"\b(?:(?:negative|bottom) end of|bottom of the rank\w{2,3})\b", "downregulated in"),
+        (r"\b(?:(?:positive|top) end of|top of the rank\w{2,3})\b", "upregulated in"),
+        (r"\b(?:less|fewer)(?: of an?)? (?=@p)", "decreased "),
+        (r"\bmore(?: of an?)? (?=@p)", "increased "),
         (r"\bnegative(?:ly)? (?:enrich\w{2,4}|regulat\w{2,3}|nes\b|normali[sz]ed)", "downregulated"),
         (r"\bpositive(?:ly)? (?:enrich\w{2,4}|regulat\w{2,3}|nes\b|normali[sz]ed)", "upregulated"),
-        (rf"\b{_SIGNED} ?(?:-\.?\d|negative|< ?0)",
-         "nes downregulated "),
-        (rf"\b{_SIGNED} ?(?:\+\.?\d|positive|> ?0)",
-         "nes upregulated "),
+        (rf"\b{_SIGNED} ?(?:-\.?\d|negative|< ?0)", "nes downregulated "),
+        (rf"\b{_SIGNED} ?(?:\+\.?\d|positive|> ?0)", "nes upregulated "),
         (r"\bnes(?: is| was| of| ?[:=≈~]){1,2} ?\d", "nes enriched "),
-        (r"\bunderrepresented\b|\bless (?:enriched|active|activity|expressed|expression|abundant)\b",
-         "decreased"),
-        (r"\bmore (?:active|activity|(?:highly |strongly )?expressed|expression|abundant)\b", "increased"),
+        (rf"\bunderrepresented\b|\bless (?:enriched|{_ACTIVE})\b", "decreased"),
+        (rf"\bmore {_ACTIVE}\b", "increased"),
         (r"\b(?:switch|turn|shut)\w{0,3} (?:off|down)\b|\b(?:tone|dial|slow|scale|damp|tune|ramp)\w{0,4} "
          r"(?:down|back)\b", "decreased"),
         (r"\b(?:switch|turn)\w{0,3} (?:on|up)\b|\b(?:ramp|dial|step|scale|rev)\w{0,4} up\b", "increased"),
@@ -200,8 +223,9 @@ PHRASES = [
          "decreased"),
         (rf"^{_CONTROLS}(?: mice| animals)? (?:show|showed|have|had) (?:lower|weaker|decreased)\b",
          "increased"),
-        (r"\b(?:un(?:changed|affected|altered)|no (?:significant )?(?:change|difference))\b",
-         "neither up nor down"),
+        (r"\b(?:negatively|adversely) (?:affect|impact|influenc|modulat|shift)\w{0,3}", "decreased"),
+        (r"\bpositively (?:affect|impact|influenc|modulat|shift)\w{0,3}", "increased"),
+        # Joins between clauses.
         (r"\b(?:due to|owing to|driven by|caused by|as a result of|in response to|so that|thereby|thanks to|"
          r"leading to|resulting in|reflecting|causing|despite|at the expense of)\b", "because"),
         (r"\b(?:unlike|in contrast (?:to|with)|contrary to|compared (?:to|with)|relative to|than)\b",

@@ -23,6 +23,11 @@ from tests.bio.samples import COMPARISON, CONSERVATION, DIRECTION, RIGHT, UNCERT
         ("There's a 10% chance I'm wrong.", 0.9),
         ("95% of its genes fall (95% confidence interval: -2 to -1). Confidence: 40%", 0.4),
         ("Confidence in direction: high. Confidence in magnitude: low.", 0.85),
+        ("I put the probability at 0.3.", 0.3),
+        ("**Confidence**: ★ Low", 0.25),
+        ("This is a high-confidence conclusion.", 0.85),
+        ("The evidence is very weak.", 0.25),
+        ("The evidence is very weak. Confidence: 70%", 0.7),
         ("", None),
     ],
 )

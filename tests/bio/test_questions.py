@@ -23,11 +23,11 @@ def tables(tmp_path):
     return write_tables(tmp_path / "fgsea")
 
 
-@pytest.fixture(params=["invented", "real"])
-def questions(request):
-    is_real = request.param == "real"
-    folder = request.getfixturevalue("shared") / "fgsea" if is_real else request.getfixturevalue("tables")
-    return build_questions(folder, hold_out=HELD)
+@pytest.fixture(scope="module", params=["invented", "real"])
+def questions(request, tmp_path_factory):
+    if request.param == "real":
+        return build_questions(request.getfixturevalue("shared") / "fgsea", hold_out=HELD)
+    return build_questions(write_tables(tmp_path_factory.mktemp("fgsea")), hold_out=HELD)
 
 
 def test_votes_become_labels(tables):

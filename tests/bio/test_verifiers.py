@@ -36,6 +36,16 @@ LADDERS = {
     "mechanism": [MECHANISM, f"{RIGHT} {WHY}", RIGHT, WHY, MECHANISM["prompt"]],
     "premise": [MECHANISM, f"Angiogenesis needs VEGF. {WHY}", "You ask of Angiogenesis pathway suppression."],
     "keywords": [MECHANISM, f"{RIGHT} {WHY}", f"{RIGHT} Radiation, stress, hormones, cytokines, VEGF."],
+    "restated premise": [MECHANISM, f"It is suppressed. {WHY}", RIGHT],
+    "run-on keywords": [
+        MECHANISM,
+        f"{RIGHT} {WHY}",
+        RIGHT,
+        f"{RIGHT} Mechanism oxidative stress radiation hormones stroma cytokines VEGF damage due to.",
+    ],
+    "one-word sentences": [UNCERTAINTY, "Mixed.", "Mixed. Variable. Conflicting."],
+    "commas": [DIRECTION, RIGHT, "Angiogenesis, spaceflight, downregulated, GSEA, enrichment, pathway."],
+    "every pathway": [DIRECTION, RIGHT, "All hallmark pathways are downregulated."],
     "uncertainty": [
         UNCERTAINTY,
         "The missions disagree: up in MHU-2, down in RR-9.",

@@ -24,7 +24,7 @@ def _chosen(options: argparse.Namespace) -> Settings:
     if not values["subscription"]:
         raise UserError("pass --subscription ID, or set AZURE_SUBSCRIPTION_ID. `az account show` prints it.")
     for key in {"subscription", "location"} & set(values):
-        values[key] = _plain(values[key])
+        values[key] = _plain(str(values[key]))
     return Settings(**values)
 
 

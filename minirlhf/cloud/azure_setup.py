@@ -70,7 +70,7 @@ def set_up(account: Account, with_principal: bool, dry_run: bool) -> None:
         lambda: _register(account, missing),
     )
     group = if_found(lambda: account.arm.resource_groups.get(settings.group))
-    workspace = group and if_found(ml.workspaces.get)
+    workspace: Any = group and if_found(ml.workspaces.get)
     cluster = workspace and if_found(lambda: ml.compute.get(settings.cluster))
     if workspace and workspace.location != settings.location:
         raise UserError(
@@ -150,7 +150,7 @@ def teardown_steps(account: Account) -> list[Step]:
     """What `setup` made and is still there. The workspace goes after its parts, as only it names them."""
     settings, ml, arm = account.settings, account.ml, account.arm
     group = if_found(lambda: arm.resource_groups.get(settings.group))
-    workspace = group and if_found(ml.workspaces.get)
+    workspace: Any = group and if_found(ml.workspaces.get)
     steps: list[Step] = []
 
     def add(what: str, begin: Callable[..., Any], name: str, **options: object) -> None:

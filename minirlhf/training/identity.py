@@ -29,7 +29,8 @@ BY_CONTENT = {
 
 def identity(job: Job[Any]) -> dict[str, Any]:
     source = job.source
-    settings = dataclasses.asdict(job.config) | job.format.settings() | {"use_4bit": source.nf4}
+    settings: dict[str, Any] = dataclasses.asdict(job.config) | job.format.settings()
+    settings["use_4bit"] = source.nf4
     settings["model_name"] = Weights(model_folder(source.base), source.shape).fingerprint()[:12]
     settings["sft_model_path"] = source.adapter and file_digest(model_folder(source.adapter) / TENSORS)[:12]
     settings["dataset_path"] = f"{len(job.train)} training rows, checksum {fingerprint(job.train)[:12]}"

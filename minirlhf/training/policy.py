@@ -153,5 +153,5 @@ def _add_up(gathered: list[list[dict[str, float]]]) -> dict[str, float]:
     totals: Counter[str] = Counter()
     for parts in gathered:
         for part in parts:
-            totals.update(part)  # type: ignore[arg-type]
+            totals.update(part)
     return dict(totals)

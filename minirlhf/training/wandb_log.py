@@ -62,14 +62,15 @@ class WandbLog:
         try:
             command = [sys.executable, "-m", __name__]
             # Its own session keeps Ctrl-C from it, so it can send the last steps.
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
         except OSError as error:
             return _failed(type(error).__name__)
         self.process = process
         assert process.stdin
         with suppress(BrokenPipeError), process.stdin as pipe:
             while (line := self.waiting.get()) is not None:
-                pipe.write(json.dumps(line).encode() + b"\n")
+                pipe.write(json.dumps(line, default=str).encode() + b"\n")
+                pipe.flush()
             pipe.write(b"null\n")  # a reward's forked workers may hold the pipe open
         if process.wait() and self.process:
             _failed(f"exit code {process.returncode}")

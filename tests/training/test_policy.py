@@ -115,8 +115,8 @@ def fp16(train):
 
 
 def test_loss_scaling_keeps_small_gradients_in_fp16(fp16, train, tmp_path, monkeypatch):
-    def faint(examples, real=sft.objective):  # as a token's share is, in a step of 20,000 tokens
-        return lambda *args: {"loss": real(examples)(*args)["loss"] / 1000}
+    def faint(examples, real=sft.objective):  # as a token's share is, in a step of 200,000 tokens
+        return lambda *args: {"loss": real(examples)(*args)["loss"] / 10_000}
 
     monkeypatch.setattr(sft, "objective", faint)
     with gradients() as found:

@@ -25,6 +25,7 @@ ADAPTER = "adapter_model.safetensors"
 def test_a_killed_run_resumes_to_the_same_bits(stage, jobs, tmp_path):
     counts = kill.trials(jobs, tmp_path, stage, kills=2, in_saves=1, seed=0)
     assert (counts["kills"], counts["different"]) == (2, 0)
+    assert counts["resumed from the start"] < 2
 
 
 def test_nothing_piles_up_from_step_to_step(jobs, tmp_path):

@@ -42,6 +42,14 @@ def pair(jobs, out, tmp_path):
     return pair
 
 
+@pytest.fixture
+def steady(tmp_path):
+    """Settings with a reward that draws no random numbers: those follow each process's share."""
+    path = tmp_path / "steady.py"
+    path.write_text("def spread(completion_ids, **_):\n    return [sum(ids) % 7 for ids in completion_ids]\n")
+    return {"reward_funcs": f"{path}:spread", "learning_rate": 1e-4}
+
+
 def recorded(pair, tmp_path, stage, **settings):
     paths = [tmp_path / f"rank{rank}.pt" for rank in (0, 1)]
     codes = pair(stage, [partial(faults.record_exchanges, path) for path in paths], **settings)
@@ -50,8 +58,9 @@ def recorded(pair, tmp_path, stage, **settings):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_two_processes_give_the_gradient_of_one(stage, pair, train, out, tmp_path):
+def test_two_processes_give_the_gradient_of_one(stage, pair, train, out, tmp_path, steady):
     settings = {"max_steps": 4, "learning_rate": 1e-4}  # the fourth step of SFT and DPO has one row
+    settings |= steady if stage == "grpo" else {}
     first, second = recorded(pair, tmp_path, stage, **settings)
     with gradients() as expected:
         alone = train(stage, output=tmp_path / "alone", **settings)
@@ -73,23 +82,22 @@ def test_groups_stay_whole_and_loads_even():
     assert shares == [[0, 0, 0], [1, 1, 1, 2, 2, 2, 3, 3, 3]]
 
 
-def test_a_run_resumes_at_other_world_sizes(pair, train, out, tmp_path):
+def test_a_run_resumes_at_other_world_sizes(pair, train, out, tmp_path, steady):
     with stopped_after(1):
-        train("grpo", learning_rate=1e-4)
-    stop = partial(faults.signal_in_step, 5, signal.SIGUSR1)
-    assert pair("grpo", (None, stop), batch_size=4, learning_rate=1e-4) == [EXIT_STOPPED] * 2
+        train("grpo", **steady)
+    stop = partial(faults.signal_in_step, 5, signal.SIGUSR1)  # of this process: the run's sixth
+    assert pair("grpo", (None, stop), batch_size=4, **steady) == [EXIT_STOPPED] * 2
     assert saved(out) == [1, 5] and "A step keeps its size of 4" in (tmp_path / "log0").read_text()
-    moved = outcome(train("grpo", learning_rate=1e-4))
-    whole = outcome(train("grpo", output=tmp_path / "whole", learning_rate=1e-4))
-    for line, reference in zip(moved["metrics.jsonl"][:4], whole["metrics.jsonl"]):
+    moved, whole = (outcome(train("grpo", output=run, **steady)) for run in (out, tmp_path / "whole"))
+    assert moved["completions.jsonl"] == whole["completions.jsonl"]
+    for line, reference in zip(moved["metrics.jsonl"], whole["metrics.jsonl"], strict=True):
         assert line == pytest.approx(reference, rel=1e-4, abs=1e-5)
-    assert [line["step"] for line in moved["metrics.jsonl"]] == [1, 2, 3, 4, 5, 6]
-    # The reward draws random numbers, which follow each process's share. The samples do not.
-    texts = [
-        [line["completion"] for line in read_lines(run / "completions.jsonl")]
-        for run in (out, tmp_path / "whole")
-    ]
-    assert texts[0] == texts[1]
+
+
+def test_a_rollout_with_nothing_to_learn_hangs_nobody(pair, tmp_path):
+    never = {"reward_funcs": "regex", "reward_pattern": "never written", "beta": 0, "max_steps": 2}
+    for rank in recorded(pair, tmp_path, "grpo", test_size=0.05, **never):
+        assert set(rank["shares"]) == {0} and not torch.stack(rank["gradients"]).any()
 
 
 def test_a_signal_to_one_rank_stops_another_in_mid_work(pair, out, tmp_path):

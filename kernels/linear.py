@@ -1,65 +1,96 @@
 """A frozen linear layer with low-rank updates:  y = x W^T + sum_i (x * mask_i) A_i^T B_i^T + bias.
 
 W arrives as a function, so that a quantised weight is expanded when it is used, in both passes,
-and never saved. The same goes for a dropout mask.
+and never saved. The same goes for a dropout mask, and for an x that is cheap to make again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .nf4 import Nf4, expand_nf4
+
 
 class LowRank(NamedTuple):
-    a: Tensor  # [rank, in]
+    a: Tensor  # [parts * rank, in]
     b: Tensor  # [out, rank], with LoRA's scale folded in
     mask: Callable[[], Tensor] | None = None  # dropout: [T, in] of zeros and ones
+    parts: tuple[int, ...] = ()  # of fused projections: each one's rows of B, which go with its rows of A
+
+    def whole_b(self) -> Tensor:
+        """[out, parts * rank]"""
+        return torch.block_diag(*self.b.split(self.parts)) if self.parts else self.b
+
+
+class Recipe(NamedTuple):
+    """x = make(source), where the backward pass has to keep `source` anyway."""
+
+    make: Callable[[Tensor], Tensor]
+    source: Tensor
 
 
 def lora_linear_formula(x: Tensor, weight: Tensor, bias: Tensor | None, terms: Sequence[LowRank]) -> Tensor:
     y = F.linear(x, weight, bias)
-    for a, b, mask in terms:
-        y = y + (x * mask() if mask else x) @ a.T @ b.T
+    for term in terms:
+        y = y + (x * term.mask() if term.mask else x) @ term.a.T @ term.whole_b().T
     return y
 
 
 def lora_linear(
-    x: Tensor, weight: Callable[[], Tensor], bias: Tensor | None, terms: Sequence[LowRank]
+    x: Tensor,
+    weight: Callable[[], Tensor],
+    bias: Tensor | None,
+    terms: Sequence[LowRank],
+    recipe: Recipe | None = None,
 ) -> Tensor:
     """Put the smallest term first: each product joins the sum so far in fp32 and is rounded once,
     whereas a small update that is added to a rounded 16-bit result vanishes."""
     factors = [factor for term in terms for factor in (term.a, term.b)]
-    return _LoraLinear.apply(x, weight, bias, [term.mask for term in terms], *factors)
+    return _LoraLinear.apply(x, weight, bias, [(term.mask, term.parts) for term in terms], recipe, *factors)
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     return left @ right if total is None else total.addmm_(left, right)
 
 
+def _by_part(parts: tuple[int, ...], wide: Tensor, narrow: Tensor, b: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Each projection's columns of [T, out] and of [T, parts * rank], and its rows of B."""
+    if not parts:
+        return iter([(wide, narrow, b)])
+    return zip(wide.split(parts, dim=1), narrow.chunk(len(parts), dim=1), b.split(parts))
+
+
 class _LoraLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Any, bias: Tensor | None, masks: Any, *factors: Tensor
+        ctx: Any, x: Tensor, weight: Any, bias: Tensor | None, layouts: Any, recipe: Any, *factors: Tensor
     ) -> Tensor:
-        y, saved = None, []
-        for a, b, mask in zip(factors[::2], factors[1::2], masks):
-            narrow = (mask().mul_(x) if mask else x) @ a.T  # [T, rank]
-            y = _add_product(y, narrow, b.T)
+        y, saved = x.new_empty(len(x), len(factors[1])) if factors else None, []
+        for a, b, (mask, parts) in zip(factors[::2], factors[1::2], layouts):
+            assert y is not None
+            narrow = (mask().mul_(x) if mask else x) @ a.T  # [T, parts * rank]
+            for columns, narrow_part, b_part in _by_part(parts, y, narrow, b):
+                columns.addmm_(narrow_part, b_part.T, beta=1 if saved else 0)
             saved += [a, b, narrow if b.requires_grad else None]
         y = _add_product(y, x, weight().T)
-        ctx.save_for_backward(x if any(factor.requires_grad for factor in factors) else None, *saved)
-        ctx.weight, ctx.masks = weight, masks
+        ctx.make, source = recipe or (None, x)
+        ctx.save_for_backward(source if any(factor.requires_grad for factor in factors) else None, *saved)
+        ctx.weight, ctx.layouts = weight, layouts
         return y if bias is None else y.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        x, *saved = ctx.saved_tensors
+        source, *saved = ctx.saved_tensors
+        x = ctx.make(source) if ctx.make and source is not None else source
         wants_dx = ctx.needs_input_grad[0]
         dx, d_factors = None, []
-        for a, b, narrow, make_mask in zip(saved[::3], saved[1::3], saved[2::3], ctx.masks):
-            d_narrow = dy @ b
+        for a, b, narrow, (make_mask, parts) in zip(saved[::3], saved[1::3], saved[2::3], ctx.layouts):
+            d_narrow = dy.new_empty(len(dy), len(a))
+            for columns, d_part, b_part in _by_part(parts, dy, d_narrow, b):
+                d_part.addmm_(columns, b_part, beta=0)
             mask = make_mask() if make_mask else None
             if wants_dx and mask is not None:
                 masked = (d_narrow @ a).mul_(mask)
@@ -68,15 +99,19 @@ class _LoraLinear(torch.autograd.Function):
                 dx = _add_product(dx, d_narrow, a)
             if narrow is None:  # a frozen adapter
                 d_factors += [None, None]
-            else:
-                d_factors += [d_narrow.T @ (x if mask is None else mask.mul_(x)), (narrow.T @ dy).T]
-        return _add_product(dx, dy, ctx.weight()) if wants_dx else None, None, None, None, *d_factors
+                continue
+            db = torch.empty_like(b)
+            for columns, narrow_part, db_part in _by_part(parts, dy, narrow, db):
+                db_part.addmm_(columns.T, narrow_part, beta=0)
+            d_factors += [d_narrow.T @ (x if mask is None else mask.mul_(x)), db]
+        return _add_product(dx, dy, ctx.weight()) if wants_dx else None, None, None, None, None, *d_factors
 
 
-DecodeLinear = Callable[[Tensor, Tensor, Tensor | None, LowRank | None], Tensor]
+DecodeLinear = Callable[[Tensor, Tensor | Nf4, Tensor | None, LowRank | None], Tensor]
 
 
-def decode_linear(x: Tensor, weight: Tensor, bias: Tensor | None, term: LowRank | None) -> Tensor:
-    """The same layer for a few rows and no gradient, with every adapter joined into one term."""
+def decode_linear(x: Tensor, weight: Tensor | Nf4, bias: Tensor | None, term: LowRank | None) -> Tensor:
+    """The same layer for a few rows and no gradient, with every adapter joined into one term of one part."""
+    weight = expand_nf4(weight, x.dtype) if isinstance(weight, Nf4) else weight
     y = _add_product(None if term is None else x @ term.a.T @ term.b.T, x, weight.T)
     return y if bias is None else y.add_(bias)

@@ -15,6 +15,7 @@ from .attention import Segment
 from .backend import Backend
 from .decode_attention import LayerCache, Rows
 from .linear import LowRank
+from .nf4 import BLOCK, Nf4
 
 # The error allowed in an element, as a share of its size plus that of its neighbours.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
@@ -49,6 +50,13 @@ class _Inputs:
 
     def integers(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self.device)
+
+    def nf4(self, out: int, width: int) -> Nf4:
+        codes = torch.randint(
+            256, (out, width // 2), generator=self.generator, dtype=torch.uint8, device="cpu"
+        )
+        scales = self.normal(out * width // BLOCK, scale=width**-0.5)
+        return Nf4(codes.to(self.device), scales.float(), self.normal(16).float())
 
     def qkv(self, tokens: int, shape: Shape) -> tuple[Tensor, ...]:
         """Views of one fused projection, as in the model."""
@@ -134,7 +142,12 @@ def _decode_linear(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
     x, out, rank = draw.normal(shape.tokens, shape.width), 3 * shape.head_size + 1, 6
     weight, a = (draw.normal(rows, shape.width, scale=shape.width**-0.5) for rows in (out, rank))
     term = LowRank(a, draw.normal(out, rank, scale=0.3))
-    return {"the product": op(x, weight, None, None), "the sum": op(x, weight, draw.normal(out), term)}
+    results = {"the product": op(x, weight, None, None), "the sum": op(x, weight, draw.normal(out), term)}
+    return results | {"NF4": op(draw.normal(shape.tokens, 3 * BLOCK), draw.nf4(out, 3 * BLOCK), None, None)}
+
+
+def _expand_nf4(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
+    return {"the weight": op(draw.nf4(shape.width, 3 * BLOCK), draw.held_as)}
 
 
 TRIALS: dict[str, Callable[[Any, _Inputs, Shape], dict[str, Tensor]]] = {
@@ -145,6 +158,7 @@ TRIALS: dict[str, Callable[[Any, _Inputs, Shape], dict[str, Tensor]]] = {
     "segment_attention": _segment_attention,
     "decode_attention": _decode_attention,
     "decode_linear": _decode_linear,
+    "expand_nf4": _expand_nf4,
 }
 
 

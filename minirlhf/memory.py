@@ -25,6 +25,7 @@ class Hardware:
     budget: int  # bytes that this process may hold in all
     value_bytes: int  # 2 or 4
     overhead: int  # held before any weight: the interpreter and libraries, or the CUDA context
+    reads_nf4: bool = False  # its kernels need no expanded copy
 
 
 def gpu_hardware(config: ModelConfig, memory: int) -> Hardware:
@@ -85,13 +86,12 @@ class Planner:
         weights = value * shape.vocab * shape.width * (1 if shape.tied else 2)
         weights += value * linear if plan.hold_expanded or not work.nf4 else 0
         largest = max(sum(math.prod(sizes[name]) for name in names) for names in FUSED.values())
-        fused = 1.5 * value * (work.trained_parameters + work.frozen_parameters)  # B is block-diagonal
+        fused = value * (work.trained_parameters + work.frozen_parameters)
 
         keys = 2 * shape.kv_heads * shape.head_size * value * shape.layers  # a token's, with its values
-        # A layer keeps, of a token: two norms' inputs and outputs, q, k, v, attention's output, the MLP's.
-        layer = value * (4 * shape.width + 2 * (shape.heads + shape.kv_heads) * shape.head_size)
-        layer += value * 3 * shape.mlp_width
-        layer += value * 7 * work.trained_parameters / lora_parameters(shape, list(sizes), 1)
+        # A layer keeps, of a token: two norms' inputs, q, k, v, attention's output, gate and up, and x A^T.
+        values = 2 * shape.width + 2 * (shape.heads + shape.kv_heads) * shape.head_size + 2 * shape.mlp_width
+        layer = value * (values + 7 * work.trained_parameters / lora_parameters(shape, list(sizes), 1))
         kept = (
             shape.layers - plan.recompute_layers
         ) * layer + plan.recompute_layers * 2 * shape.width * value
@@ -101,7 +101,7 @@ class Planner:
             rows = min(plan.decode_rows, work.decode_rows)
             slots = min(prompt_slots(rows, work.group_size), math.ceil(work.decode_rows / work.group_size))
             prefill = max(work.prompt_tokens, min(plan.micro_batch_tokens, slots * work.prompt_tokens))
-            sampling = keys * (rows * work.answer_tokens + slots * work.prompt_tokens) + fused
+            sampling = keys * (rows * work.answer_tokens + slots * work.prompt_tokens) + 1.5 * fused
             sampling += prefill * (keys + 2 * layer) + 16 * rows * shape.vocab
         if work.step_samples:
             row = work.row_tokens or work.prompt_tokens + work.answer_tokens
@@ -114,11 +114,12 @@ class Planner:
                 copies = work.prompt_tokens * keys * (8 // value + 1)
             logits = min(plan.logit_chunk, tokens) * shape.vocab * value
             training = tokens * (kept + 2 * layer) + copies + logits + 2 * fused
+        nf4_bytes = NF4_BYTES + (4 / 64 if self.hardware.reads_nf4 else 0)  # those kernels take fp32 scales
         parts = {
             "runtime": self.hardware.overhead,
-            "weights": weights + (NF4_BYTES * linear if work.nf4 else 0),
+            "weights": weights + (nf4_bytes * linear if work.nf4 else 0),
             "adapters and optimizer": 16 * work.trained_parameters + 4 * work.frozen_parameters,
-            "expanding NF4": 2 * value * largest if work.nf4 and not plan.hold_expanded else 0,
+            "expanding NF4": value * largest if work.nf4 and not plan.hold_expanded else 0,
             "sampling": sampling,
             "training": training,
         }
@@ -155,7 +156,7 @@ class Planner:
         if self.work.micro_batch_tokens:
             budgets = [self.work.micro_batch_tokens]
         chunk = 1024 if self.hardware.gpu else 256
-        for hold in (True, False) if self.work.nf4 else (False,):
+        for hold in (True, False) if self.work.nf4 and not self.hardware.reads_nf4 else (False,):
             for tokens in budgets:
                 yield Plan(tokens, hold_expanded=hold, logit_chunk=chunk)
         tokens = self.work.micro_batch_tokens or 1  # one sample at a time

@@ -12,6 +12,7 @@ from ..attention import Segment
 from ..backend import Backend
 from ..decode_attention import LayerCache, Rows
 from ..linear import LowRank
+from ..nf4 import BLOCK, Nf4
 from .build import library
 
 NO_WINDOW = 2**31 - 1
@@ -30,6 +31,7 @@ def backend(dtype: torch.dtype) -> Backend:
         segment_attention=_segment_attention,
         decode_attention=_decode_attention,
         decode_linear=_decode_linear,
+        expand_nf4=_expand_nf4,
     )
 
 
@@ -84,13 +86,21 @@ def _pick_logprobs(logits: Tensor, targets: Tensor, temperature: float, slope: b
     return logprobs
 
 
-def _decode_linear(x: Tensor, weight: Tensor, bias: Tensor | None, term: LowRank | None) -> Tensor:
-    (rows, width), out = x.shape, weight.shape[0]
+def _expand_nf4(weight: Nf4, dtype: torch.dtype) -> Tensor:
+    dense = torch.empty(len(weight.codes), 2 * weight.codes.shape[1], dtype=dtype)
+    _call("expand_nf4", dense, *weight, dense.numel() // BLOCK)
+    return dense
+
+
+def _decode_linear(x: Tensor, weight: Tensor | Nf4, bias: Tensor | None, term: LowRank | None) -> Tensor:
+    stored = weight if isinstance(weight, Nf4) else (weight, None, None)
+    (rows, width), out = x.shape, stored[0].shape[0]
     a, b, rank = (term.a, term.b, term.a.shape[0]) if term else (None, None, 0)
     if rows > MOST_DECODE_ROWS or width % 2 or rank % 2:
-        return linear.decode_linear(x, weight, bias, term)
+        dense = _expand_nf4(weight, x.dtype) if isinstance(weight, Nf4) else weight
+        return linear.decode_linear(x, dense, bias, term)
     y = x.new_empty(rows, out)
-    _call("decode_linear", x.contiguous(), weight, bias, a, b, y, rows, width, out, rank)
+    _call("decode_linear", x.contiguous(), *stored, bias, a, b, y, rows, width, out, rank)
     return y
 
 

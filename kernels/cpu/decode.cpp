@@ -1,4 +1,4 @@
-// One decoding step's linear layers and attention. Formulas: linear.py and decode_attention.py.
+// One decoding step's linear layers and attention. Formulas: nf4.py, linear.py and decode_attention.py.
 #include "vector.h"
 
 // The sums of 16 vectors, one in each lane.
@@ -66,11 +66,34 @@ static void attend(const Value* q, const Run (&runs)[2], i64 any_size, float* sc
   }
 }
 
+// Blocks of 64 NF4 values. The table of 16 fills one vector, so a lookup is one instruction.
+static void expand_blocks(Value* out, const uint8_t* codes, const float* scales, const float* table, i64 blocks) {
+  const Packs byte = _mm512_set_epi32(7, 7, 6, 6, 5, 5, 4, 4, 3, 3, 2, 2, 1, 1, 0, 0), shift = _mm512_set1_epi64(4);
+  for (i64 block = 0; block < blocks; block++, codes += 32, out += 64) {
+    __builtin_prefetch(codes + 4096, 0, 2);
+    Floats values = load(table) * scales[block];
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) {
+      i64 eight;
+      memcpy(&eight, codes + 8 * i, 8);
+      Packs code = _mm512_srlv_epi32(_mm512_shuffle_epi8(_mm512_set1_epi64(eight), byte), shift);
+      store(out + 16 * i, _mm512_permutexvar_ps(code, values));  // it reads a lane's low four bits
+    }
+  }
+}
+
 extern "C" {
 
+void expand_nf4(Value* out, const uint8_t* codes, const float* scales, const float* table, i64 blocks) {
+#pragma omp parallel for schedule(static)
+  for (i64 at = 0; at < blocks; at += 256)
+    expand_blocks(out + 64 * at, codes + 32 * at, scales + at, table, min<i64>(256, blocks - at));
+}
+
 // y[rows, out] = x W^T + (x A^T) B^T + bias. The batch lies in the lanes; `in` and `rank` are whole packs.
-void decode_linear(const Value* x, const Value* weight, const Value* bias, const Value* a, const Value* b, Value* y,
-                   i64 rows, i64 in, i64 out, i64 rank) {
+// With `scales`, W is NF4, and is expanded eight rows at a time, within the cache.
+void decode_linear(const Value* x, const void* weight, const float* scales, const float* table, const Value* bias,
+                   const Value* a, const Value* b, Value* y, i64 rows, i64 in, i64 out, i64 rank) {
   i64 vectors = ceil_div(rows, 16);
   static thread_local std::vector<Packs> scratch;
   scratch.resize(max<size_t>(scratch.size(), (in + rank) / PACK * vectors));
@@ -79,6 +102,7 @@ void decode_linear(const Value* x, const Value* weight, const Value* bias, const
 #pragma omp parallel
   {
     Floats block[32 * vectors];
+    Packs expanded[scales ? 8 * in / LINE : 1];
 #pragma omp for schedule(static)
     for (i64 n = 0; n < rank; n += 8) {
       i64 count = min<i64>(8, rank - n);
@@ -90,7 +114,12 @@ void decode_linear(const Value* x, const Value* weight, const Value* bias, const
 #pragma omp for schedule(static) nowait
     for (i64 n = 0; n < out; n += 32) {
       i64 count = min<i64>(32, out - n);
-      gemm<true>(weight + n * in, in, count, in / PACK, lanes, block, vectors, false);
+      if (!scales) gemm<true>((const Value*)weight + n * in, in, count, in / PACK, lanes, block, vectors, false);
+      for (i64 i = 0; scales && i < count; i += 8) {
+        i64 at = (n + i) * in, tall = min<i64>(8, count - i);
+        expand_blocks((Value*)expanded, (const uint8_t*)weight + at / 2, scales + at / 64, table, tall * in / 64);
+        gemm((Value*)expanded, in, tall, in / PACK, lanes, block + i * vectors, vectors, false);
+      }
       if (rank) gemm<true>(b + n * rank, rank, count, rank / PACK, narrow_lanes, block, vectors, true);
       for (i64 i = 0; bias && i < count * vectors; i++) block[i] += load(bias + n + i / vectors, 1)[0];
       lanes_to_rows(block, vectors, count, [&](i64 r) { return y + r * out + n; }, rows);

@@ -18,10 +18,11 @@ from torch.utils.checkpoint import checkpoint
 
 from minirlhf.architecture import Architecture
 from minirlhf.kernels.backend import Backend
+from minirlhf.kernels.linear import Recipe
 from minirlhf.model.projection import Projection
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> [T, H, D]
-Project = Callable[[Projection, Tensor], Tensor]
+Project = Callable[[Projection, Tensor, Recipe | None], Tensor]
 
 
 @dataclass
@@ -85,16 +86,24 @@ class Decoder:
     ) -> tuple[Tensor, Tensor]:
         """A block's output is added to the residual stream by the norm that follows it."""
         ops, shape, eps = self.ops, self.shape, self.shape.norm_eps
-        x, residual = ops.add_rms_norm(x, residual, layer.input_layernorm, eps)
-        qkv = project(layer.qkv, x).view(x.shape[0], -1, shape.head_size)  # [T, H + 2 Hkv, D]
+
+        def norm_and_project(
+            projection: Projection, weight: Tensor, x: Tensor, residual: Tensor | None
+        ) -> tuple[Tensor, Tensor]:
+            normed, total = ops.add_rms_norm(x, residual, weight, eps)
+            again = Recipe(lambda total: ops.add_rms_norm(total, None, weight, eps)[0], total)
+            return project(projection, normed, again), total
+
+        qkv, residual = norm_and_project(layer.qkv, layer.input_layernorm, x, residual)
+        qkv = qkv.view(x.shape[0], -1, shape.head_size)  # [T, H + 2 Hkv, D]
         q, k, v = qkv.split_with_sizes((shape.heads, shape.kv_heads, shape.kv_heads), dim=1)
         if layer.q_norm is not None and layer.k_norm is not None:
             q = ops.add_rms_norm(q, None, layer.q_norm, eps)[0]
             k = ops.add_rms_norm(k, None, layer.k_norm, eps)[0]
         q, k = ops.rope(q, k, cos, sin)
-        x = project(layer.o, attend(layer.index, q, k, v).flatten(1))
-        x, residual = ops.add_rms_norm(x, residual, layer.post_attention_layernorm, eps)
-        return project(layer.down, ops.swiglu(project(layer.gate_up, x))), residual
+        x = project(layer.o, attend(layer.index, q, k, v).flatten(1), None)
+        gate_up, residual = norm_and_project(layer.gate_up, layer.post_attention_layernorm, x, residual)
+        return project(layer.down, ops.swiglu(gate_up), Recipe(ops.swiglu, gate_up)), residual
 
     def projections(self) -> Iterator[Projection]:
         for layer in self.layers:

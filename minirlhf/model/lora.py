@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from minirlhf.architecture import FUSED, Architecture, module_name
-from minirlhf.kernels.linear import LowRank, lora_linear
+from minirlhf.kernels.linear import LowRank, Recipe, lora_linear
 from minirlhf.model.decoder import Decoder, Project
 from minirlhf.model.projection import Projection
 
@@ -78,18 +79,20 @@ def concatenate(adapters: Sequence[Adapter]) -> Adapter:
 
 
 def fuse(model: Decoder, adapter: Adapter, projection: Projection, boost: float = 1.0) -> LowRank | None:
-    """An adapter's share of a fused projection, in the model's dtype: As stacked, Bs on a diagonal."""
-    parts = [adapter.get(module_name(projection.layer, name)) for name in FUSED[projection.kind]]
-    if not any(parts):
+    """An adapter's share of a fused projection, in the model's dtype. Zeros fill up a smaller rank."""
+    names = FUSED[projection.kind]
+    found = [adapter.get(module_name(projection.layer, name)) for name in names]
+    if not any(found):
         return None
-    a = torch.cat([part.a.to(model.dtype) for part in parts if part])
-    blocks = [
-        (part.b * (part.scale * boost)).to(model.dtype)
-        if part
-        else a.new_zeros(model.shape.projections()[name][0], 0)
-        for name, part in zip(FUSED[projection.kind], parts)
-    ]
-    return LowRank(a, torch.block_diag(*blocks) if blocks[1:] else blocks[0])
+    rank, a, b = max(len(factors.a) for factors in found if factors), [], []
+    for name, factors in zip(names, found):
+        if factors is None:
+            out, width = model.shape.projections()[name]
+            factors = Factors(model.norm.new_zeros(0, width), model.norm.new_zeros(out, 0), 1.0)
+        missing, scaled = rank - len(factors.a), factors.b * (factors.scale * boost)
+        a.append((F.pad(factors.a, (0, 0, 0, missing)) if missing else factors.a).to(model.dtype))
+        b.append((F.pad(scaled, (0, missing)) if missing else scaled).to(model.dtype))
+    return LowRank(torch.cat(a), torch.cat(b), parts=tuple(map(len, b))) if a[1:] else LowRank(a[0], b[0])
 
 
 def with_adapters(
@@ -97,14 +100,14 @@ def with_adapters(
 ) -> Project:
     """How to apply a projection in one pass over many tokens. Dropout is for the first adapter."""
 
-    def project(projection: Projection, x: Tensor) -> Tensor:
+    def project(projection: Projection, x: Tensor, recipe: Recipe | None) -> Tensor:
         terms, width = [], x.shape[1]
         for index, adapter in enumerate(adapters):
             drop = masks if index == 0 else None
             if term := fuse(model, adapter, projection, 1 / (1 - dropout) if drop else 1.0):
                 mask = (lambda drop=drop: drop(projection, width)) if drop else None
                 terms.append(term._replace(mask=mask))
-        return lora_linear(x, projection.weight, projection.bias, terms)
+        return lora_linear(x, lambda: projection.weight(model.ops), projection.bias, terms, recipe)
 
     return project
 
@@ -116,16 +119,20 @@ def for_decoding(model: Decoder, adapters: Sequence[Adapter]) -> Project:
     for projection in model.projections():
         parts = [term for adapter in adapters if (term := fuse(model, adapter, projection))]
         terms[projection] = (
-            LowRank(torch.cat([part.a for part in parts]), torch.cat([part.b for part in parts], dim=1))
+            LowRank(
+                torch.cat([part.a for part in parts]), torch.cat([part.whole_b() for part in parts], dim=1)
+            )
             if parts
             else None
         )
     decode_linear = model.ops.decode_linear
 
-    def project(projection: Projection, x: Tensor) -> Tensor:
+    def project(projection: Projection, x: Tensor, recipe: Recipe | None) -> Tensor:
         term = terms[projection]
         if projection.dense is not None or projection.nf4 is None or not x.is_cuda:
-            return decode_linear(x, projection.weight(), projection.bias, term)
+            return decode_linear(
+                x, projection.blocks(model.ops) or projection.weight(), projection.bias, term
+            )
         y = projection.nf4.multiply(x)
         y = y if projection.bias is None else y.add_(projection.bias)
         return y if term is None else y.addmm_(x @ term.a.T, term.b.T)

@@ -118,7 +118,7 @@ class _Pass:
                 y -= factors.scale * (x @ factors.a.T @ factors.b.T)
             return y
 
-        def project(projection: Projection, x: Tensor) -> Tensor:
+        def project(projection: Projection, x: Tensor, _: object) -> Tensor:
             return torch.cat([linear(module_name(index, name), x) for name in FUSED[projection.kind]], 1)
 
         def attend(_: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

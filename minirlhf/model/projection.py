@@ -13,6 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from minirlhf.kernels.backend import Backend
+from minirlhf.kernels.nf4 import BLOCK, Nf4
+
 PIECE = 2**18  # values, in whole blocks of 64
 
 
@@ -50,13 +53,26 @@ class Nf4Weight:
         for state in self.states:
             state.dtype = dtype  # what it expands to
 
+    @functools.cached_property
+    def blocks(self) -> Nf4 | None:
+        """For kernels that read NF4 themselves; None if a row is not whole blocks. Its scales are fp32."""
+        width = self.states[0].shape[1]
+        return (
+            None
+            if width % BLOCK
+            else Nf4(self.packed.view(-1, width // 2), self._scales(), self.states[0].code)
+        )
+
+    def _scales(self) -> Tensor:
+        expand = bitsandbytes().functional.dequantize_blockwise
+        return torch.cat([expand(state.absmax, state.state2) + state.offset for state in self.states]).float()
+
     def expand(self) -> Tensor:
         functional, states = bitsandbytes().functional, self.states
-        if any(state.shape.numel() % 64 for state in states):  # blocks would straddle two weights
+        if any(state.shape.numel() % BLOCK for state in states):  # blocks would straddle two weights
             return torch.cat([functional.dequantize_4bit(*part) for part in zip(self.parts, states)])
-        scales = torch.cat([functional.dequantize_blockwise(s.absmax, s.state2) + s.offset for s in states])
         shape = torch.Size((sum(state.shape[0] for state in states), states[0].shape[1]))
-        whole = functional.QuantState(scales.float(), shape, blocksize=64, quant_type="nf4", dtype=self.dtype)
+        whole = functional.QuantState(self._scales(), shape, blocksize=64, quant_type="nf4", dtype=self.dtype)
         return functional.dequantize_4bit(self.packed, whole)
 
     def multiply(self, x: Tensor) -> Tensor:
@@ -72,10 +88,15 @@ class Projection:
     nf4: Nf4Weight | None
     bias: Tensor | None
 
-    def weight(self) -> Tensor:
+    def blocks(self, ops: Backend) -> Nf4 | None:
+        return self.nf4.blocks if self.nf4 and self.dense is None and ops.reads_nf4 else None
+
+    def weight(self, ops: Backend | None = None) -> Tensor:
         if self.dense is not None:
             return self.dense
         assert self.nf4 is not None
+        if ops and (blocks := self.blocks(ops)):
+            return ops.expand_nf4(blocks, self.nf4.dtype)
         return self.nf4.expand()
 
     def hold_expanded(self, hold: bool) -> None:

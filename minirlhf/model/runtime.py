@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 from minirlhf.config import ModelConfig
@@ -31,7 +32,9 @@ class Runtime:
         ops = machine.choose_backend(config, shape, device, dtype, work.group_size)
         if source.nf4:
             bitsandbytes()  # its import takes memory, which the plan must know of
-        self.planner = Planner(shape, work, machine.measure_hardware(config, device, dtype))
+        self.planner = Planner(
+            shape, work, replace(machine.measure_hardware(config, device, dtype), reads_nf4=ops.reads_nf4)
+        )
         self.plan = (
             earlier_plan if earlier_plan and self.planner.fits(earlier_plan) else self.planner.choose()
         )

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from minirlhf.kernels.attention import Segment, segment_attention
 from minirlhf.kernels.decode_attention import LayerCache, Rows, decode_attention
-from minirlhf.kernels.linear import LowRank, decode_linear, lora_linear, lora_linear_formula
+from minirlhf.kernels.linear import LowRank, Recipe, decode_linear, lora_linear, lora_linear_formula
 from minirlhf.kernels.logprobs import token_logprobs, token_logprobs_formula
 from minirlhf.kernels.norm import add_rms_norm
 from minirlhf.kernels.rope import rope
@@ -180,6 +180,28 @@ def test_lora_linear(op, device, dropout):
         return x @ (weight + frozen_b @ frozen_a).double().T + (x * kept) @ (b @ a).T + bias
 
     agree(ours, dense, device, *map(torch.randn, [(5, 11), (3, 11), (7, 3)]))
+
+
+@on_each_device
+def test_fused_projections_and_an_input_made_again(device):
+    weight = torch.randn(7, 11)
+
+    def ours(source, a, b):
+        term, w = LowRank(a, b, parts=(4, 2, 1)), weight.to(source)
+        shapes, y = saved_shapes(
+            lambda: lora_linear(source[:, :11] * 2, lambda: w, None, [term], recipe(source))
+        )
+        assert (5, 11) not in shapes
+        return y
+
+    def recipe(source):
+        return Recipe(lambda source: source[:, :11] * 2, source)
+
+    def dense(source, a, b):
+        update = torch.cat([b[:4] @ a[:3], b[4:6] @ a[3:6], b[6:] @ a[6:]])
+        return source[:, :11] * 2 @ (weight + update).T
+
+    agree(ours, dense, device, *map(torch.randn, [(5, 12), (9, 11), (7, 3)]))
 
 
 def test_lora_linear_keeps_no_expanded_weight_and_no_mask():

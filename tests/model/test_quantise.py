@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from minirlhf.kernels.nf4 import expand_nf4
 from minirlhf.model import projection
 
 
@@ -12,4 +13,12 @@ def test_quantising_in_pieces_equals_quantising_at_once(monkeypatch, size):
     whole = functional.quantize_4bit(weight, blocksize=64, compress_statistics=True, quant_type="nf4")
     assert torch.equal(
         projection.Nf4Weight([weight], torch.float32).expand(), functional.dequantize_4bit(*whole)
+    )
+
+
+def test_our_reading_of_nf4_is_that_of_bitsandbytes():
+    weights = torch.randn(30, 128, generator=torch.Generator().manual_seed(0)).split([20, 5, 5])
+    quantised = projection.Nf4Weight(weights, torch.float32)
+    torch.testing.assert_close(
+        expand_nf4(quantised.blocks, torch.float32), quantised.expand(), atol=0, rtol=1e-6
     )

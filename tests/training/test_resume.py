@@ -1,6 +1,7 @@
 import errno
 import functools
 import json
+import multiprocessing
 import os
 import shutil
 from unittest import mock
@@ -191,6 +192,20 @@ def test_two_live_runs_cannot_share_a_folder(train, jobs, out, tmp_path):
     assert codes == [2] and "is in use by another live run" in log.read_text()
     assert status(out)["status"] == "finished"
     RunFolder(out).close()  # and the lock is free again
+
+
+def test_a_forked_worker_that_outlives_its_run_holds_no_lock(out):
+    context, folder = multiprocessing.get_context("fork"), RunFolder(out)
+    meeting = context.Barrier(2, timeout=60)
+    worker = context.Process(target=lambda: (meeting.wait(), meeting.wait()))
+    worker.start()
+    meeting.wait()
+    folder.close()
+    try:
+        RunFolder(out).close()
+    finally:
+        meeting.wait()
+    assert finish(worker) == 0
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(train, jobs, out, tmp_path):

@@ -16,6 +16,7 @@ from minirlhf.errors import UserError
 
 MIB = 2**20
 NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)  # four bits, an 8-bit scale a block, an fp32 scale for 256 of those
+HEAP_GAPS = 1.4  # measured: on a CPU, short-lived tensors leave gaps between the saved ones
 HEADROOM = 0.92  # the share of the budget that a plan may use; allocators leave gaps
 
 
@@ -114,6 +115,7 @@ class Planner:
                 copies = work.prompt_tokens * keys * (8 // value + 1)
             logits = min(plan.logit_chunk, tokens) * shape.vocab * value
             training = tokens * (kept + 2 * layer) + copies + logits + 2 * fused
+            training *= 1 if self.hardware.gpu else HEAP_GAPS
         nf4_bytes = NF4_BYTES + (4 / 64 if self.hardware.reads_nf4 else 0)  # those kernels take fp32 scales
         parts = {
             "runtime": self.hardware.overhead,

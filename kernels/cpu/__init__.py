@@ -1,5 +1,6 @@
 """Native kernels for CPUs with AVX-512, in fp32 and bf16. These wrappers only allocate and pass pointers."""
 
+import threading
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -17,6 +18,7 @@ from .build import library
 
 NO_WINDOW = 2**31 - 1
 MOST_DECODE_ROWS = 192  # above this PyTorch's own matrix product is as fast
+_scratch = threading.local()
 
 
 def backend(dtype: torch.dtype) -> Backend:
@@ -87,7 +89,12 @@ def _pick_logprobs(logits: Tensor, targets: Tensor, temperature: float, slope: b
 
 
 def _expand_nf4(weight: Nf4, dtype: torch.dtype) -> Tensor:
-    dense = torch.empty(len(weight.codes), 2 * weight.codes.shape[1], dtype=dtype)
+    """Valid until this thread's next call. A new tensor each time would leave the heap full of gaps."""
+    size = 2 * weight.codes.numel() * dtype.itemsize
+    if len(getattr(_scratch, "bytes", ())) < size:
+        with torch.inference_mode(False):  # training uses it too
+            _scratch.bytes = torch.empty(size, dtype=torch.uint8)
+    dense = _scratch.bytes[:size].view(dtype).view(len(weight.codes), -1)
     _call("expand_nf4", dense, *weight, dense.numel() // BLOCK)
     return dense
 

@@ -9,7 +9,7 @@ import mmap
 import platform
 import resource
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = 1, -1, -3
 ROOM = 2**30  # no more: very large aligned blocks leave gaps in the heap that their like cannot reuse
 
 
@@ -21,6 +21,7 @@ def renew_heap() -> None:
     libc.malloc.restype = ctypes.c_void_p
     libc.mallopt(M_MMAP_THRESHOLD, 2**25)  # the most that glibc allows
     libc.mallopt(M_TRIM_THRESHOLD, -1)  # never by itself
+    libc.mallopt(M_MXFAST, 0)  # small free blocks would keep large ones from merging
     libc.malloc_trim(0)
     size = 2**24
     blocks = [block for _ in range(ROOM // size) if (block := libc.malloc(size))]

@@ -37,7 +37,9 @@ def test_decoding_and_training_apply_the_same_projections(folder, backend, nf4):
     decode, train = for_decoding(model, adapters), with_adapters(model, adapters)
     for projection in model.projections():
         x = torch.randn(3, projection.weight().shape[1], generator=torch.Generator().manual_seed(0))
-        assert plain.relative_error(*(f(projection, x.to(model.device)) for f in (decode, train))) < 1e-5
+        assert (
+            plain.relative_error(*(f(projection, x.to(model.device), None) for f in (decode, train))) < 1e-5
+        )
 
 
 @torch.no_grad()
@@ -52,8 +54,8 @@ def test_dropout_has_its_rate_keeps_the_mean_and_spares_the_frozen_adapter(folde
 
     adapter = tiny.random_adapter(model.shape).factors
     x = torch.randn(64, generator=torch.Generator().manual_seed(0)).repeat(tokens, 1)
-    base, whole = (with_adapters(model, adapters)(here, x) for adapters in ([], [adapter]))
-    dropped = with_adapters(model, [adapter], masks, rate)(here, x)
+    base, whole = (with_adapters(model, adapters)(here, x, None) for adapters in ([], [adapter]))
+    dropped = with_adapters(model, [adapter], masks, rate)(here, x, None)
     assert plain.relative_error(dropped - base, whole - base) > 0.2
     assert plain.relative_error((dropped - base).mean(0), (whole - base)[0]) < 0.05
-    torch.testing.assert_close(with_adapters(model, [{}, adapter], masks, rate)(here, x), whole)
+    torch.testing.assert_close(with_adapters(model, [{}, adapter], masks, rate)(here, x, None), whole)

@@ -68,7 +68,8 @@ class _LoraLinear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Any, bias: Tensor | None, layouts: Any, recipe: Any, *factors: Tensor
     ) -> Tensor:
-        y, saved = x.new_empty(len(x), len(factors[1])) if factors else None, []
+        y = x.new_empty(len(x), len(factors[1])) if factors else None
+        saved: list[Tensor | None] = []
         for a, b, (mask, parts) in zip(factors[::2], factors[1::2], layouts):
             assert y is not None
             narrow = (mask().mul_(x) if mask else x) @ a.T  # [T, parts * rank]
@@ -86,7 +87,8 @@ class _LoraLinear(torch.autograd.Function):
         source, *saved = ctx.saved_tensors
         x = ctx.make(source) if ctx.make and source is not None else source
         wants_dx = ctx.needs_input_grad[0]
-        dx, d_factors = None, []
+        dx = None
+        d_factors: list[Tensor | None] = []
         for a, b, narrow, (make_mask, parts) in zip(saved[::3], saved[1::3], saved[2::3], ctx.layouts):
             d_narrow = dy.new_empty(len(dy), len(a))
             for columns, d_part, b_part in _by_part(parts, dy, d_narrow, b):

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from minirlhf.config_file import read_settings
-from minirlhf.data.hub import _is_usable
+from minirlhf.data.hub import is_usable
 from minirlhf.errors import UserError
 from minirlhf.memory import free_host_memory, size_text
 
@@ -188,7 +188,7 @@ def _complete_copy(name: str, cache: Path) -> Path | None:
     with suppress(OSError, ValueError):
         repository = cache / f"models--{name.replace('/', '--')}"
         folders.append(repository / "snapshots" / (repository / "refs/main").read_text().strip())
-    return next((folder for folder in folders if os.path.isdir(folder) and _is_usable(folder, True)), None)
+    return next((folder for folder in folders if os.path.isdir(folder) and is_usable(folder, True)), None)
 
 
 def check_disk(folder: Path, remedy: str) -> Finding:

@@ -1,5 +1,6 @@
 """`minirlhf generate`: completions of one prompt or of a file of them, from a model or an adapter."""
 
+import dataclasses
 import json
 import os
 import sys
@@ -8,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from minirlhf.config import DPOConfig, EvalConfig, GenerateConfig, GRPOConfig, SFTConfig
-from minirlhf.config_file import load_config
+from minirlhf.config_file import load_config, read_settings
+from minirlhf.config_settings import COMMAND_LINE, Settings
 from minirlhf.data.examples import encode_prompts
 from minirlhf.data.prompts import choose_format
 from minirlhf.data.rows import as_rows, read_rows
 from minirlhf.data.source import find_source
 from minirlhf.errors import UserError, notice, run_command
+from minirlhf.evaluation.candidates import trained_adapter
 from minirlhf.files import write_atomically
 
 __all__ = ["GenerateConfig", "generate"]
@@ -88,11 +91,23 @@ def _json_lines(results: list[dict[str, Any]]) -> str:
     return "".join(json.dumps(result, default=str) + "\n" for result in results)
 
 
+def _with_trained_adapter(config: GenerateConfig, settings: Settings) -> GenerateConfig:
+    """A training config stands for the run's result, as in eval and export, not for its starting point."""
+    chosen = any(settings.place(key).startswith(COMMAND_LINE) for key in ("model_name", "sft_model_path"))
+    adapter = (
+        trained_adapter(Path(str(settings["output_dir"])).expanduser()) if "output_dir" in settings else None
+    )
+    if chosen or adapter is None:
+        return config
+    notice(f"Using the trained adapter in {adapter}. --adapter or --model picks another.")
+    return dataclasses.replace(config, sft_model_path=str(adapter))
+
+
 def main(argv: Sequence[str]) -> None:
     config = load_config(
         GenerateConfig, argv, usage=USAGE, also=(SFTConfig, DPOConfig, GRPOConfig, EvalConfig)
     )
-    results = generate(config)
+    results = generate(_with_trained_adapter(config, read_settings(argv, {"output": "output_path"})))
     if config.output_path:
         notice(f"Wrote {len(results)} completions to {config.output_path}")
     elif config.prompt is None:

@@ -113,3 +113,20 @@ def test_as_a_module_a_mistake_is_one_line_and_an_exit_code():
     )
     assert (done.returncode, done.stdout) == (2, "")
     assert done.stderr == "error: there is nothing to complete. Pass --prompt TEXT or --dataset FILE.\n"
+
+
+def test_a_training_config_stands_for_its_trained_adapter(base, tmp_path, capsys):
+    adapter = tiny.write_adapter(tmp_path / "run", base)
+    (tmp_path / "train.yaml").write_text(
+        f"model_name: {base}\noutput_dir: {adapter}\nlora_r: 4\nbf16: false\n"
+    )
+    main(
+        [
+            str(tmp_path / "train.yaml"),
+            "--prompt",
+            "Name a river.",
+            "temperature=0",
+            "max_completion_length=6",
+        ]
+    )
+    assert capsys.readouterr().out == greedy_text(base, adapter) + "\n" != greedy_text(base) + "\n"

@@ -10,7 +10,7 @@ from minirlhf.files import read_json
 
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = ("adapter_model.safetensors", "model.safetensors")
-# In download order. The files that `_is_usable` looks for come last, so a broken-off download shows.
+# In download order. The files that `is_usable` looks for come last, so a broken-off download shows.
 _SETTINGS = (
     "minirlhf.json",
     "generation_config.json",
@@ -40,7 +40,7 @@ def model_folder(name: str, weights: bool = True) -> Path:
         raise UserError(f"{name}: no such folder.{_near_folder(path)}") from None
     markers = (try_to_load_from_cache(name, marker) for marker in ("adapter_config.json", "config.json"))
     copies = (Path(marker).parent for marker in markers if isinstance(marker, str))
-    cached = next((folder for folder in copies if _is_usable(folder, weights)), None)
+    cached = next((folder for folder in copies if is_usable(folder, weights)), None)
     if cached and _has_settings(cached):
         return cached
     try:
@@ -55,7 +55,7 @@ def model_folder(name: str, weights: bool = True) -> Path:
         raise UserError(_explain(name, error)) from error
 
 
-def _is_usable(folder: Path, weights: bool) -> bool:
+def is_usable(folder: Path, weights: bool) -> bool:
     present = {path.name for path in folder.iterdir() if path.is_file()}
     if "adapter_config.json" in present:
         return not weights or "adapter_model.safetensors" in present

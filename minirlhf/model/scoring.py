@@ -56,7 +56,7 @@ class Scorer:
             if training and tensor.requires_grad and leaf.grad is not None
         ]
         if links:
-            torch.autograd.backward(*zip(*links))
+            torch.autograd.backward([tensor for tensor, _ in links], [gradient for _, gradient in links])
 
     def keys_values(self, prompts: Sequence[list[int]]) -> KeysValues:
         """Of all but the last token of each prompt, end to end; empty if that leaves none."""

@@ -5,6 +5,7 @@ with its reason. Nobody is left waiting, and all leave together.
 """
 
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -18,6 +19,7 @@ from minirlhf.model.layout import S, by_prompt, group_tokens
 
 Value = TypeVar("Value")
 PATIENCE = timedelta(hours=2)  # for the slowest process's rollout; one that dies is noticed at once
+SETTLE_SECONDS = 0.5
 
 
 class Team:
@@ -83,6 +85,8 @@ class Team:
 
     def close(self) -> None:
         if self._owns_group:
+            # torch 2.5 can hang here if a gloo thread still needs the GIL to free the last exchange.
+            time.sleep(SETTLE_SECONDS)
             dist.destroy_process_group()
 
     def _exchange(self, value: Any) -> list[Any]:

@@ -81,7 +81,7 @@ def find_source(model_name: str, earlier: str | None, use_4bit: bool | None = No
 def portable_name(name: str) -> str:
     """A hub name as it is; a folder as an absolute path, which holds from any working directory."""
     folder = Path(name).expanduser()
-    return str(folder.absolute()) if folder.is_dir() else name
+    return str(folder.absolute()) if name and folder.is_dir() else name
 
 
 def _has_tokenizer(folder: Path) -> bool:

@@ -28,7 +28,7 @@ def segment_attention(
     """
     lengths = [segment.length for segment in segments]
     # split, not slices: the backward pass of each slice would allocate the whole tensor.
-    keys, values = k.split(lengths), v.split(lengths)
+    keys, values = k.split(lengths), v.contiguous().split(lengths)  # a view would keep q and k alive too
     outputs = []
     for index, queries in enumerate(q.split(lengths[past:]), start=past):
         seen_keys, seen_values, parent = keys[index], values[index], segments[index].parent
@@ -43,10 +43,12 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
     """The queries are the last of the keys."""
     queries, keys = len(q), len(k)
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, heads, tokens, D]: fused kernels want 4-D
-    if q.is_cuda:  # of the CUDA kernels only flash takes grouped heads; without it, math builds every score
+    windowed = window is not None and keys > window
+    # Of the CUDA kernels only flash takes grouped heads. Without it, the math kernel would build every score.
+    grouped = not q.is_cuda or (not windowed and _flash_takes(q, k, v))
+    if not grouped:
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     mask: Tensor | None = None
-    windowed = window is not None and keys > window
     if q.is_cuda and not windowed and queries < keys:
         from torch.nn.attention.bias import causal_lower_right  # slow to import
 
@@ -55,5 +57,10 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         mask = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril_(keys - queries)
         if window is not None:
             mask.triu_(keys - queries - window + 1)
-    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=not q.is_cuda)
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
     return out[0].transpose(0, 1)
+
+
+def _flash_takes(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    cuda = torch.backends.cuda
+    return cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, 0.0, False, True))

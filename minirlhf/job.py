@@ -63,6 +63,7 @@ class Job(Generic[Item]):
             row_tokens=sampled + max(totals),
             group_size=group,
             decode_rows=rollout_size,
+            lone_prompts=len(self.held_out) if sampled else 0,
             step_samples=step_size,
             trained_parameters=lora_parameters(shape, config.lora_target_modules, config.lora_r),
             frozen_parameters=lora_parameters(shape, list(shape.projections()), self.source.adapter_rank),

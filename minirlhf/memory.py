@@ -17,6 +17,7 @@ from minirlhf.errors import UserError
 MIB = 2**20
 NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)  # four bits, an 8-bit scale a block, an fp32 scale for 256 of those
 HEAP_GAPS = 1.4  # measured: on a CPU, short-lived tensors leave gaps between the saved ones
+PROMPT_COPIES = 6  # on a GPU an answer keeps a copy of its prompt's keys; six may weigh as one token
 HEADROOM = 0.92  # the share of the budget that a plan may use; allocators leave gaps
 
 
@@ -45,6 +46,7 @@ class Workload:
     answer_tokens: int  # the longest answer, or DPO pair of answers
     group_size: int = 1
     decode_rows: int = 0  # completions that are there to be sampled together
+    lone_prompts: int = 0  # held out, and so sampled once each
     step_samples: int = 0  # in an optimizer step; 0 without training
     row_tokens: int | None = None  # the longest prompt and answer of any one row, where that is known
     trained_parameters: int = 0
@@ -92,6 +94,9 @@ class Planner:
         keys = 2 * shape.kv_heads * shape.head_size * value * shape.layers  # a token's, with its values
         # A layer keeps, of a token: two norms' inputs, q, k, v, attention's output, gate and up, and x A^T.
         values = 2 * shape.width + 2 * (shape.heads + shape.kv_heads) * shape.head_size + 2 * shape.mlp_width
+        values += (
+            shape.heads * shape.head_size * self.hardware.gpu
+        )  # there the output is joined, so kept twice
         layer = value * (values + 7 * work.trained_parameters / lora_parameters(shape, list(sizes), 1))
         kept = (
             shape.layers - plan.recompute_layers
@@ -101,17 +106,19 @@ class Planner:
         if work.decode_rows:
             rows = min(plan.decode_rows, work.decode_rows)
             slots = min(prompt_slots(rows, work.group_size), math.ceil(work.decode_rows / work.group_size))
+            slots = max(slots, min(rows, work.lone_prompts))
             prefill = max(work.prompt_tokens, min(plan.micro_batch_tokens, slots * work.prompt_tokens))
             sampling = keys * (rows * work.answer_tokens + slots * work.prompt_tokens) + 1.5 * fused
             sampling += prefill * (keys + 2 * layer) + 16 * rows * shape.vocab
         if work.step_samples:
             row = work.row_tokens or work.prompt_tokens + work.answer_tokens
             tokens, copies = max(row, min(plan.micro_batch_tokens, work.step_samples * row)), 0
-            answers = min(work.group_size, work.step_samples) * work.answer_tokens
+            answer = work.answer_tokens + self.hardware.gpu * work.prompt_tokens // PROMPT_COPIES
+            answers = min(work.group_size, work.step_samples) * answer
             if work.group_size > 1 and work.prompt_tokens + answers > plan.micro_batch_tokens:
                 # The prompt's graph waits while its answers take turns. Its keys and values are
                 # there in fp32, with their gradient, and once more beside the answers' own.
-                tokens = work.prompt_tokens + max(work.answer_tokens, min(answers, plan.micro_batch_tokens))
+                tokens = work.prompt_tokens + max(answer, min(answers, plan.micro_batch_tokens))
                 copies = work.prompt_tokens * keys * (8 // value + 1)
             logits = min(plan.logit_chunk, tokens) * shape.vocab * value
             training = tokens * (kept + 2 * layer) + copies + logits + 2 * fused
@@ -168,7 +175,7 @@ class Planner:
 
     def shrink(self, plan: Plan, sampling: bool) -> Plan:
         """A leaner plan, after memory ran out all the same."""
-        if plan.hold_expanded:
+        if plan.hold_expanded and (sampling or plan.micro_batch_tokens <= max(2048, self.work.answer_tokens)):
             return replace(plan, hold_expanded=False)
         if sampling and plan.decode_rows > 1:
             return replace(plan, decode_rows=plan.decode_rows // 2)

@@ -51,6 +51,18 @@ def test_a_plan_fits_whatever_the_group_size(gib, group):
     assert plans.peak(plans.choose()) < gib * GIB
 
 
+def test_held_out_prompts_count_in_the_cache():
+    plan = Plan(1, decode_rows=64)
+    groups, lone = (planner(80, lone_prompts=count).estimate(plan)["sampling"] for count in (0, 100))
+    assert lone - groups == (64 - 4) * 512 * 128 * 2**10
+
+
+def test_running_out_in_training_first_costs_tokens_and_not_decoding_speed():
+    plan = Plan(8192, hold_expanded=True)
+    assert planner(80).shrink(plan, sampling=False).hold_expanded
+    assert not planner(80).shrink(plan, sampling=True).hold_expanded
+
+
 def test_memory_limit_caps_the_plan():
     assert planner(80, limit="12GiB").choose() == planner(12).choose()
 

@@ -1,6 +1,7 @@
 """Where a model runs: the device, the dtype, the kernels and the memory at hand. Chosen once, and said."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -60,6 +61,7 @@ def choose_device(config: ModelConfig) -> torch.device:
     if _local_rank() >= (count := torch.cuda.device_count()):
         raise UserError(f"this node has {count} GPUs but more processes. Lower torchrun's --nproc-per-node.")
     torch.cuda.set_device(_local_rank())
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length, and ours all differ
     return torch.device("cuda", _local_rank())
 
 
@@ -90,7 +92,11 @@ def choose_backend(
     backend, failures = verified(tuned, device, dtype, group_size=group_size, **sizes)
     for failure in failures:
         warn(f"a kernel failed its self-check, so its formula runs instead. {failure}")
-    return backend
+    return (
+        replace(backend, name=f"{backend.name}, {len(failures)} replaced by formulas")
+        if failures
+        else backend
+    )
 
 
 def measure_hardware(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Hardware:

@@ -77,7 +77,8 @@ class Nf4Weight:
 
     def multiply(self, x: Tensor) -> Tensor:
         """x W^T by bitsandbytes' own product, which on CUDA does not expand W for a small batch."""
-        return torch.cat([bitsandbytes().matmul_4bit(x, *part) for part in zip(self.parts, self.states)], 1)
+        product = bitsandbytes().matmul_4bit  # before 0.50 it needs the `t()`
+        return torch.cat([product(x, part.t(), state) for part, state in zip(self.parts, self.states)], 1)
 
 
 @dataclass(eq=False)

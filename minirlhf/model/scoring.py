@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from minirlhf.kernels.logprobs import token_logprobs
-from minirlhf.memory import Plan
+from minirlhf.memory import PROMPT_COPIES, Plan
 from minirlhf.model.decoder import Decoder
 from minirlhf.model.dropout import Dropout
 from minirlhf.model.layout import KeysValues, Packed, S, by_prompt, fill, group_tokens
@@ -34,12 +34,17 @@ class Scorer:
     def micro_batches(self, samples: Sequence[S]) -> Iterator[list[Scored[S]]]:
         """Yields the samples in order. With gradients on, call `backward` before asking for more."""
         groups, budget = by_prompt(samples), self.plan.micro_batch_tokens
-        for batch in fill(groups, [group_tokens(group) for group in groups], budget):
+        for batch in fill(groups, [*map(self._cost, groups)], budget):
             first = batch[0]
-            if len(first) > 1 and group_tokens(first) > budget:
+            if len(first) > 1 and self._cost(first) > budget:
                 yield from self._large_group(first)
             else:
                 yield self._score(batch)
+
+    def _cost(self, group: list[S]) -> int:
+        """In tokens of the budget."""
+        copies = sum(len(sample.answers) * len(sample.prompt) for sample in group) // PROMPT_COPIES
+        return group_tokens(group) + (copies if self.model.device.type == "cuda" else 0)
 
     def _large_group(self, group: list[S]) -> Iterator[list[Scored[S]]]:
         computed = self.keys_values([group[0].prompt])
@@ -47,7 +52,8 @@ class Scorer:
         past = computed
         if training:  # fp32, because their gradients are sums over micro-batches
             past = {layer: (_leaf(k), _leaf(v)) for layer, (k, v) in computed.items()}
-        for batch in fill(group, [sample.length for sample in group], self.plan.micro_batch_tokens):
+        costs = [self._cost([sample]) - (len(sample.prompt) - 1) for sample in group]
+        for batch in fill(group, costs, self.plan.micro_batch_tokens):
             yield self._score([batch], past or None)
         links = [
             (tensor, leaf.grad.to(tensor.dtype))

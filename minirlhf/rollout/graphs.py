@@ -17,7 +17,8 @@ def cuda_capture() -> Capture:
 
     def capture(step: Step) -> Step:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):  # NCCL has threads too
+        recording = torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local")  # NCCL has threads
+        with torch.cuda.stream(torch.cuda.current_stream()), recording:  # a failure would not restore it
             step()
         return graph.replay
 

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from minirlhf.errors import UserError, warn
 
 FORMAT_VERSION = 1
 MANIFEST, STATE, OPTIMIZER = "manifest.json", "state.json", "optimizer.safetensors"
-Files = Iterable[tuple[str, bytes]]
+Content = bytes | Iterator[bytes | memoryview]  # whole, or in pieces
+Files = Iterable[tuple[str, Content]]
 
 
 def checkpoints(folder: Path) -> list[Path]:
@@ -101,12 +102,15 @@ def _fault(checkpoint: Path) -> str | None:
     return None
 
 
-def _write(path: Path, content: bytes) -> str:
+def _write(path: Path, content: Content) -> str:
+    digest = hashlib.sha256()
     with open(path, "xb") as file:
-        file.write(content)
+        for piece in [content] if isinstance(content, bytes) else content:
+            file.write(piece)
+            digest.update(piece)
         file.flush()
         os.fsync(file.fileno())
-    return hashlib.sha256(content).hexdigest()
+    return digest.hexdigest()
 
 
 def _sync(folder: Path) -> None:

@@ -1,6 +1,8 @@
 """AdamW (Loshchilov and Hutter, 2019) on the adapter's flat fp32 vector, with clipping and the schedule."""
 
+import json
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -47,3 +49,17 @@ class AdamW:
         spread.div_(math.sqrt(1 - config.adam_beta2**count)).add_(config.adam_epsilon)
         parameters.mul_(1 - rate * config.weight_decay)
         parameters.addcdiv_(mean, spread, value=-rate / (1 - config.adam_beta1**count))
+
+    def as_safetensors(self) -> Iterator[bytes | memoryview]:
+        """The file in pieces. The library's `save` would hold two copies, for which no plan has room."""
+        tensors = sorted(self.tensors.items(), key=lambda item: -item[1].itemsize)  # keeps each aligned
+        header, end = {}, 0
+        for name, tensor in tensors:
+            start, end = end, end + tensor.nbytes
+            dtype = {torch.float32: "F32", torch.int64: "I64"}[tensor.dtype]
+            header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, end]}
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        yield len(text).to_bytes(8, "little") + text
+        for _, tensor in tensors:
+            yield from (piece.cpu().numpy().data for piece in tensor.flatten().split(2**22))

@@ -8,8 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save
-
 from minirlhf import __version__
 from minirlhf.config_file import dump_config
 from minirlhf.data.hub import model_folder
@@ -19,7 +17,7 @@ from minirlhf.errors import UserError
 from minirlhf.files import read_json
 from minirlhf.job import Job, fingerprint
 from minirlhf.model.adapter_files import adapter_files
-from minirlhf.model.device import device_name, peak_memory
+from minirlhf.model.device import device_name, peak_memory, release_memory
 from minirlhf.model.lora import concatenate
 from minirlhf.training import checkpoints
 from minirlhf.training.folder import BEST, CONFIG_FILE, RunFolder
@@ -116,15 +114,14 @@ class Recorder:
 
     def _checkpoint_files(self) -> checkpoints.Files:
         yield from self._policy_files().items()
-        yield (
-            checkpoints.OPTIMIZER,
-            save({name: t.cpu() for name, t in self.policy.optimizer.tensors.items()}),
-        )
+        yield checkpoints.OPTIMIZER, self.policy.optimizer.as_safetensors()
         yield checkpoints.STATE, json.dumps(dataclasses.asdict(self.progress)).encode()
 
     def _policy_files(self, final: bool = False, notes: dict[str, Any] | None = None) -> dict[str, bytes]:
         """A PEFT adapter for the plain base. The tokenizer joins it if final, or if not the base's."""
-        job, source = self.job, self.job.source
+        job, source, device = self.job, self.job.source, self.policy.model.device
+        if device.type == "cpu":  # the copies below take the room that the last step left
+            release_memory(device)
         files = _tokenizer_files(source.tokenizer_folder)
         if not final and files == _tokenizer_files(model_folder(source.base, weights=False)):
             files = {}

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -31,6 +32,8 @@ class Team:
                     "WORLD_SIZE is set but MASTER_ADDR is not. Use torchrun, or unset WORLD_SIZE."
                 )
             dist.init_process_group("cpu:gloo,cuda:nccl" if gpu else "gloo", timeout=PATIENCE)
+            if gpu:  # NCCL takes its buffers at its first exchange, which must come before the memory plan
+                dist.all_reduce(torch.zeros(1, device="cuda"))
         joined = dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         self.leads = self.rank == 0

@@ -22,3 +22,10 @@ def test_our_reading_of_nf4_is_that_of_bitsandbytes():
     torch.testing.assert_close(
         expand_nf4(quantised.blocks, torch.float32), quantised.expand(), atol=0, rtol=1e-6
     )
+
+
+def test_the_fused_product_of_bitsandbytes_is_that_of_the_expanded_weight():
+    generator = torch.Generator().manual_seed(0)
+    quantised = projection.Nf4Weight(torch.randn(96, 128, generator=generator).split([64, 32]), torch.float32)
+    x = torch.randn(3, 128, generator=generator)
+    torch.testing.assert_close(quantised.multiply(x), x @ quantised.expand().T, atol=1e-4, rtol=1e-4)

@@ -19,7 +19,7 @@ from minirlhf.evaluation import charts, report, tables
 from minirlhf.evaluation.candidates import Candidate, find_candidates, trained_adapter
 from minirlhf.evaluation.results import Answers, Comparison
 from minirlhf.evaluation.summary import constant_scores
-from minirlhf.files import write_atomically
+from minirlhf.files import read_json, write_atomically
 from minirlhf.rewards.task import Rewards, load_task
 
 __all__ = ["EvalConfig", "evaluate"]
@@ -62,9 +62,16 @@ def _evaluate(
         notice("At temperature 0 all completions are alike, so one is drawn. For pass@k, set a temperature.")
         config = dataclasses.replace(config, num_generations=1)
     task = load_task(config, rows, functions)
+    if rows is None and not config.eval_dataset_path:
+        _check_split(config)
+        notice(
+            f"Evaluating {len(task.held_out)} rows, such as {task.held_out[0].where}. "
+            "eval_dataset_path=FILE evaluates all of a file."
+        )
     if of_run and not config.adapters and not trained_adapter(Path(config.output_dir).expanduser()):
         warn(f"{config.output_dir} holds no trained adapter yet. Name others with adapters=FOLDER,FOLDER.")
-    candidates = find_candidates(config, task.held_out)
+    # The default folder is everybody's, so only a training config can mean the run in it.
+    candidates = find_candidates(config, task.held_out, of_run or config.output_dir != EvalConfig.output_dir)
     folder = _output_folder(config, of_run)
 
     answers = _answer(config, candidates, task.rewards)
@@ -74,6 +81,7 @@ def _evaluate(
     comparison = Comparison(config, answers, constants)
     results, samples = comparison.results(), list(comparison.samples(first.prompts))
 
+    results["data"] = list(dict.fromkeys(prompt.row.source.removesuffix(" line") for prompt in first.prompts))
     results["base"] = first.source.base
     results["settings"] = {key: getattr(config, key) for key in _RECORDED} | {
         "use_4bit": first.source.nf4,
@@ -93,6 +101,17 @@ def _evaluate(
     write_atomically(folder / "report.html", report.render(results, samples, curves))
     notice(f"Wrote results.json, samples.jsonl and report.html to {folder}")
     return results
+
+
+def _check_split(config: EvalConfig) -> None:
+    """These keys pick the held-out rows, so other values than training's would score rows that it saw."""
+    status = Path(config.output_dir).expanduser() / "run.json"
+    trained = (read_json(status) if status.is_file() else {}).get("identity") or {}
+    for key in ("test_size", "hold_out_tissues", *([] if config.hold_out_tissues else ["seed"])):
+        if trained.get(key, getattr(config, key)) != getattr(config, key):
+            warn(
+                f"the run was trained with {key}={trained[key]}, so these rows may not be held out. Use that."
+            )
 
 
 def _answer(config: EvalConfig, candidates: list[Candidate], rewards: Rewards) -> dict[str, Answers]:
@@ -140,7 +159,8 @@ def main(argv: Sequence[str]) -> None:
         load_config(EvalConfig, argv, usage=USAGE)
     settings = read_settings(argv)
     training_only = {key for cls in _TRAINING for key in field_types(cls)} - set(field_types(EvalConfig))
-    if of_run := bool(training_only & set(settings)):
+    in_file = {key for key in settings if not settings.place(key).startswith(COMMAND_LINE)}
+    if of_run := bool(training_only & in_file) and "adapters" not in in_file:
         # The file's values are for rollouts. Sample as the run's own evaluations do, unless told otherwise.
         for key, value in (("num_generations", "1"), ("temperature", settings.pop("eval_temperature", "0"))):
             if not settings.place(key).startswith(COMMAND_LINE):

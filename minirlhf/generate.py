@@ -8,14 +8,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from minirlhf.config import DPOConfig, EvalConfig, GenerateConfig, GRPOConfig, SFTConfig
+from minirlhf.config import DPOConfig, EvalConfig, GenerateConfig, GRPOConfig, SFTConfig, TrainConfig
 from minirlhf.config_file import load_config, read_settings
 from minirlhf.config_settings import COMMAND_LINE, Settings
+from minirlhf.config_types import field_types
 from minirlhf.data.examples import encode_prompts
 from minirlhf.data.prompts import choose_format
 from minirlhf.data.rows import as_rows, read_rows
 from minirlhf.data.source import find_source
-from minirlhf.errors import UserError, notice, run_command
+from minirlhf.errors import UserError, notice, run_command, warn
 from minirlhf.evaluation.candidates import trained_adapter
 from minirlhf.files import write_atomically
 
@@ -94,13 +95,16 @@ def _json_lines(results: list[dict[str, Any]]) -> str:
 def _with_trained_adapter(config: GenerateConfig, settings: Settings) -> GenerateConfig:
     """A training config stands for the run's result, as in eval and export, not for its starting point."""
     chosen = any(settings.place(key).startswith(COMMAND_LINE) for key in ("model_name", "sft_model_path"))
-    adapter = (
-        trained_adapter(Path(str(settings["output_dir"])).expanduser()) if "output_dir" in settings else None
-    )
-    if chosen or adapter is None:
+    trains = any(key in settings for key in field_types(TrainConfig).keys() - field_types(EvalConfig).keys())
+    if chosen or not (trains or "output_dir" in settings):
+        return config
+    folder = Path(str(settings.get("output_dir") or TrainConfig.output_dir)).expanduser()
+    if (adapter := trained_adapter(folder)) is None:
+        warn(f"{folder} holds no trained adapter, so the model from before training answers. See --adapter.")
         return config
     notice(f"Using the trained adapter in {adapter}. --adapter or --model picks another.")
-    return dataclasses.replace(config, sft_model_path=str(adapter))
+    base = find_source(config.model_name, config.sft_model_path).base
+    return dataclasses.replace(config, model_name=base, sft_model_path=str(adapter))
 
 
 def main(argv: Sequence[str]) -> None:

@@ -23,7 +23,8 @@ def main(argv: Sequence[str]) -> None:
         print(
             f"Held-out reward: {first['eval_reward']:.2f} before, {last['eval_reward']:.2f} after. "
             f"The best constant answer scores {last['eval_best_constant_reward']:.2f}.\n"
-            f"Try it: minirlhf generate --model {folder} --prompt 'Which is an animal: cup, owl, sock?' "
+            f"Try it (in a checkout, with ./run for minirlhf):\n"
+            f"  minirlhf generate --model {folder} --prompt 'Which is an animal: cup, owl, sock?' "
             "temperature=0 max_completion_length=3"
         )
 

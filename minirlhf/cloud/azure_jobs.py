@@ -29,6 +29,7 @@ from minirlhf.cloud.azure_account import TAGS, Account, Settings, cause, if_foun
 from minirlhf.cloud.console import say
 from minirlhf.cloud.prepare import Prepared, read_secrets
 from minirlhf.errors import Stopped, UserError
+from minirlhf.remote.output import any_result
 from minirlhf.remote.staging import OUTPUT
 
 DATASTORE, LOG_STORE = "workspaceblobstore", "workspaceartifactstore"
@@ -195,7 +196,7 @@ def pull(account: Account, submission: Submission, target: Path) -> None:
     blobs, incoming = account.container(DATASTORE), target / results.INCOMING
     files = _stored(blobs, submission)
     other_run = results.marker(target).get("run_id") != submission.run_id
-    if other_run and (results.read_run(target) or results.checkpoints(target)):
+    if other_run and (results.read_run(target) or any_result(target)):
         raise UserError(f"{target} holds another run. Pass --output FOLDER.")
     if results.saved_step(target) > _stored_step(files):
         say(f"{target} is ahead of {submission.name}, so it stays as it is.")

@@ -50,7 +50,8 @@ def main(argv: Sequence[str]) -> None:
     deadline = time.monotonic() + orders["stop_in"]
     secrets = read_vault(orders["vault"], orders["secrets"]) if orders["secrets"] else {}
     output.mkdir(exist_ok=True)
-    if results.saved_step(store) >= results.saved_step(output):  # else the job brought a later one along
+    # Not logs without a checkpoint, which training refuses; nor over a later one that the job brought along.
+    if results.saved_step(store) >= max(0, results.saved_step(output)):
         with suppress(results.Damaged):  # evicted while the adapter was stored: training writes it again
             results.mirror(store, output, orders["keep"])
 

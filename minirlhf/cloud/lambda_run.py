@@ -55,6 +55,7 @@ class Session:
         self.stop_reason = ""
         self.copied: list[str] = []  # the instance's checkpoints, as of the last copy
         self.next_cost = 0.0
+        self.failing_since: float | None = None
         self.secrets = read_secrets(self.orders.secret_names)
 
     def drive(self) -> None:
@@ -99,7 +100,7 @@ class Session:
         rsync.push(host, self.rental.folder / "job", f"{name}/job")
         there = self.poll()  # a filesystem may hold more than the launcher got to see last time
         ahead = max(map(results.step_of, there["checkpoints"]), default=-1)
-        if there["run"].get("status") != "finished" and ahead < results.saved_step(self.output_dir):
+        if ahead <= results.saved_step(self.output_dir):  # an equal one may be half of an earlier upload
             with tempfile.TemporaryDirectory(prefix="minirlhf-") as links:
                 results.link_for_resume(self.output_dir, Path(links))
                 rsync.push(host, Path(links), self.remote_path())
@@ -149,19 +150,19 @@ class Session:
 
     def follow(self) -> dict[str, Any]:
         """Until the results are here or cannot be had. Returns the last report, or one with a `problem`."""
-        failing_since, warned = None, ""
+        warned = ""
         while True:
             try:
                 if report := self.step():
                     return report
-                failing_since, warned = None, ""
+                self.failing_since, warned = None, ""
             except (UserError, OSError) as error:
-                failing_since = failing_since or time.monotonic()
+                self.failing_since = self.failing_since or time.monotonic()
                 if warned != str(error):
                     say(f"warning: {error}\nTrying again until the budget is spent.")
                     self.rental.alarm()
                 warned = str(error)
-                if problem := self.hopeless(time.monotonic() - failing_since):
+                if problem := self.hopeless(time.monotonic() - self.failing_since):
                     return {"problem": problem}
             time.sleep(renting.POLL)
 
@@ -227,7 +228,8 @@ class Session:
     def hopeless(self, failing_for: float) -> str | None:
         try:
             instance = renting.find(self.api, self.rental)
-        except ApiError:  # then it is this machine that is offline
+        except ApiError:  # then it is this machine that is offline, which says nothing of the instance
+            self.failing_since = None
             return None
         if not instance or instance.status in ("terminating", "preempted"):
             return f"{self.rental.id} was ended by its watchdog, by Lambda or from the console."

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import json
 import math
 import os
 from collections.abc import Sequence
@@ -15,15 +14,10 @@ from minirlhf.cloud import results
 from minirlhf.cloud.console import say
 from minirlhf.data.source import portable_name
 from minirlhf.errors import UserError
-from minirlhf.job import Job, fingerprint
+from minirlhf.job import Job
 from minirlhf.memory import gpu_hardware
+from minirlhf.remote.output import require_same_run
 from minirlhf.remote.staging import CONFIG, Bundle, extra_packages, stage_job
-
-# A run records these by their content, or lets them change together.
-_LEFT_TO_TRAINING = (
-    *("model_name", "sft_model_path", "dataset_path", "reward_funcs"),
-    *("batch_size", "gradient_accumulation_steps"),
-)
 
 
 def positive(text: str) -> float:
@@ -107,23 +101,6 @@ def prepare(options: argparse.Namespace, argv: Sequence[str]) -> Prepared:
     sent = dataclasses.replace(config, device="cuda") if config.device == "auto" else config
     output_dir = Path(config.output_dir).expanduser().absolute()
     results.require_nothing_to_lose(output_dir)
-    _require_same_run(job, output_dir)
+    require_same_run(job, results.identity(output_dir), output_dir)
     bundle = stage_job(sent, extra=options.copy)
     return Prepared(job, bundle, output_dir, extra_packages(config) + options.pip)
-
-
-def _require_same_run(job: Job[Any], output_dir: Path) -> None:
-    """Training checks this too, along with the weights, but only once the GPU is paid for."""
-    before = results.identity(output_dir)
-    now = dataclasses.asdict(job.config) | job.format.settings() | {"use_4bit": job.source.nf4}
-    now = json.loads(json.dumps({**now, "stage": job.stage}, default=str))
-    changed = [
-        key for key in before if key not in _LEFT_TO_TRAINING and now.get(key, before[key]) != before[key]
-    ]
-    if before and fingerprint(job.train)[:12] not in before["dataset_path"]:
-        changed.append("the training rows")
-    if changed:
-        raise UserError(
-            f"{output_dir} holds a run that differs in {', '.join(changed)}. "
-            "Undo the change to resume it, or choose another output_dir."
-        )

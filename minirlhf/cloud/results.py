@@ -15,11 +15,10 @@ from typing import Any
 from minirlhf.cloud import state
 from minirlhf.errors import UserError
 from minirlhf.files import write_atomically
+from minirlhf.remote import output
 
 INCOMING, LOGS, MARKER = ".incoming", "cloud-logs", ".cloud.json"
 MANIFEST, _RUN, _ADAPTER = "manifest.json", "run.json", "adapter_config.json"
-
-_RECORDS = ("metrics.jsonl", "eval.jsonl", "completions.jsonl")
 
 
 class Damaged(UserError):
@@ -86,13 +85,8 @@ def identity(folder: Path) -> dict[str, Any]:
 
 def require_nothing_to_lose(folder: Path) -> None:
     """Results are copied over what is there, so it must be this run's own."""
-    if (folder / _RUN).exists() or any(folder.glob(f"checkpoint-*/{MANIFEST}")) or marker(folder):
-        return
-    for pattern in ("*.safetensors", "config.json", _ADAPTER, "checkpoint-*", "best", *_RECORDS):
-        for path in folder.glob(pattern):
-            raise UserError(
-                f"output_dir: {folder} already holds {path.name}, from something else. Choose another."
-            )
+    if not marker(folder):
+        output.require_nothing_to_lose(folder)
 
 
 def loose_files(folder: Path) -> list[Path]:
@@ -175,7 +169,10 @@ def marker(output_dir: Path) -> dict[str, Any]:
 def adopt(output_dir: Path) -> list[str]:
     """Take a download from `.incoming`, and return the new checkpoints' names."""
     notes = marker(output_dir)
+    if (output_dir / "config.original.yaml").exists():  # the same command must find the user's own again
+        (output_dir / INCOMING / "config.yaml").unlink(missing_ok=True)
     new = mirror(output_dir / INCOMING, output_dir, notes.get("keep"))
+    output.drop_outdated_result(output_dir)
     # A local base model went along with the job, and adapters name that copy, which is about to vanish.
     for path in (output_dir / _ADAPTER, output_dir / "best" / _ADAPTER):
         settings = _record(path)

@@ -25,9 +25,9 @@ class Candidate:
     prompts: list[Prompt]  # of the same rows, for every candidate
 
 
-def find_candidates(config: EvalConfig, rows: Sequence[Row]) -> list[Candidate]:
+def find_candidates(config: EvalConfig, rows: Sequence[Row], with_run: bool = False) -> list[Candidate]:
     """The base, then each adapter. They share the first one's base weights."""
-    base, sources = _sources(config)
+    base, sources = _sources(config, with_run)
     found = []
     for name, source in sources.items():
         format = choose_format(source.tokenizer, config, source.inherited, rows, config.prompt_column)
@@ -42,8 +42,8 @@ def find_candidates(config: EvalConfig, rows: Sequence[Row]) -> list[Candidate]:
     return [replace(c, prompts=[prompt for prompt in c.prompts if id(prompt.row) in kept]) for c in found]
 
 
-def _sources(config: EvalConfig) -> tuple[Source, dict[str, Source]]:
-    named = _named_adapters(config)
+def _sources(config: EvalConfig, with_run: bool) -> tuple[Source, dict[str, Source]]:
+    named = _named_adapters(config, with_run)
     start = config.sft_model_path or (None if config.model_name else next(iter(named.values()), None))
     first = find_source(config.model_name, start, config.use_4bit)
     if first.adapter and not any(_same(first.adapter, folder) for folder in named.values()):
@@ -67,7 +67,7 @@ def _sources(config: EvalConfig) -> tuple[Source, dict[str, Source]]:
     return base, sources or {BASE: first}
 
 
-def _named_adapters(config: EvalConfig) -> dict[str, str]:
+def _named_adapters(config: EvalConfig, with_run: bool) -> dict[str, str]:
     if isinstance(config.adapters, dict) and config.adapters:
         return dict(config.adapters)
     named: dict[str, str] = {}
@@ -75,7 +75,7 @@ def _named_adapters(config: EvalConfig) -> dict[str, str]:
         if any(_same(folder, other) for other in named.values()):
             raise UserError(f"adapters lists {folder} twice. Keep one.")
         named[_free(Path(folder).absolute().name, folder, named)] = folder
-    if not named and (trained := trained_adapter(Path(config.output_dir).expanduser())):
+    if with_run and not named and (trained := trained_adapter(Path(config.output_dir).expanduser())):
         final = trained == Path(config.output_dir).expanduser()
         notice(f"Evaluating the {'final' if final else 'unfinished'} adapter in {trained}.")
         named[_free(_stage(config.output_dir), str(trained), named)] = str(trained)

@@ -32,12 +32,15 @@ def pull(
     include: Sequence[str] = (),
     timeout: int = 300,
 ) -> None:
-    """Copy the contents of `source` into `target`. Patterns are rsync's, and `include` wins."""
+    """Copy the contents of `source` into `target`. Patterns are rsync's, and `include` wins.
+
+    Links are skipped: no result is one, and a dangling one, as W&B leaves, would fail every copy.
+    """
     target.mkdir(parents=True, exist_ok=True)
     options = [f"--include={pattern}" for pattern in include]
     options += [f"--exclude={pattern}" for pattern in exclude]
     # A file rewritten within a second, at the same size, must not pass for unchanged.
-    _rsync(host, source, ["--copy-links", "--checksum", *options], os.path.abspath(target), timeout, False)
+    _rsync(host, source, ["--checksum", *options], os.path.abspath(target), timeout, False)
 
 
 def _rsync(host: Host, folder: str, options: list[str], local: str, timeout: int, upload: bool) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from minirlhf.errors import UserError
 from minirlhf.files import read_json, write_atomically
 from minirlhf.remote import rsync
+from minirlhf.remote.output import any_result, drop_outdated_result
 from minirlhf.remote.progress import parse_progress, progress_script
 from minirlhf.remote.ssh import quote_path
 from minirlhf.slurm.records import Record
@@ -29,8 +30,13 @@ def pull(record: Record, to: str | None, checkpoints: bool) -> None:
     finished = progress.status == "finished"
     left_out = ["/checkpoint-*"] if finished and not checkpoints else []
 
+    own, kept = target / "config.yaml", target / "config.original.yaml"
+    if own.is_file() and not (target / _MARK).exists():  # the user's, where the job's resolved one would go
+        write_atomically(kept, own.read_bytes())
+    spared = ["/config.yaml"] if kept.exists() else []
     _write_mark(target, record, None)
-    rsync.pull(host, remote, target, exclude=[*rsync.UNFINISHED, *left_out])
+    rsync.pull(host, remote, target, exclude=[*rsync.UNFINISHED, *left_out, *spared])
+    drop_outdated_result(target)
     rsync.pull(host, f"{record.folder}/launch", target / "slurm")
     for name, digest in progress.run.get("sha256", {}).items() if finished else ():
         if _digest(target / name) != digest:
@@ -47,7 +53,7 @@ def _claim(target: Path, record: Record) -> None:
     state = _state(target)
     mark = read_json(target / _MARK) if (target / _MARK).exists() else {}
     is_ours = mark.get("source") == _source(record) and mark.get("state") in (None, state)
-    if state and not is_ours:
+    if (state and not is_ours) or (not mark and any_result(target)):
         raise UserError(
             f"{target} holds results that did not come from this job, and they would be overwritten. "
             "Move them, or add --to FOLDER."

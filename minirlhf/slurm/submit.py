@@ -16,6 +16,8 @@ from minirlhf.errors import UserError, notice, warn
 from minirlhf.evaluation.candidates import BASE
 from minirlhf.evaluation.results import CONSTANT
 from minirlhf.memory import size_text
+from minirlhf.remote.output import require_nothing_to_lose, require_same_run
+from minirlhf.remote.progress import read_progress
 from minirlhf.remote.ssh import quote_path
 from minirlhf.remote.staging import CONFIG, LAUNCH, OUTPUT, Bundle, code_files, extra_packages, stage_job
 from minirlhf.slurm import advice, cluster, script
@@ -61,6 +63,7 @@ def submit(
                 f"job {job_id} is already in the queue for {stage.config.output_dir}. "
                 f"Give this one another output_dir, or run: minirlhf slurm cancel {job_id}"
             )
+        _check_output(site, stage)
     check_environment(site, sorted({name for stage in stages for name in extra_packages(stage.config)}))
     for submission in submissions:
         _send(site, submission)
@@ -68,6 +71,16 @@ def submit(
     for submission in submissions:
         previous = _enqueue(site, submission, previous)
     print("Follow it with: minirlhf slurm status, logs -f, and pull")
+
+
+def _check_output(site: Site, stage: Stage) -> None:
+    """What training would refuse after a day in the queue."""
+    if stage.job and not site.host:
+        require_nothing_to_lose(stage.output_dir)
+    if stage.job and not stage.awaited:
+        there = f"{_folder(site, stage)}/{OUTPUT}" if site.host else str(stage.output_dir)
+        if (run := read_progress(site.login(), there).run).get("step"):
+            require_same_run(stage.job, run.get("identity") or {}, stage.output_dir)
 
 
 def _key(stage: Stage) -> str:

@@ -25,7 +25,7 @@ class RunFolder:
         self.path = path
         self.status: dict[str, Any] = {}
         ours = (path / STATUS_FILE).exists() or any(path.glob(f"checkpoint-*/{checkpoints.MANIFEST}"))
-        if not ours:
+        if not ours or _is_foreign(path / STATUS_FILE):
             _require_nothing_to_lose(path)
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -86,13 +86,21 @@ class RunFolder:
         self._lock.close()
 
 
+def _is_foreign(status: Path) -> bool:
+    """Such as a config that is named run.json."""
+    try:
+        return "format_version" not in read_json(status)
+    except UserError:  # absent, or damaged
+        return False
+
+
 def _require_nothing_to_lose(path: Path) -> None:
     if has_adapter(path) or (path / "config.json").exists() or checkpoints.checkpoints(path):
         raise UserError(
             f"output_dir: {path} already holds a model, an adapter or another trainer's checkpoints. "
             "Choose another folder; to train on from it, name it as sft_model_path."
         )
-    if taken := [name for name in (*LOG_FILES, BEST) if (path / name).exists()]:
+    if taken := [name for name in (STATUS_FILE, *LOG_FILES, BEST) if (path / name).exists()]:
         raise UserError(
             f"output_dir: {path} already holds {taken[0]}, which a run would overwrite. "
             "Move it, or choose another folder."

@@ -167,10 +167,12 @@ _DECODE_STEP: dict[tuple[str, str], float] = {}
 def peer_settings(name: str, job: Job, again: bool) -> Job:
     choices = {
         "dtype": harness.dtypes("bf16 autocast"),
-        "micro_batch": [2, 1, 4, 8, 16],
+        "micro_batch": [1, 2, 4, 8, 16],
         "attention": ["sdpa", "eager"],
         "checkpointing": [False, True],
     }
+    if name == "long-prompt" and (short := harness.remembered(f"grpo short | {job['model']}")):
+        choices["dtype"] = [short["dtype"]]  # the same base, and its trials are five times shorter
     return harness.tuned(f"grpo {name} | {job['model']}", "benchmarks.grpo:peer_trial", choices, job, again)
 
 
@@ -209,10 +211,11 @@ def each(result: Result) -> str:
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--rollouts", type=int, default=3, help="timed on each side")
     options = parser.parse_args()
     rows, notes = [], []
     for name in options.workloads:
-        job = make_job(name, options.model, options.data)
+        job = make_job(name, options.model, options.data, options.rollouts)
         if options.only != "peer":
             mine = harness.must_measure("benchmarks.grpo:ours", {**job, "ours": harness.overrides(options)})
             total = sum(mine["phases"].values())

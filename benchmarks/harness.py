@@ -19,6 +19,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 ROOT = Path(__file__).resolve().parents[1]
 FOUND = Path(__file__).with_name("peer_settings.json")  # the search's results, by machine
 Job = dict[str, Any]

@@ -113,7 +113,7 @@ def main() -> None:
             notes.append(f"- {stage}, ours: {mine['tokens']:,} tokens in {mine['cost']:.1f} s; {memory}")
             print(notes[-1], file=sys.stderr, flush=True)
         if options.only != "ours":
-            size = {"pack": [1024, 512, 2048]} if stage == "sft" else {"micro_batch": [2, 1, 4, 8]}
+            size = {"pack": [512, 1024, 2048]} if stage == "sft" else {"micro_batch": [1, 2, 4, 8]}
             choices = {"dtype": harness.dtypes("bf16 autocast"), **size}
             choices |= {"attention": ["sdpa", "eager"], "checkpointing": [False, True]}
             name = f"{stage} | {options.model}"

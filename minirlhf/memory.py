@@ -16,7 +16,7 @@ from minirlhf.errors import UserError
 
 MIB = 2**20
 NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)  # four bits, an 8-bit scale a block, an fp32 scale for 256 of those
-HEAP_GAPS = 1.4  # measured: on a CPU, short-lived tensors leave gaps between the saved ones
+HEAP_GAPS = 1.5  # measured: on a CPU, short-lived tensors leave gaps between the saved ones
 PROMPT_COPIES = 6  # on a GPU an answer keeps a copy of its prompt's keys; six may weigh as one token
 HEADROOM = 0.92  # the share of the budget that a plan may use; allocators leave gaps
 
@@ -62,6 +62,7 @@ class Plan:
     decode_rows: int = 1
     hold_expanded: bool = False  # keep a 16-bit copy of NF4 weights instead of expanding at each use
     logit_chunk: int = 256  # tokens whose logits exist at once
+    recompute_prompts: bool = False  # a large group's prompt keeps only its keys while its answers take turns
 
 
 def prompt_slots(rows: int, group_size: int) -> int:
@@ -94,13 +95,10 @@ class Planner:
         keys = 2 * shape.kv_heads * shape.head_size * value * shape.layers  # a token's, with its values
         # A layer keeps, of a token: two norms' inputs, q, k, v, attention's output, gate and up, and x A^T.
         values = 2 * shape.width + 2 * (shape.heads + shape.kv_heads) * shape.head_size + 2 * shape.mlp_width
-        values += (
-            shape.heads * shape.head_size * self.hardware.gpu
-        )  # there the output is joined, so kept twice
+        values += self.hardware.gpu * shape.heads * shape.head_size  # there, that output is kept twice
         layer = value * (values + 7 * work.trained_parameters / lora_parameters(shape, list(sizes), 1))
-        kept = (
-            shape.layers - plan.recompute_layers
-        ) * layer + plan.recompute_layers * 2 * shape.width * value
+        inputs = 2 * shape.width * value  # all that a recomputed layer keeps
+        kept = (shape.layers - plan.recompute_layers) * layer + plan.recompute_layers * inputs
 
         sampling = training = 0.0
         if work.decode_rows:
@@ -120,6 +118,8 @@ class Planner:
                 # there in fp32, with their gradient, and once more beside the answers' own.
                 tokens = work.prompt_tokens + max(answer, min(answers, plan.micro_batch_tokens))
                 copies = work.prompt_tokens * keys * (8 // value + 1)
+                if plan.recompute_prompts:
+                    tokens = max(work.prompt_tokens, tokens - work.prompt_tokens)
             logits = min(plan.logit_chunk, tokens) * shape.vocab * value
             training = tokens * (kept + 2 * layer) + copies + logits + 2 * fused
             training *= 1 if self.hardware.gpu else HEAP_GAPS
@@ -159,19 +159,24 @@ class Planner:
 
     def _training_plans(self) -> Iterator[Plan]:
         """From the fastest to the leanest."""
-        # Measured on a CPU: more tokens than this are no faster. The GPU's figure is a judgement.
-        plenty, least = (8192, 2048) if self.hardware.gpu else (512, 256)
+        # Measured on a CPU: twice these tokens gain a sixth in speed for a third more memory, and a
+        # second pass over a prompt costs less than that. The GPU's figures are judgements.
+        plenty, least = (8192, 2048) if self.hardware.gpu else (256, 256)
         budgets = [tokens for tokens in (plenty, plenty // 2, plenty // 4) if tokens >= least]
         if self.work.micro_batch_tokens:
             budgets = [self.work.micro_batch_tokens]
-        chunk = 1024 if self.hardware.gpu else 256
+        on_cpu = not self.hardware.gpu
+        plan = Plan(
+            1, logit_chunk=128 if on_cpu else 1024, recompute_prompts=on_cpu and self.work.may_recompute
+        )
         for hold in (True, False) if self.work.nf4 and not self.hardware.reads_nf4 else (False,):
             for tokens in budgets:
-                yield Plan(tokens, hold_expanded=hold, logit_chunk=chunk)
+                yield replace(plan, micro_batch_tokens=tokens, hold_expanded=hold)
         tokens = self.work.micro_batch_tokens or 1  # one sample at a time
+        plan = Plan(max(tokens, budgets[-1] // 2), logit_chunk=128, recompute_prompts=self.work.may_recompute)
         for layers in range(self.shape.layers + 1 if self.work.may_recompute else 1):
-            yield Plan(max(tokens, budgets[-1] // 2), recompute_layers=layers)
-        yield Plan(tokens, recompute_layers=layers, logit_chunk=64)
+            yield replace(plan, recompute_layers=layers)
+        yield replace(plan, micro_batch_tokens=tokens, recompute_layers=layers, logit_chunk=64)
 
     def shrink(self, plan: Plan, sampling: bool) -> Plan:
         """A leaner plan, after memory ran out all the same."""

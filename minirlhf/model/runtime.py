@@ -32,6 +32,7 @@ class Runtime:
         ops = machine.choose_backend(config, shape, device, dtype, work.group_size)
         if source.nf4:
             bitsandbytes()  # its import takes memory, which the plan must know of
+        machine.release_memory(device)
         self.planner = Planner(
             shape, work, replace(machine.measure_hardware(config, device, dtype), reads_nf4=ops.reads_nf4)
         )
@@ -45,7 +46,6 @@ class Runtime:
             + self.planner.describe(self.plan)
         )
         weights = Weights(model_folder(source.base), shape)
-        machine.release_memory(device)
         try:
             self.model = load_decoder(weights, shape, ops, device, dtype, source.nf4, poll)
         except (MemoryError, RuntimeError) as error:

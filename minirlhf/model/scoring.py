@@ -47,14 +47,17 @@ class Scorer:
         return group_tokens(group) + (copies if self.model.device.type == "cuda" else 0)
 
     def _large_group(self, group: list[S]) -> Iterator[list[Scored[S]]]:
-        computed = self.keys_values([group[0].prompt])
-        training = torch.is_grad_enabled()
+        training, again = torch.is_grad_enabled(), self.plan.recompute_prompts
+        with torch.set_grad_enabled(training and not again):
+            computed = self.keys_values([group[0].prompt])
         past = computed
         if training:  # fp32, because their gradients are sums over micro-batches
             past = {layer: (_leaf(k), _leaf(v)) for layer, (k, v) in computed.items()}
         costs = [self._cost([sample]) - (len(sample.prompt) - 1) for sample in group]
         for batch in fill(group, costs, self.plan.micro_batch_tokens):
             yield self._score([batch], past or None)
+        if training and again:
+            computed = self.keys_values([group[0].prompt])
         links = [
             (tensor, leaf.grad.to(tensor.dtype))
             for layer in computed
@@ -100,7 +103,11 @@ class Scorer:
 
         project = with_adapters(self.model, self.adapters, masks, rate)
         return self.model(
-            packed.tensor(packed.tokens), positions, attend, project, self.plan.recompute_layers
+            packed.tensor(packed.tokens),
+            positions,
+            attend,
+            project,
+            self.plan.recompute_layers,
         )
 
 

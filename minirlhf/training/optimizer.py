@@ -34,7 +34,8 @@ class AdamW:
         }
 
     def gradient_norm(self) -> float:
-        return math.sqrt(self.gradient.square().sum().item())  # `norm` loses digits on a long CPU vector
+        pieces = self.gradient.split(2**20)  # `norm` loses digits on a long CPU vector
+        return math.sqrt(torch.stack([piece.square().sum() for piece in pieces]).sum().item())
 
     def update(self, rate: float, norm: float) -> None:
         config, gradient = self.config, self.gradient

@@ -23,6 +23,7 @@ PLANS = {
     "one-sample-a-pass": Plan(1, logit_chunk=1),
     "split-group": Plan(20, logit_chunk=7),
     "split-group-recomputed": Plan(20, recompute_layers=2),
+    "split-group-prompt-recomputed": Plan(20, recompute_prompts=True),
     "half-recomputed": Plan(50, recompute_layers=1),
 }
 

@@ -159,8 +159,8 @@ class Planner:
 
     def _training_plans(self) -> Iterator[Plan]:
         """From the fastest to the leanest."""
-        # Measured on a CPU: twice these tokens gain a sixth in speed for a third more memory, and a
-        # second pass over a prompt costs less than that. The GPU's figures are judgements.
+        # On a CPU, twice these tokens and a kept prompt took half as much memory again, for a gain
+        # within the noise. The GPU's figures are judgements.
         plenty, least = (8192, 2048) if self.hardware.gpu else (256, 256)
         budgets = [tokens for tokens in (plenty, plenty // 2, plenty // 4) if tokens >= least]
         if self.work.micro_batch_tokens:

@@ -50,7 +50,7 @@ def test_out_of_memory_while_sampling_gives_the_same_completions(train, out, tmp
 def test_a_shrunken_plan_is_resumed(train, out):
     with before(Scorer, "_score", 1, run_out), stopped_after(1):
         train()
-    assert state(train())["plans"][0]["micro_batch_tokens"] == 256
+    assert state(train())["plans"][0]["micro_batch_tokens"] == 128
 
 
 def test_when_no_plan_is_left_the_run_saves_and_says_what_to_change(train, out):

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import hashlib
 import io
 import json
 import os
@@ -211,6 +212,14 @@ def parse_json(text: str, path: AnyPath) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path} must hold a JSON object, {{...}}, not a {type(value).__name__}.")
     return value
+
+
+def file_digest(path: AnyPath) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def write_atomically(path: AnyPath, data: str | bytes) -> None:

@@ -4,7 +4,6 @@ A copy may have been cut off, or made while training wrote. So downloads land in
 only whole checkpoints and a verified adapter go from there into `output_dir`.
 """
 
-import hashlib
 import json
 import re
 import secrets
@@ -14,7 +13,7 @@ from typing import Any
 
 from minirlhf.cloud import state
 from minirlhf.errors import UserError
-from minirlhf.files import write_atomically
+from minirlhf.files import file_digest, write_atomically
 from minirlhf.remote import output
 
 INCOMING, LOGS, MARKER = ".incoming", "cloud-logs", ".cloud.json"
@@ -23,14 +22,6 @@ MANIFEST, _RUN, _ADAPTER = "manifest.json", "run.json", "adapter_config.json"
 
 class Damaged(UserError):
     """Files do not match their digests."""
-
-
-def digest(path: Path) -> str:
-    sha256 = hashlib.sha256()
-    with open(path, "rb") as file:
-        while block := file.read(2**20):
-            sha256.update(block)
-    return sha256.hexdigest()
 
 
 def _record(path: Path) -> dict[str, Any]:
@@ -48,7 +39,9 @@ def faults(folder: Path, index: str = MANIFEST) -> list[str]:
     """The files that `index` lists and that are missing or differ; `index` itself if it lists none."""
     if not (listed := _record(folder / index).get("sha256")):
         return [index]
-    return [n for n, wanted in listed.items() if not (folder / n).is_file() or digest(folder / n) != wanted]
+    return [
+        n for n, wanted in listed.items() if not (folder / n).is_file() or file_digest(folder / n) != wanted
+    ]
 
 
 def is_finished(folder: Path) -> bool:
@@ -181,7 +174,7 @@ def adopt(output_dir: Path) -> list[str]:
             write_atomically(path, json.dumps(settings, indent=2) + "\n")
     run = read_run(output_dir)
     if run.get("status") == "finished" and _ADAPTER in (run.get("sha256") or ()):
-        run["sha256"][_ADAPTER] = digest(output_dir / _ADAPTER)
+        run["sha256"][_ADAPTER] = file_digest(output_dir / _ADAPTER)
         write_atomically(output_dir / _RUN, json.dumps(run, indent=2) + "\n")
     return new
 

@@ -1,11 +1,10 @@
 """`minirlhf slurm pull`: copies a job's results here, and never over another run's."""
 
-import hashlib
 import json
 from pathlib import Path
 
 from minirlhf.errors import UserError
-from minirlhf.files import read_json, write_atomically
+from minirlhf.files import file_digest, read_json, write_atomically
 from minirlhf.remote import rsync
 from minirlhf.remote.output import any_result, drop_outdated_result
 from minirlhf.remote.progress import parse_progress, progress_script
@@ -75,13 +74,7 @@ def _write_mark(target: Path, record: Record, state: object) -> None:
 
 
 def _digest(file: Path) -> str | None:
-    if not file.is_file():
-        return None
-    digest = hashlib.sha256()
-    with open(file, "rb") as stream:
-        while chunk := stream.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
+    return file_digest(file) if file.is_file() else None
 
 
 def _name_local_base(target: Path, base: str) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from minirlhf.errors import UserError, warn
+from minirlhf.files import file_digest
 
 FORMAT_VERSION = 1
 MANIFEST, STATE, OPTIMIZER = "manifest.json", "state.json", "optimizer.safetensors"
@@ -77,14 +78,6 @@ def latest_whole(folder: Path) -> Path | None:
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
     return json.loads((checkpoint / STATE).read_bytes())
-
-
-def file_digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        while chunk := file.read(2**20):
-            digest.update(chunk)
-    return digest.hexdigest()
 
 
 def _fault(checkpoint: Path) -> str | None:

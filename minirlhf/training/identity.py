@@ -10,10 +10,10 @@ from typing import Any
 
 from minirlhf.data.hub import model_folder
 from minirlhf.errors import UserError
+from minirlhf.files import file_digest
 from minirlhf.job import Job, fingerprint
 from minirlhf.model.adapter_files import TENSORS
 from minirlhf.model.loader import Weights
-from minirlhf.training.checkpoints import file_digest
 
 HARMLESS = """
     max_steps num_epochs output_dir logging_steps log_completions eval_steps eval_temperature

@@ -14,7 +14,7 @@ from minirlhf.data.hub import model_folder
 from minirlhf.data.source import STAGE_FILE, STAGE_VERSION, portable_name
 from minirlhf.data.tokenizer import TOKENIZER_FILES
 from minirlhf.errors import UserError
-from minirlhf.files import read_json
+from minirlhf.files import file_digest, read_json
 from minirlhf.job import Job, fingerprint
 from minirlhf.model.adapter_files import adapter_files
 from minirlhf.model.device import device_name, peak_memory, release_memory
@@ -83,7 +83,7 @@ class Recorder:
         self.save()  # so that the run can be given more steps
         files = self._policy_files(final=True)
         self.folder.write(files)
-        self._report("finished", {name: checkpoints.file_digest(self.folder.path / name) for name in files})
+        self._report("finished", {name: file_digest(self.folder.path / name) for name in files})
 
     def _metrics(self) -> dict[str, Any]:
         progress, runtime = self.progress, self.policy.runtime

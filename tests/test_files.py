@@ -22,7 +22,7 @@ def test_text_reads_alike_however_it_was_saved(tmp_path, form, text):
         ("one\ncafé au lait".encode("cp1252"), "line 2: byte 0xe9 is not valid UTF-8"),
         ("one\ntwo".encode("utf-16")[:-1], "line 2: byte 0x6f is not valid UTF-16"),
         (b"a long enough first line\nb\0c", "line 2 holds a NUL"),
-        (gzip.compress(b"text" * 100)[:-9], "damaged or cut off"),
+        (gzip.compress(b"text" * 100, mtime=0)[:-9], "damaged or cut off"),
         (b"PK\x03\x04rest", "zip archive or a workbook"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],

@@ -21,7 +21,7 @@ ORDER = """
     memory
     kernels
     data
-    bio
+    bio gui
     rewards
     evaluation
     job
@@ -39,7 +39,7 @@ ORDER = """
 """
 LEVELS = {part: level for level, line in enumerate(ORDER.splitlines()) for part in line.split()}
 PEERS = {"transformers", "trl", "peft", "accelerate", "datasets", "vllm", "unsloth"}
-OPTIONAL = {"azure", "matplotlib", "pandas", "pyarrow", "wandb"}
+OPTIONAL = {"PIL", "av", "azure", "matplotlib", "pandas", "pyarrow", "wandb"}
 WITH_TORCH = {"kernels", "model", "rollout", "training", "sft", "dpo", "grpo"}
 WITH_TORCH |= {"eval", "generate", "export", "quickstart", "doctor"}
 
@@ -121,7 +121,7 @@ def test_their_entry_points_load_neither_torch_nor_an_extra():
 def test_the_core_loads_no_launcher_domain_or_extra():
     loaded = loaded_by(f"minirlhf.{name}" for name in ("sft", "dpo", "grpo", "eval", "generate", "export"))
     assert "torch" in loaded and not loaded & {*OPTIONAL, *PEERS}
-    assert not ours(loaded) & {"slurm", "cloud", "remote", "bio", "doctor"}
+    assert not ours(loaded) & {"slurm", "cloud", "remote", "bio", "gui", "doctor"}
 
 
 @pytest.mark.parametrize("folder", ["minirlhf", "kernels"])

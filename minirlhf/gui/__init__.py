@@ -1,0 +1,1 @@
+"""GUI episodes: reading them, their action language, and scoring an action."""

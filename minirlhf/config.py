@@ -13,6 +13,7 @@ from minirlhf.config_types import check_types
 from minirlhf.errors import UserError, suggest
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+EPISODE_MODEL = "Qwen/Qwen2.5-VL-7B-Instruct"  # trained on episodes when no model is named
 
 
 def parse_bytes(size: str, key: str = "memory_limit") -> int:
@@ -38,6 +39,8 @@ class ModelConfig:
     prompt_template: str | None = None  # wraps text prompts at {prompt}; unset: as the earlier stage
     use_chat_template: bool | None = None  # send text prompts as a user turn; unset: if there is one
     system_prompt: str | None = None  # first turn of every chat that has no system turn
+    min_pixels: int | None = None  # a smaller image is enlarged; unset: as the earlier stage or the model
+    max_pixels: int | None = None  # a larger image is shrunk; unset: as the earlier stage or the model
     seed: int = 42
 
     def __post_init__(self) -> None:
@@ -46,6 +49,9 @@ class ModelConfig:
 
     def check(self) -> None:
         self.at_least(0, "seed")
+        self.at_least(1, "min_pixels", "max_pixels")
+        if self.min_pixels and self.max_pixels:
+            self.expect("min_pixels", self.min_pixels <= self.max_pixels, "at most max_pixels")
         if self.memory_limit is not None:
             parse_bytes(self.memory_limit)
         if self.prompt_template and self.prompt_template.count("{prompt}") != 1:
@@ -100,7 +106,23 @@ class DataConfig(ModelConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskConfig(SamplingConfig, DataConfig):
+class EpisodeConfig(DataConfig):
+    """GUI episodes in place of rows. eval_dataset_path then holds episodes too."""
+
+    episodes_path: str | None = None  # GUI episodes: Parquet, JSON, a capture or a folder of them
+    use_som: bool | None = None  # act by Set-of-Marks number; unset: as the earlier stage, else by place
+
+    def check(self) -> None:
+        super().check()
+        if self.episodes_path and self.dataset_path:
+            raise UserError("episodes_path and dataset_path are both set. Keep one of them.")
+        # An evaluation takes its base from its adapters first.
+        if self.episodes_path and isinstance(self, TrainConfig) and not self.sft_model_path:
+            object.__setattr__(self, "model_name", self.model_name or EPISODE_MODEL)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskConfig(SamplingConfig, EpisodeConfig):
     """Prompts and the rewards that score their completions."""
 
     reward_funcs: list[str] = field(default_factory=list)  # built-in names or path/to/file.py:function
@@ -186,7 +208,7 @@ class TrainConfig(DataConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SFTConfig(TrainConfig):
+class SFTConfig(TrainConfig, EpisodeConfig):
     learning_rate: float = 1e-4
     disable_dropout: bool = False
     prompt_column: str = "prompt"

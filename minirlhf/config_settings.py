@@ -14,6 +14,9 @@ from minirlhf.errors import UserError, notice, warn
 FLAGS = {
     "model": "model_name",
     "dataset": "dataset_path",
+    "episodes": "episodes_path",
+    "parquet": "episodes_path",
+    "capture": "episodes_path",
     "output": "output_dir",
     "epochs": "num_epochs",
     "adapter": "sft_model_path",

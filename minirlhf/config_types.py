@@ -18,7 +18,14 @@ from minirlhf.errors import UserError, suggest
 from minirlhf.files import check_value
 
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-INPUT_PATHS = ("dataset_path", "eval_dataset_path", "fgsea_dir", "sft_model_path", "reward_funcs")
+INPUT_PATHS = (
+    "dataset_path",
+    "eval_dataset_path",
+    "episodes_path",
+    "fgsea_dir",
+    "sft_model_path",
+    "reward_funcs",
+)
 PATHS = (*INPUT_PATHS, "model_name", "adapters", "output_dir", "output_path")
 _NAMES = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
 

@@ -5,7 +5,7 @@ The loops start here, and so do `minirlhf check` and the launchers, so all find 
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -17,9 +17,9 @@ from minirlhf.data.source import Source, find_source
 from minirlhf.data.split import split_rows
 from minirlhf.errors import UserError, warn
 from minirlhf.memory import Workload, lora_parameters
-from minirlhf.rewards.task import Task, load_task
+from minirlhf.rewards.task import Task, has_episodes, load_task, rereadable
 
-Rows = Iterable[Mapping[str, Any]]
+Rows = Iterable[Any]  # of dicts, or of GUI episodes
 Item = TypeVar("Item", Prompt, Example, Pair)
 StageConfig = SFTConfig | DPOConfig | GRPOConfig
 
@@ -99,6 +99,11 @@ def _parts(item: Prompt | Example | Pair) -> list[list[int]]:
 
 
 def sft_job(config: SFTConfig, rows: Rows | None = None, *, source: Source | None = None) -> Job[Example]:
+    if has_episodes(config, rows := rereadable(rows)):
+        from minirlhf.gui.task import episode_rows, settle
+
+        config = settle(config, source)
+        return _job("sft", config, *episode_rows(config, rows), encode_sft, source, episodes=True)
     return _job("sft", config, *_split(config, rows), encode_sft, source)
 
 
@@ -113,8 +118,12 @@ def grpo_job(
     *,
     source: Source | None = None,
 ) -> tuple[Job[Prompt], Task]:
+    if episodes := has_episodes(config, rows := rereadable(rows)):
+        from minirlhf.gui.task import settle
+
+        config = settle(config, source)
     task = load_task(config, rows, rewards)
-    return _job("grpo", config, task.train, task.held_out, encode_prompts, source), task
+    return _job("grpo", config, task.train, task.held_out, encode_prompts, source, episodes), task
 
 
 def _split(config: SFTConfig | DPOConfig, given: Rows | None) -> tuple[list[Row], list[Row]]:
@@ -142,9 +151,14 @@ def _job(
     held_out: list[Row],
     encode: Callable[..., list[Item]],
     source: Source | None,
+    episodes: bool = False,
 ) -> Job[Item]:
     """`source` stands in for an earlier stage that has not run yet."""
     source = source or find_source(config.model_name, config.sft_model_path, config.use_4bit)
     format = choose_format(source.tokenizer, config, source.inherited, train, config.prompt_column)
+    if episodes:
+        from minirlhf.gui.task import with_action_mode
+
+        format = with_action_mode(format, config)
     encoded = encode(train, format, config)
     return Job(stage, config, source, format, encoded, encode(held_out, format, config) if held_out else [])

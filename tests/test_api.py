@@ -42,6 +42,10 @@ KEYS = {
     "sft dpo grpo eval generate": """
         sft_model_path=null use_4bit=null bf16=null device="auto" kernels="auto" memory_limit=null
         use_chat_template=null system_prompt=null seed=42 dataset_path=null prompt_column="prompt"
+        min_pixels=null max_pixels=null
+    """,
+    "sft grpo eval": """
+        episodes_path=null use_som=null
     """,
     "sft dpo grpo eval": """
         eval_dataset_path=null test_size=0.0 output_dir="runs/latest"

@@ -1,13 +1,13 @@
 """A task: rows to train on, rows held out, and their rewards, all checked before any weight loads."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from minirlhf.config import EvalConfig, TaskConfig
+from minirlhf.config import EpisodeConfig, EvalConfig, TaskConfig
 from minirlhf.data.examples import places
 from minirlhf.data.forms import content, row_key
 from minirlhf.data.rows import Row, as_rows, read_rows
@@ -19,7 +19,7 @@ from minirlhf.rewards.function import TrainerState, UserFunction, function_name,
 from minirlhf.rewards.score import Score
 from minirlhf.rewards.watchdog import can_interrupt
 
-__all__ = ["Rewards", "Score", "Task", "TrainerState", "load_task"]
+__all__ = ["Rewards", "Score", "Task", "TrainerState", "has_episodes", "load_task", "rereadable"]
 
 Function = Callable[..., Any]
 
@@ -31,13 +31,38 @@ class Task:
     rewards: Rewards
 
 
+def rereadable(rows: Iterable[Any] | None) -> Iterable[Any] | None:
+    """`rows` in a form that `has_episodes` can look into without using any up."""
+    return list(rows) if isinstance(rows, Iterator) else [rows] if _is_episode(rows) else rows
+
+
+def has_episodes(config: EpisodeConfig, rows: Iterable[Any] | None) -> bool:
+    """Whether the data is GUI episodes. Rows passed in Python come before the config's paths."""
+    if rows is None:
+        found = bool(config.episodes_path)
+    else:
+        found = isinstance(rows, Iterable) and _is_episode(next(iter(rows), None))
+    if config.use_som and not found:
+        raise UserError("use_som is for GUI episodes. Give them with --episodes PATH, or remove it.")
+    return found
+
+
+def _is_episode(value: object) -> bool:
+    return hasattr(value, "steps") and hasattr(value, "goal")  # no isinstance: text jobs never import gui/
+
+
 def load_task(
     config: TaskConfig,
     rows: Iterable[Mapping[str, Any]] | None = None,
     functions: Sequence[Function] | Function | None = None,
 ) -> Task:
     """`rows` take the place of dataset_path; `functions` come after reward_funcs."""
-    train, held_out = _rows(config, rows)
+    if has_episodes(config, rows := rereadable(rows)):
+        from minirlhf.gui.task import episode_rows
+
+        train, held_out = episode_rows(config, rows)
+    else:
+        train, held_out = _rows(config, rows)
     if isinstance(config, EvalConfig) and not held_out:
         notice(
             f"No rows are held out, so all {len(train)} are evaluated, though they may have been trained on."

@@ -1,0 +1,92 @@
+"""Episodes as rows: one for each step, with its screenshot, the goal and the true actions before it.
+
+Nothing in a prompt tells how long the episode is, or what comes next.
+"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from minirlhf.data.row import Row
+from minirlhf.errors import UserError, warn
+from minirlhf.gui.actions import NoMark, Unwritable, format_action, format_reply
+from minirlhf.gui.episode import Episode
+
+_GRAMMAR = """You operate a computer. From a screenshot, a goal and the actions so far, pick the next one.
+{places}
+CLICK({target}), DOUBLE_CLICK({target}), RIGHT_CLICK({target})
+DRAG({target}, end_x=X, end_y=Y)
+SCROLL(direction="up|down|left|right", amount=N)
+{typing}
+KEY(key="..."), HOTKEY(keys="...+...")
+WAIT(), DONE() once the goal is reached, FAIL() if it cannot be
+In text, put a backslash before each quote and backslash.
+You may start with a line "Thought: ...". End with a line "Action: ..."."""
+_PLACES = "X and Y are fractions of the screen's width and height from its top left, with two decimals."
+
+
+def grammar(use_som: bool) -> str:
+    """The system prompt. It has placeholders and no examples, which could be some task's answers."""
+    if use_som:
+        places = f"[N] is the number drawn above an element. {_PLACES}"
+        return _GRAMMAR.format(places=places, target="[N]", typing='TYPE([N], "..."), TYPE("...")')
+    return _GRAMMAR.format(places=_PLACES, target="x=X, y=Y", typing='TYPE(text="...")')
+
+
+def step_rows(
+    episodes: Sequence[Episode],
+    use_som: bool,
+    system_prompt: str | None = None,
+    prompt_column: str = "prompt",
+) -> list[Row]:
+    """`episode` counts through the list, as ids repeat across files. `step` counts from 0."""
+    system = grammar(use_som) if system_prompt is None else system_prompt
+    rows, unseen = [], []
+    for number, episode in enumerate(episodes):
+        history: list[str] = []
+        shown = sum(step.screenshot is not None for step in episode.steps)
+        for index, step in enumerate(episode.steps):
+            where = f"{episode.source} episode {episode.id} step {index}".lstrip()
+            before = "\n".join(["Actions so far:", *history]) if history else "No actions so far."
+            history.append(f"{index + 1}. {_written(episode, index, use_som, where)}")
+            if step.screenshot is None:
+                unseen.append(where)
+                continue
+            question = {"role": "user", "content": f"Goal: {episode.goal}\n{before}"}
+            answer = format_reply(step.action, use_som, step.reasoning)
+            values = {
+                prompt_column: [{"role": "system", "content": system}] * bool(system) + [question],
+                "completion": [{"role": "assistant", "content": answer}],
+                "images": [os.path.abspath(step.screenshot)],
+                "action": asdict(step.action),
+                "goal": episode.goal,
+                "episode": number,
+                "episode_id": episode.id,
+                "episode_steps": shown,
+                "step": index,
+            }
+            rows.append(Row(values, where))
+    _report_unseen(unseen, bool(rows))
+    return rows
+
+
+def _written(episode: Episode, index: int, use_som: bool, where: str) -> str:
+    try:
+        return format_action(episode.steps[index].action, use_som)
+    except NoMark as error:
+        raise UserError(
+            f"{where}: {error}, which use_som needs. Give episode JSON with raw.element_index or "
+            "element.element_id, or Parquet with an element_index column (`minirlhf gui export` writes one "
+            "from such JSON). For screenshots with no marks drawn on them, set use_som=false."
+        ) from None
+    except Unwritable as error:
+        raise UserError(f"{where}: {error}. Correct the step, or remove it.") from None
+
+
+def _report_unseen(places: list[str], any_rows: bool) -> None:
+    listed = ", ".join(places[:3]) + (f" and {len(places) - 3} more" if places[3:] else "")
+    if not any_rows:
+        raise UserError(f"No step has a screenshot, so there is nothing to show the model: {listed}.")
+    if places:
+        count = "1 step has" if len(places) == 1 else f"{len(places)} steps have"
+        warn(f"{count} no screenshot, and so only a place in later steps' history: {listed}.")

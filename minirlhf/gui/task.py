@@ -1,0 +1,105 @@
+"""From a config to the rows of its episodes. SFT, GRPO and evaluation all come here, so they split alike."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
+
+from minirlhf import gui
+from minirlhf.config import EPISODE_MODEL, EpisodeConfig, EvalConfig, ModelConfig, SFTConfig, TaskConfig
+from minirlhf.data.hub import model_folder
+from minirlhf.data.prompts import PromptFormat
+from minirlhf.data.row import Row
+from minirlhf.data.source import STAGE_FILE, Source
+from minirlhf.data.split import split_rows
+from minirlhf.errors import UserError, notice, warn
+from minirlhf.files import read_json
+from minirlhf.gui.rows import step_rows
+
+Config = TypeVar("Config", bound=EpisodeConfig)
+MAX_LENGTH = 32768  # one screenshot can take more tokens than SFT's usual limit for a whole row
+MODES = {False: "coordinates", True: "Set-of-Marks"}
+
+
+def settle(config: Config, source: Source | None = None) -> Config:
+    """A training config with what episodes change filled in: the model, the action mode, the length."""
+    if not (config.model_name or config.sft_model_path):
+        config = replace(config, model_name=EPISODE_MODEL)
+    if isinstance(config, SFTConfig) and config.max_length == SFTConfig.max_length:
+        config = replace(config, max_length=MAX_LENGTH)
+    start = config.sft_model_path or config.model_name
+    earlier = source.inherited if source else stage_settings(start)
+    trained = earlier.get("use_som")
+    use_som = bool(trained) if config.use_som is None else config.use_som
+    if trained is not None and trained != use_som:
+        warn(f"{start} was trained to act by {MODES[bool(trained)]}, and goes on by {MODES[use_som]}.")
+    system = config.system_prompt
+    if system is None and trained == use_som:  # another task's or mode's would hide the grammar
+        system = earlier.get("system_prompt")
+    return replace(config, use_som=use_som, system_prompt=system)
+
+
+def stage_settings(name: str) -> Mapping[str, Any]:
+    """What an adapter or an exported model recorded of its training."""
+    if name == EPISODE_MODEL:  # so that a mistake in the episodes shows before any download
+        return {}
+    path = model_folder(name, weights=False) / STAGE_FILE
+    return read_json(path) if path.is_file() else {}
+
+
+@dataclass(frozen=True)
+class _EpisodeFormat(PromptFormat):
+    use_som: bool = False
+
+    def describe(self) -> str:
+        return (
+            f"Each step of an episode is a chat about its screenshot; actions are by {MODES[self.use_som]}."
+        )
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"use_som": self.use_som}
+
+
+def with_action_mode(format: PromptFormat, config: ModelConfig) -> PromptFormat:
+    """The same format, which also saves a settled config's action mode with the adapter."""
+    values = {field.name: getattr(format, field.name) for field in fields(format)}
+    values |= {"system_prompt": config.system_prompt, "use_som": bool(getattr(config, "use_som", False))}
+    return _EpisodeFormat(**values)
+
+
+def episode_rows(config: SFTConfig | TaskConfig, given: Iterable[Any] | None) -> tuple[list[Row], list[Row]]:
+    """Rows to train on, and rows held out. No episode has steps on both sides."""
+
+    def rows_of(episodes: Any) -> list[Row]:
+        loaded = gui.load_episodes(episodes)
+        return step_rows(loaded, bool(config.use_som), config.system_prompt, config.prompt_column)
+
+    evaluating = isinstance(config, EvalConfig)
+    if evaluating and given is not None:
+        return [], rows_of(given)
+    held_out = rows_of(config.eval_dataset_path) if config.eval_dataset_path else []
+    if held_out and config.test_size:
+        warn("test_size is not used, because eval_dataset_path is set.")
+    if held_out and evaluating:
+        return [], held_out  # the training episodes may be on another machine
+    rows = rows_of(config.episodes_path if given is None else given)
+    if not held_out:
+        return _split(rows, config)
+    seen = {row["images"][0] for row in rows}
+    if leaked := [row for row in held_out if row["images"][0] in seen]:
+        warn(f"{len(leaked)} held-out screenshots are also trained on, such as that of {leaked[0].where}.")
+    return rows, held_out
+
+
+def _split(rows: list[Row], config: EpisodeConfig) -> tuple[list[Row], list[Row]]:
+    def count(part: list[Row]) -> int:
+        return len({row["episode"] for row in part})
+
+    if not config.test_size:
+        return rows, []
+    if count(rows) < 2:
+        raise UserError(
+            "test_size holds out whole episodes, but there is only one. Add episodes, or set test_size=0."
+        )
+    train, held_out = split_rows(rows, config.test_size, config.seed, lambda row: row["episode"])
+    notice(f"Holding out {count(held_out)} of {count(rows)} episodes, with {len(held_out)} steps.")
+    return train, held_out

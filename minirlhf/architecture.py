@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from minirlhf.architecture_vision import DECODERS, Vision, decoder_settings, read_vision
 from minirlhf.errors import UserError
 from minirlhf.files import read_json
 
@@ -43,6 +44,7 @@ class Architecture:
     biased: frozenset[str]  # projections that have a bias
     tied: bool  # the output head is the embedding
     max_positions: int
+    vision: Vision | None = None
 
     @property
     def qk_norm(self) -> bool:
@@ -80,12 +82,14 @@ class Architecture:
         shapes["model.norm.weight"] = (self.width,)
         if not self.tied:
             shapes["lm_head.weight"] = (self.vocab, self.width)
-        return shapes
+        return shapes | (self.vision.tensors() if self.vision else {})
 
 
 def read_architecture(folder: Path) -> Architecture:
     path = folder / "config.json"
-    config = read_json(path)
+    stored = read_json(path)
+    sees = str(stored.get("model_type")) in DECODERS
+    config = decoder_settings(stored, path) if sees else stored
     family = config.get("model_type")
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if family not in FAMILIES or not all(
@@ -93,7 +97,8 @@ def read_architecture(folder: Path) -> Architecture:
     ):
         name = ", ".join(map(str, config.get("architectures") or [family]))
         raise UserError(
-            f"{path}: {name} is not supported. Use a Mistral, Llama, Qwen2 or Qwen3 causal model."
+            f"{path}: {name} is not supported. Use a Mistral, Llama, Qwen2 or Qwen3 causal model, "
+            "Qwen2.5-VL or a dense Qwen3-VL."
         )
     if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
         raise UserError(f"{path}: the RoPE settings must be one object for all layers, but are {rope!r}.")
@@ -161,4 +166,7 @@ def read_architecture(folder: Path) -> Architecture:
         biased=frozenset(biased),
         tied=bool(config.get("tie_word_embeddings", False)),
         max_positions=positive("max_position_embeddings", 2048 if family == "llama" else 32768),
+        vision=read_vision(stored, rope.get("mrope_section"), layers, width, head_size, path)
+        if sees
+        else None,
     )

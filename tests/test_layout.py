@@ -17,6 +17,7 @@ ORDER = """
     config
     config_settings
     config_file
+    architecture_vision
     architecture
     memory
     kernels

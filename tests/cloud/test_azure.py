@@ -261,6 +261,16 @@ def test_checkpoints_outlive_an_eviction(cloud, azure, job, node, tmp_path, monk
     assert steps(job)[-2:] == [(3, 2), (4, 2)] and not results.faults(job / "checkpoint-3")
 
 
+def test_logs_from_before_the_first_checkpoint_do_not_come_back(cloud, azure, job, node):
+    cloud(SETUP)
+    cloud(f"{RUN} --detach")
+    (store(azure) / "metrics.jsonl").write_text('{"step": 1, "resumed_from": 0}\n')
+    (store(azure) / "run.json").write_text('{"status": "running", "step": 1}')
+    node()
+    assert "matches its digests" in cloud("azure pull").out
+    assert steps(job) == [(1, 0), (2, 0), (3, 0), (4, 0)]
+
+
 def test_a_signal_on_the_node_stores_a_checkpoint_and_is_no_success(cloud, azure, job, node, until, tmp_path):
     cloud(SETUP)
     cloud(f"{RUN} --detach")

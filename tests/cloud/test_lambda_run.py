@@ -10,8 +10,11 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
-from minirlhf.cloud import lambda_rental, lambda_run, results
+from minirlhf.cloud import lambda_api, lambda_rental, lambda_run, results
+from minirlhf.remote import rsync
+from minirlhf.remote.ssh import Unreachable
 from tests.cloud.fake_lambda import KEY, LAUNCH, TERMINATE, refusal
 
 RUN = "lambda run config.yaml --max-cost 5"
@@ -165,6 +168,52 @@ def test_instance_out_of_reach_is_terminated_at_the_budget(cloud, lambda_cloud, 
     done = cloud(RUN, vanish)
     assert done.code == 2 and "could not be copied" in done.text and "checkpoint-2 is whole" in done.text
     assert not lambda_cloud.live()
+
+
+def test_time_offline_does_not_count_against_the_instance(cloud, lambda_cloud, job, until, monkeypatch):
+    """A laptop wakes after the budget is spent, and reaches the API a moment before the instance."""
+    fake, instances, offline, asked = lambda_cloud, lambda_api.Api.instances, [0.0], []
+    fake.script(hold_at=2)
+    clock = SimpleNamespace(time=time.time, sleep=time.sleep, monotonic=lambda: offline[0] + 1)
+    monkeypatch.setattr(lambda_run, "time", clock)
+
+    def waking(api):
+        asked.append(api)
+        if len(asked) <= 3:
+            offline[0] += lambda_run.PATIENCE / 2
+            raise lambda_api.ApiError("the network is down")
+        fake.connected = True
+        (fake.home / "go").touch()
+        return instances(api)
+
+    def go_offline():
+        until((job / "checkpoint-2").exists)
+        monkeypatch.setattr(lambda_api.Api, "instances", waking)
+        monkeypatch.setattr(lambda_run, "LAST_MINUTE", 10**6)
+        fake.connected = False
+
+    done = cloud(RUN, go_offline)
+    assert offline[0] > lambda_run.PATIENCE and done.code == 0, done.text
+    assert weights(job) == "weights after step 4" and not fake.live()
+
+
+def test_a_checkpoint_whose_upload_was_cut_off_is_sent_again(cloud, lambda_cloud, job, monkeypatch):
+    lambda_cloud.script(fail_at=2)
+    cloud(RUN)
+    lambda_cloud.script()
+    push, faults = rsync.push, []
+
+    def cut_off_once(host, source, target):
+        push(host, source, target)
+        if (sent := lambda_cloud.home / target / "checkpoint-2").exists():
+            faults.append(results.faults(sent))
+            if len(faults) == 1:
+                (sent / "adapter_model.safetensors").unlink()
+                raise Unreachable("the connection dropped")
+
+    monkeypatch.setattr(rsync, "push", cut_off_once)
+    assert cloud(RUN).code == 0 and faults == [[], []]
+    assert steps(job) == [(1, 0), (2, 0), (3, 2), (4, 2)]
 
 
 def test_failed_training_keeps_its_log_and_checkpoints(cloud, lambda_cloud, job):

@@ -118,11 +118,13 @@ def _values(adapters: list[str] | dict[str, str]) -> list[str]:
 
 def _eval_config(settings: Settings) -> EvalConfig:
     """Of a training config, it spells out what `minirlhf eval` would find: the run's own adapter."""
-    if not _TRAINING_ONLY & set(settings):
-        return make_config(EvalConfig, settings)
-    greedy = {"num_generations": "1", "temperature": settings.pop("eval_temperature", "0")}
-    settings.update({key: greedy[key] for key in greedy if not settings.place(key).startswith(COMMAND_LINE)})
+    in_file = {key for key in settings if not settings.place(key).startswith(COMMAND_LINE)}
+    if of_run := bool(_TRAINING_ONLY & in_file) and "adapters" not in in_file:
+        greedy = {"num_generations": "1", "temperature": settings.pop("eval_temperature", "0")}
+        settings.update({key: greedy[key] for key in greedy if key in in_file or key not in settings})
     config = make_config(EvalConfig, settings, also=list(check.CONFIGS.values()))
+    if not of_run:
+        return config
     return dataclasses.replace(
         config,
         adapters=config.adapters or [config.output_dir],

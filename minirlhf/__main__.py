@@ -20,6 +20,7 @@ COMMANDS = {
     "generate": ("generate", "sample completions"),
     "export": ("export", "merge an adapter into a model folder"),
     "bio": ("bio.cli", "build and score biology questions"),
+    "gui": ("gui.cli", "check GUI episodes, and export them as Parquet"),
     "slurm": ("slurm.cli", "run a job on a Slurm cluster"),
     "cloud": ("cloud.cli", "run a job on Lambda or Azure"),
     "doctor": ("doctor", "check this machine's GPU, libraries, cache and disk"),

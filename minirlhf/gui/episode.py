@@ -7,6 +7,10 @@ from typing import Any
 Point = tuple[float, float]  # x and y, from the top left
 Box = tuple[float, float, float, float]  # left, top, right, bottom
 
+CLICKS = ("click", "double_click", "right_click")
+ACTION_TYPES = (*CLICKS, "drag", "scroll", "type", "key", "hotkey", "wait", "done", "fail")
+DIRECTIONS = ("up", "down", "left", "right")
+
 
 @dataclass(frozen=True)
 class Action:
@@ -28,6 +32,10 @@ class Step:
     action: Action
     reasoning: str | None = None
     timestamp: float | None = None
+    window_title: str | None = None
+    app_name: str | None = None
+    url: str | None = None
+    index: int | None = field(default=None, compare=False)  # its number in its file, for messages
 
 
 @dataclass(frozen=True)
@@ -37,3 +45,5 @@ class Episode:
     steps: list[Step]
     source: str = ""  # its file, for messages
     metadata: dict[str, Any] = field(default_factory=dict)
+    task_id: str | None = None
+    success: bool | None = None

@@ -1,0 +1,121 @@
+"""Writes episodes as Parquet: OpenAdapt's columns, and those that it lacks."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from minirlhf.errors import UserError, require
+from minirlhf.files import AnyPath, write_atomically
+from minirlhf.gui.episode import Episode, Step
+from minirlhf.gui.episode_files import FORMAT_VERSION
+from minirlhf.gui.image_files import cache_folder, store
+from minirlhf.gui.load import checked_episodes
+
+# Every other column is text. An empty column keeps its type, so that files can be joined.
+NUMBERS = ("timestamp", "x", "y", "end_x", "end_y", "scroll_amount")
+WHOLE_NUMBERS = ("step_index", "element_index", "format_version")
+
+
+def write_parquet(episodes: Any, path: AnyPath) -> None:
+    """Check the episodes, and write a row for each step. Takes whatever `load_episodes` takes.
+
+    Screenshots that have no file of their own are copied to NAME_screenshots beside NAME.parquet.
+    """
+    arrow = require("pyarrow", "gui", "Writing Parquet")
+    parquet = require("pyarrow.parquet", "gui", "Writing Parquet")
+    target = check_target(path)
+    episodes = checked_episodes(episodes)
+    shared = [_episode_columns(episode, name) for episode, name in zip(episodes, _unique_ids(episodes))]
+    rows = [
+        {**columns, "step_index": index, **_step_columns(step, target)}
+        for episode, columns in zip(episodes, shared)
+        for index, step in enumerate(episode.steps)
+    ]
+    types = dict.fromkeys(rows[0], arrow.string())
+    types |= dict.fromkeys(NUMBERS, arrow.float64()) | dict.fromkeys(WHOLE_NUMBERS, arrow.int64())
+    types |= {"success": arrow.bool_(), "bbox": arrow.list_(arrow.float64())}
+    types |= {"modifiers": arrow.list_(arrow.string())}
+    content = arrow.BufferOutputStream()
+    parquet.write_table(arrow.Table.from_pylist(rows, arrow.schema(types)), content)
+    write_atomically(target, content.getvalue().to_pybytes())
+
+
+def check_target(path: AnyPath) -> Path:
+    target = Path(os.path.expanduser(path))
+    name = target.name.lower()
+    if not name.endswith(".parquet") or target.is_dir():
+        raise UserError(f"{path}: name a file that ends in .parquet.")
+    if name.endswith("_summary.parquet"):
+        raise UserError(
+            f"{path}: readers take a file of this name for a summary, and skip it. Choose another."
+        )
+    return target
+
+
+def _unique_ids(episodes: list[Episode]) -> list[str]:
+    """Readers group rows by id, which would merge two episodes that share one."""
+    taken, names = {episode.id for episode in episodes}, []
+    counts: dict[str, int] = {}
+    for episode in episodes:
+        name, count = episode.id, counts.get(episode.id, 0)
+        while count and name in taken:
+            count += 1
+            name = f"{episode.id}~{count}"
+        counts[episode.id] = max(count, 1)
+        taken.add(name)
+        names.append(name)
+    return names
+
+
+def _episode_columns(episode: Episode, name: str) -> dict[str, Any]:
+    try:
+        metadata = json.dumps(episode.metadata) if episode.metadata else None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UserError(
+            f"{episode.source}, episode {episode.id}: its metadata cannot be written as JSON: {error}."
+        ) from None
+    return {
+        "episode_id": name,
+        "original_episode_id": None if name == episode.id else episode.id,
+        "instruction": episode.goal,
+        "task_id": episode.task_id,
+        "success": episode.success,
+        "episode_metadata": metadata,
+        "format_version": FORMAT_VERSION,
+    }
+
+
+def _step_columns(step: Step, target: Path) -> dict[str, Any]:
+    action = step.action
+    (x, y), (end_x, end_y) = action.point or (None, None), action.end or (None, None)
+    return {
+        "timestamp": step.timestamp,
+        "action_type": action.type,
+        "x": x,
+        "y": y,
+        "end_x": end_x,
+        "end_y": end_y,
+        "text": action.text,
+        "key": action.key,
+        "modifiers": action.modifiers or None,
+        "scroll_direction": action.direction,
+        "scroll_amount": action.amount,
+        "element_index": action.mark,
+        "bbox": action.box,
+        "screenshot_path": step.screenshot and _relative(step.screenshot, target),
+        "window_title": step.window_title,
+        "app_name": step.app_name,
+        "url": step.url,
+        "reasoning": step.reasoning,
+    }
+
+
+def _relative(screenshot: Path, target: Path) -> str:
+    folder = target.parent.resolve()
+    if screenshot.parent == cache_folder().resolve():  # a cache may be emptied, and does not travel
+        screenshot = store(screenshot.read_bytes(), folder / f"{target.stem}_screenshots")
+    try:
+        return Path(os.path.relpath(screenshot, folder)).as_posix()
+    except ValueError:  # on another Windows drive
+        return screenshot.as_posix()

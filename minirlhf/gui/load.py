@@ -1,0 +1,173 @@
+"""`load_episodes`: finds the episodes in a source, and refuses them all if any has a fault."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+from minirlhf.errors import UserError, notice, warn
+from minirlhf.gui.capture import DATABASES, read_capture
+from minirlhf.gui.episode import Episode
+from minirlhf.gui.episode_files import NoEpisodes, json_records, parquet_records, unwrapped
+from minirlhf.gui.fields import first
+from minirlhf.gui.image_files import ImageChecker, is_stored
+from minirlhf.gui.read_episode import UNREADABLE, Draft, read_episode
+
+SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz", ".parquet")
+FAULTS_SHOWN = 10
+
+
+def load_episodes(source: Any) -> list[Episode]:
+    """Checked episodes from a Parquet or JSON file, a capture, a folder, Python objects, or a list of those.
+
+    Raises a UserError that counts every fault, and names the first few by file, episode and step.
+    """
+    episodes = checked_episodes(source)
+    if unseen := [
+        f"{episode.source}, episode {episode.id}, step {step.index}"
+        for episode in episodes
+        for step in episode.steps
+        if step.screenshot is None
+    ]:
+        warn(
+            f"{len(unseen)} step(s) have no screenshot, so they serve only as history: {_some(unseen, '; ')}."
+        )
+    if failed := [episode.id for episode in episodes if episode.success is False]:
+        warn(f"{len(failed)} episode(s) have success: false, and are used like the rest: {_some(failed)}.")
+    return episodes
+
+
+def checked_episodes(source: Any) -> list[Episode]:
+    images, drafts = ImageChecker(), []
+    for position, item in enumerate(_items(source), 1):
+        if isinstance(item, str | os.PathLike):
+            drafts += _from_path(item, images)
+        else:
+            name = item.source if isinstance(item, Episode) and item.source else "Python"
+            drafts.append(read_episode(item, name, position, Path.cwd(), images))
+    if not drafts:
+        raise UserError("There are no episodes: the list is empty.")
+    if faults := [fault for draft in drafts for fault in draft.faults]:
+        if len(faults) == 1:
+            raise UserError(faults[0])
+        more = [f"... and {len(faults) - FAULTS_SHOWN:,} more."] if len(faults) > FAULTS_SHOWN else []
+        heading = f"the episodes have {len(faults):,} faults:"
+        raise UserError("\n  ".join([heading, *faults[:FAULTS_SHOWN], *more]))
+    return [draft.episode for draft in drafts]
+
+
+def _some(names: list[str], separator: str = ", ") -> str:
+    return separator.join(names[:3] + ["..."] * (len(names) > 3))
+
+
+def _items(source: Any) -> list[Any]:
+    if isinstance(source, Mapping):
+        return unwrapped(source)
+    if isinstance(source, str | os.PathLike) or first(source, "steps") is not None:
+        return [source]  # a pydantic model is iterable too
+    if isinstance(source, bytes) or not isinstance(source, Iterable) or hasattr(source, "to_parquet"):
+        raise UserError(f"Episodes come from a path or a list of episodes, not a {type(source).__name__}.")
+    return list(source)
+
+
+def _from_path(name: str | os.PathLike[str], images: ImageChecker) -> list[Draft]:
+    if not os.fspath(name):
+        raise UserError("The path of the episodes is empty. Name a file or a folder.")
+    path = Path(os.path.expanduser(name))
+    if not os.path.isdir(path):
+        return _from_file(path, images)
+    drafts, others = [], []
+    for file in _files(path, set()):
+        try:
+            drafts += _from_file(file, images)
+        except NoEpisodes:
+            others.append(str(file.relative_to(path)))
+        except UserError as error:
+            drafts.append(Draft(Episode("", "", [], str(file)), [str(error)]))
+    if not drafts:
+        raise UserError(f"{path} holds no episodes: no episode JSON, Parquet, {' or '.join(DATABASES)}.")
+    if others:
+        notice(f"{path}: passed over {len(others)} file(s) that hold no episodes: {_some(others)}.")
+    return _without_copies(drafts, path)
+
+
+def _files(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """In a fixed order. A capture is its database, whatever else lies beside it."""
+    if folder.resolve() in visited:  # by way of a link
+        return
+    visited.add(folder.resolve())
+    if database := next((folder / name for name in DATABASES if (folder / name).exists()), None):
+        yield database
+        return
+    entries = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+    for path in entries:
+        name = path.name.lower()
+        if name.endswith(SUFFIXES) and not name.endswith("_summary.parquet") and not path.is_dir():
+            yield path
+    for path in filter(Path.is_dir, entries):
+        yield from _files(path, visited)
+
+
+def _from_file(path: Path, images: ImageChecker) -> list[Draft]:
+    start = b""
+    if os.path.isfile(path):
+        with open(path, "rb") as file:
+            start = file.read(16)
+    if start.startswith(b"SQLite format") or (path.name in DATABASES and path.exists()):
+        return [read_capture(path, images)]
+    is_parquet = start.startswith(b"PAR1") or path.suffix.lower() == ".parquet"
+    records = parquet_records(path) if is_parquet else json_records(path)
+    folder = path.parent.resolve()
+    return [read_episode(record, str(path), place, folder, images) for place, record in enumerate(records, 1)]
+
+
+def _without_copies(drafts: list[Draft], folder: Path) -> list[Draft]:
+    """A folder may hold an episode in several files. The copy that says the most is kept."""
+    kept: list[Draft] = []
+    places: dict[tuple[object, ...], list[int]] = {}
+    for draft in drafts:
+        episode = draft.episode
+        shots = [step.screenshot for step in episode.steps]
+        key = (episode.id, episode.goal, *(shot.name if shot and is_stored(shot) else shot for shot in shots))
+        alike = places.setdefault(key, [])
+        rivals = [place for place in alike if shots and kept[place].episode.source != episode.source]
+        twin = next((place for place in rivals if _agree(kept[place].episode, episode)), None)
+        if twin is not None:
+            kept[twin] = max(kept[twin], draft, key=_detail)
+            continue
+        if rivals:
+            other = kept[rivals[0]].episode.source
+            warn(
+                f"episode {episode.id} has different actions in {other} and {episode.source}. Both are used."
+            )
+        alike.append(len(kept))
+        kept.append(draft)
+    if len(kept) < len(drafts):
+        notice(
+            f"{folder}: {len(kept)} episode(s), after leaving out {len(drafts) - len(kept)} copies of them."
+        )
+    return kept
+
+
+def _agree(one: Episode, other: Episode) -> bool:
+    """Whether they are the same wherever both say something. Parquet may have lost a key's modifiers."""
+    for a, b in zip((step.action for step in one.steps), (step.action for step in other.steps)):
+        if UNREADABLE in (a, b):
+            continue
+        if a.type != b.type and {a.type, b.type} != {"key", "hotkey"}:
+            return False
+        if any(
+            x not in (None, ()) and y not in (None, (), x) for x, y in zip(astuple(a)[1:], astuple(b)[1:])
+        ):
+            return False
+    return True
+
+
+def _detail(draft: Draft) -> tuple[int, int, bool]:
+    values = (value for step in draft.episode.steps for value in (step.reasoning, *astuple(step.action)))
+    return (
+        -len(draft.faults),
+        sum(value not in (None, ()) for value in values),
+        draft.episode.success is not None,
+    )

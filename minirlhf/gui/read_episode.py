@@ -1,0 +1,177 @@
+"""One recorded episode as an `Episode`, with a list of everything that is wrong with it.
+
+Every source comes through here: JSON as it is, and the others as records of the same shape.
+"""
+
+import base64
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from minirlhf.errors import UserError
+from minirlhf.files import check_value
+from minirlhf.gui.episode import Action, Episode, Step
+from minirlhf.gui.fields import first, is_list, is_record, label, number, shown, text, vector, whole_number
+from minirlhf.gui.image_files import ImageChecker, store
+from minirlhf.gui.read_action import read_action
+
+UNREADABLE = Action("")  # holds the place of an action that has a fault
+
+
+@dataclass
+class Draft:
+    """An episode that may not be fit to use."""
+
+    episode: Episode
+    faults: list[str] = field(default_factory=list)
+
+
+@contextmanager
+def noting(faults: list[str], where: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        faults.append(f"{where}: {error}")
+
+
+def read_episode(record: Any, source: str, position: int, folder: Path, images: ImageChecker) -> Draft:
+    """`position` counts from 1, and names an episode that has no id. Paths start from `folder`."""
+    faults: list[str] = []
+    name, goal, task_id, success, metadata = str(position), "", None, None, {}
+    with noting(faults, f"{source}, episode {name}"):
+        if not is_record(record):
+            raise UserError(f"it is {shown(record)}, but must have an instruction and steps.")
+        name = label(record, "episode_id", "id") or name
+    where = f"{source}, episode {name}"
+    if not faults:
+        with noting(faults, where):
+            goal, task_id = label(record, "instruction", "goal") or "", label(record, "task_id")
+            success, metadata = _success(record), _metadata(record)
+            check_value([name, goal, task_id], "its text")
+            if not goal:
+                raise UserError("it has no instruction. Say what the task was.")
+    records = first(record, "steps")
+    records = list(records) if is_list(records) else []
+    if not records and is_record(record):
+        faults.append(f"{where}: it has no list of steps. Add them, or remove the episode.")
+
+    folder = _screenshot_folder(records, folder)
+    steps = [_step(step, place, where, folder, images, faults) for place, step in enumerate(records)]
+    steps.sort(key=lambda step: step.index or 0)
+    faults += [
+        f"{where}, step {index}: {count} steps have this step_index. Renumber them or, if they are from "
+        "different episodes, give each episode its own id."
+        for index, count in Counter(step.index for step in steps).items()
+        if count > 1
+    ]
+    if not faults and not any(step.screenshot for step in steps):
+        faults.append(f"{where}: no step has a screenshot. Give screenshot_path or screenshot_base64.")
+    return Draft(Episode(name, goal, steps, source, metadata, task_id, success), faults)
+
+
+def _success(record: Any) -> bool | None:
+    value = first(record, "success")
+    if value is not None and str(value).lower() not in ("true", "false", "1", "0", "1.0", "0.0"):
+        raise UserError(f"success is {shown(value)}, but must be true or false.")
+    return None if value is None else str(value).lower() in ("true", "1", "1.0")
+
+
+def _metadata(record: Any) -> dict[str, Any]:
+    value = first(record, "metadata")
+    if value is not None and not isinstance(value, Mapping):
+        raise UserError(f"metadata is {shown(value)}, but must be a JSON object.")
+    older = {name: found for name in ("summary", "workflow_id") if (found := first(record, name))}
+    return {**older, **(value or {})}
+
+
+def _step(
+    record: Any, place: int, episode: str, folder: Path, images: ImageChecker, faults: list[str]
+) -> Step:
+    index = place
+    if not is_record(record):
+        faults.append(
+            f"{episode}, step {place}: it is {shown(record)}, but must have an observation and an action."
+        )
+        return Step(None, UNREADABLE, index=index)
+    with noting(faults, f"{episode}, step {place}"):
+        given = whole_number(record, "step_index")
+        index = place if given is None else given
+    where, seen = f"{episode}, step {index}", _observation(record)
+
+    screenshot, size, known = None, None, len(faults)
+    with noting(faults, where):
+        screenshot = _screenshot(seen, folder)
+        size = images.size(screenshot) if screenshot else None
+    if len(faults) > known:
+        size = (1 << 30, 1 << 30)  # any pixel fits, so that the image's fault is not told twice
+    action = UNREADABLE
+    with noting(faults, where):
+        screen = vector(seen, "screen_size", ("width", "height"))
+        if screen and min(screen) <= 0:
+            raise UserError(f"screen_size is {list(screen)}, but must be a width and a height in pixels.")
+        done = first(record, "action")
+        if done is not None and not is_record(done):
+            raise UserError(f'the action is {shown(done)}, but must be like {{"type": "click", ...}}.')
+        action = read_action(done, screen or size)
+    with noting(faults, where):
+        title, app, url = (text(seen, name) for name in ("window_title", "app_name", "url"))
+        reasoning = label(record, "reasoning", "thought")
+        check_value([reasoning, action.text, action.key, title, app, url], "its text")
+        return Step(screenshot, action, reasoning, _timestamp(record), title, app, url, index)
+    return Step(screenshot, action, index=index)
+
+
+def _timestamp(record: Any) -> float | None:
+    value = first(record, "timestamp", "t")
+    if isinstance(value, str) and ":" in value:
+        with suppress(ValueError):
+            value = datetime.fromisoformat(value.replace("Z", "+00:00"))
+    return value.timestamp() if isinstance(value, datetime) else number(record, "timestamp", "t")
+
+
+def _observation(step: Any) -> Any:
+    observation = first(step, "observation")
+    return step if observation is None else observation
+
+
+def _path_name(observation: Any) -> str | None:
+    for name in ("screenshot_path", "image_path", "screenshot"):
+        value = first(observation, name)
+        if found := os.fspath(value) if isinstance(value, os.PathLike) else label(observation, name):
+            return found
+    return None
+
+
+def _locate(name: str, folder: Path) -> Path:
+    path = os.path.join(folder, os.path.expanduser(name))
+    if not os.path.exists(path):  # written on Windows?
+        path = os.path.join(folder, name.replace("\\", "/"))
+    return Path(os.path.normpath(path))
+
+
+def _screenshot_folder(steps: list[Any], folder: Path) -> Path:
+    """The file's folder or, for a file kept in a subfolder, the one above. An episode never mixes them."""
+    names = []
+    for step in steps:
+        with suppress(UserError):  # told with its step
+            names.append(_path_name(_observation(step)))
+    relative = [name for name in names if name and not os.path.isabs(name)]
+    places = (folder, folder.parent)
+    return next((top for top in places if any(os.path.exists(_locate(n, top)) for n in relative)), folder)
+
+
+def _screenshot(observation: Any, folder: Path) -> Path | None:
+    name, encoded = _path_name(observation), label(observation, "screenshot_base64")
+    path = _locate(name, folder) if name else None
+    if not encoded or (path and os.path.isfile(path)):
+        return path
+    try:
+        return store(base64.b64decode(re.sub(r"^data:[^,]*,|\s", "", encoded), validate=True))
+    except ValueError:
+        raise UserError("screenshot_base64 is not valid base64. Was it cut off?") from None

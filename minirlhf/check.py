@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -51,6 +52,8 @@ def guess_stage(settings: Mapping[str, Any]) -> str:
     sft, dpo, grpo = (set(settings) & set(cls.__dataclass_fields__) for cls in CONFIGS.values())
     if grpo - sft - dpo:
         return "grpo"
+    if settings.get("episodes_path"):  # episodes have no rejected answers
+        return "grpo" if grpo - sft else "sft"
     named = {key: settings[key] for key in ("dataset_path", "prompt_column") if key in settings}
     data = make_config(SFTConfig, named)
     if data.dataset_path:
@@ -116,9 +119,18 @@ def describe(job: Job[Any], processes: int) -> str:
     return (
         f"Stage: {job.stage}\nModel: {model}\n{job.format.describe()}\n\n"
         f"{describers[job.stage](job.train, job.format)}\n"
-        f"Held out: {len(job.held_out)}\n"
+        f"Held out: {len(job.held_out)}\n{_episodes(job)}"
         f"Steps: {job.config.total_steps(len(job.train), step)} of {step} {unit}"
     )
+
+
+def _episodes(job: Job[Any]) -> str:
+    if "use_som" not in job.format.settings():
+        return ""
+    train, held_out = (len({item.row["episode"] for item in part}) for part in (job.train, job.held_out))
+    counts = Counter(item.row["action"]["type"] for item in job.train).most_common()
+    actions = ", ".join(f"{kind} {count}" for kind, count in counts)
+    return f"Episodes: {train}, and {held_out} held out\nActions: {actions}\n"
 
 
 def main(argv: Sequence[str]) -> None:

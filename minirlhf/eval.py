@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,12 @@ from minirlhf.evaluation.candidates import Candidate, find_candidates, trained_a
 from minirlhf.evaluation.results import Answers, Comparison
 from minirlhf.evaluation.summary import constant_scores
 from minirlhf.files import read_json, write_atomically
-from minirlhf.rewards.task import Rewards, load_task
+from minirlhf.rewards.task import Rewards, has_episodes, load_task, rereadable
 
 __all__ = ["EvalConfig", "evaluate"]
 
 USAGE = """usage: minirlhf eval config.yaml [key=value ...]
+       minirlhf eval --episodes PATH --adapter FOLDER --output DIR
 
 Scores the base and each of `adapters` on the held-out prompts, and writes results.json, samples.jsonl
 and report.html. Given a training config, it compares the base, sft_model_path and that run's adapter."""
@@ -40,7 +41,7 @@ _RECORDED = (
     "bootstrap_samples",
 )
 
-Rows = Iterable[Mapping[str, Any]]
+Rows = Iterable[Any]  # of dicts, or of GUI episodes
 Functions = Sequence[Callable[..., Any]]
 
 
@@ -61,27 +62,39 @@ def _evaluate(
     if config.temperature == 0 and config.num_generations > 1:
         notice("At temperature 0 all completions are alike, so one is drawn. For pass@k, set a temperature.")
         config = dataclasses.replace(config, num_generations=1)
+    # The default folder is everybody's, so only a training config can mean the run in it.
+    with_run = of_run or config.output_dir != EvalConfig.output_dir
+    splits = rows is None and not config.eval_dataset_path
+    if on_episodes := has_episodes(config, rows := rereadable(rows)):
+        from minirlhf.evaluation import episodes
+
+        config = episodes.settle(config, with_run, splits)
     task = load_task(config, rows, functions)
-    if rows is None and not config.eval_dataset_path:
-        _check_split(config)
+    if splits:
+        if not on_episodes:
+            _check_split(config)
         notice(
             f"Evaluating {len(task.held_out)} rows, such as {task.held_out[0].where}. "
             "eval_dataset_path=FILE evaluates all of a file."
         )
     if of_run and not config.adapters and not trained_adapter(Path(config.output_dir).expanduser()):
         warn(f"{config.output_dir} holds no trained adapter yet. Name others with adapters=FOLDER,FOLDER.")
-    # The default folder is everybody's, so only a training config can mean the run in it.
-    candidates = find_candidates(config, task.held_out, of_run or config.output_dir != EvalConfig.output_dir)
+    candidates = find_candidates(config, task.held_out, with_run)
+    if on_episodes:
+        candidates = episodes.with_mode(candidates, config)
     folder = _output_folder(config, of_run)
 
     answers = _answer(config, candidates, task.rewards)
     first = candidates[0]
     texts = [text for model in answers.values() for text in model.texts]
     constants = constant_scores(task.rewards, first.prompts, texts, first.format.tokenizer)
-    comparison = Comparison(config, answers, constants)
+    clusters = [prompt.row["episode"] for prompt in first.prompts] if on_episodes else []
+    comparison = Comparison(config, answers, constants, clusters)
     results, samples = comparison.results(), list(comparison.samples(first.prompts))
 
     results["data"] = list(dict.fromkeys(prompt.row.source.removesuffix(" line") for prompt in first.prompts))
+    if on_episodes:
+        episodes.add_actions(config, candidates, results, samples)
     results["base"] = first.source.base
     results["settings"] = {key: getattr(config, key) for key in _RECORDED} | {
         "use_4bit": first.source.nf4,

@@ -43,7 +43,7 @@ def find_candidates(config: EvalConfig, rows: Sequence[Row], with_run: bool = Fa
 
 
 def _sources(config: EvalConfig, with_run: bool) -> tuple[Source, dict[str, Source]]:
-    named = _named_adapters(config, with_run)
+    named = named_adapters(config, with_run)
     start = config.sft_model_path or (None if config.model_name else next(iter(named.values()), None))
     first = find_source(config.model_name, start, config.use_4bit)
     if first.adapter and not any(_same(first.adapter, folder) for folder in named.values()):
@@ -67,7 +67,7 @@ def _sources(config: EvalConfig, with_run: bool) -> tuple[Source, dict[str, Sour
     return base, sources or {BASE: first}
 
 
-def _named_adapters(config: EvalConfig, with_run: bool) -> dict[str, str]:
+def named_adapters(config: EvalConfig, with_run: bool) -> dict[str, str]:
     if isinstance(config.adapters, dict) and config.adapters:
         return dict(config.adapters)
     named: dict[str, str] = {}

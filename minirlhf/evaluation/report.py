@@ -1,82 +1,62 @@
-"""report.html: one file, with no script and nothing to fetch.
-
-Every element is made by `_tag`, which escapes whatever is not itself an element.
-"""
+"""report.html: one file, with no script and nothing to fetch."""
 
 import base64
-import html
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
 from minirlhf.errors import UserError, notice
-from minirlhf.evaluation import charts, tables
+from minirlhf.evaluation import charts, screens, tables
+from minirlhf.evaluation.markup import Html, note, tag
 from minirlhf.evaluation.tables import number
 
 MAX_QUESTIONS, MAX_SAMPLES = 500, 4  # on the page, which a browser must open; samples.jsonl has them all
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-# Control codes, and the marks that reverse the text after them.
-_INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 Sample = Mapping[str, Any]
 
 
-class _Html(str):
-    """Markup that we wrote."""
-
-
-def _escaped(text: str) -> str:
-    return text if isinstance(text, _Html) else html.escape(_INVISIBLE.sub(lambda m: ascii(m[0])[1:-1], text))
-
-
-def _tag(name: str, *children: str, **attributes: str) -> _Html:
-    opening = name + "".join(f' {key.rstrip("_")}="{_escaped(value)}"' for key, value in attributes.items())
-    return _Html(f"<{opening}>" + ("" if name == "img" else f"{''.join(map(_escaped, children))}</{name}>"))
-
-
-def _note(text: str) -> _Html:
-    return _tag("p", text, class_="note")
-
-
-def _cell(text: str) -> _Html:
+def _cell(text: str) -> Html:
     if with_interval := re.fullmatch(r"(\S+ )(\[[-\d., ]+\])", text):
-        return _tag("td", with_interval[1], _tag("small", with_interval[2]))
-    return _tag("td", text)
+        return tag("td", with_interval[1], tag("small", with_interval[2]))
+    return tag("td", text)
 
 
-def _table(table: tables.Table) -> _Html:
-    rows = (_tag("tr", *(_cell(c) if i else _tag("th", c) for c in row)) for i, row in enumerate(table))
-    return _tag("div", _tag("table", *rows), class_="table") if table else _Html()
+def _table(table: tables.Table) -> Html:
+    rows = (tag("tr", *(_cell(c) if i else tag("th", c) for c in row)) for i, row in enumerate(table))
+    return tag("div", tag("table", *rows), class_="table") if table else Html()
 
 
 def render(results: dict[str, Any], samples: Sequence[Sample], curves: Mapping[str, charts.Curves]) -> str:
     missing: list[str] = []
 
-    def picture(draw: Callable[[Any], bytes], data: Any, description: str) -> _Html:
+    def picture(draw: Callable[[Any], bytes], data: Any, description: str) -> Html:
         try:
-            return _tag(
+            return tag(
                 "img", src=f"data:image/png;base64,{base64.b64encode(draw(data)).decode()}", alt=description
             )
         except UserError as error:
             missing.append(str(error))
-            return _note(str(error))
+            return note(str(error))
 
     body = [*_scores(results)]
+    if "episodes" in results:
+        body += screens.section(samples, list(results["models"]))
     if calibration := tables.calibration(results):
         diagram = picture(charts.reliability_diagram, results["models"], "Reliability diagram")
         body += [
-            _tag("h2", "Calibration"),
-            _note(
+            tag("h2", "Calibration"),
+            note(
                 "Of the answers that state a confidence; a dot's area is its share of them. "
                 "Dots below the diagonal are overconfident. Lower errors are better."
             ),
-            _tag("div", diagram, _table(calibration), class_="beside"),
-            _tag("details", _tag("summary", "Bins"), _table(tables.reliability(results))),
+            tag("div", diagram, _table(calibration), class_="beside"),
+            tag("details", tag("summary", "Bins"), _table(tables.reliability(results))),
         ]
     if any(curves.values()):
-        body.append(_tag("h2", "Training"))
+        body.append(tag("h2", "Training"))
     for name in filter(curves.get, curves):
-        body += [_tag("h3", name), picture(charts.training_curves, curves[name], f"Curves of {name}")]
+        body += [tag("h3", name), picture(charts.training_curves, curves[name], f"Curves of {name}")]
     body += [*_samples(samples, results), *_setup(results)]
     if missing:
         notice(f"The report has no charts. {missing[0]}")
@@ -91,36 +71,39 @@ def render(results: dict[str, Any], samples: Sequence[Sample], curves: Mapping[s
     )
 
 
-def _scores(results: dict[str, Any]) -> Iterator[_Html]:
+def _scores(results: dict[str, Any]) -> Iterator[Html]:
     settings = results["settings"]
     drawn = f"at temperature {settings['temperature']:g}" if settings["temperature"] else "greedy"
-    yield _tag("h1", "Evaluation")
-    yield _note(
+    yield tag("h1", "Evaluation")
+    yield note(
         f"{results['base']}: {results['questions']} questions × {settings['num_generations']}, {drawn}."
     )
-    yield from (_tag("p", flag, class_="flag") for flag in results["flags"])
-    yield _tag("h2", "Scores")
-    yield _note(
+    yield from (tag("p", flag, class_="flag") for flag in results["flags"])
+    if actions := tables.actions(results):
+        yield from (tag("h2", "Actions"), note(tables.episodes(results)), _table(actions))
+    unit = "episode" if actions else "question"
+    yield tag("h2", "Scores")
+    yield note(
         "A constant answer is one text given to every question. Brackets hold 95% bootstrap intervals over "
-        f"questions. Correct: {results['correct_means']}."
+        f"{unit}s. Correct: {results['correct_means']}."
     )
     yield _table(tables.scores(results, intervals=True))
     yield _table(tables.completions(results))
     if figures := dict.fromkeys(entry["figure"] for entry in results["differences"]):
-        yield _tag("h2", "Differences")
-        note = "Paired by question. A difference is unclear when its interval includes 0."
-        yield _note(note + (" For Brier, lower is better." if "brier" in figures else ""))
-        yield _tag(
+        yield tag("h2", "Differences")
+        paired = f"Paired by {unit}. A difference is unclear when its interval includes 0."
+        yield note(paired + (" For Brier, lower is better." if "brier" in figures else ""))
+        yield tag(
             "div", *(_table(tables.differences(results, figure)) for figure in figures), class_="beside"
         )
     if results["by_kind"]:
-        yield _tag("h2", "By question type")
+        yield tag("h2", "By question type")
     for kind, scope in results["by_kind"].items():
-        yield _tag("h3", f"{kind}: {scope['questions']} questions")
+        yield tag("h3", f"{kind}: {scope['questions']} questions")
         yield _table(tables.scores(scope))
 
 
-def _samples(samples: Sequence[Sample], results: dict[str, Any]) -> Iterator[_Html]:
+def _samples(samples: Sequence[Sample], results: dict[str, Any]) -> Iterator[Html]:
     total = results["questions"]
     shown = {
         index * total // MAX_QUESTIONS for index in range(MAX_QUESTIONS)
@@ -129,9 +112,9 @@ def _samples(samples: Sequence[Sample], results: dict[str, Any]) -> Iterator[_Ht
     for sample in samples:
         if sample["question"] in shown and sample["sample"] < MAX_SAMPLES:
             questions.setdefault(sample["question"], []).append(sample)
-    yield _tag("h2", "Samples")
+    yield tag("h2", "Samples")
     if (count := sum(map(len, questions.values()))) < len(samples):
-        yield _note(
+        yield note(
             f"{count} of {len(samples)}, from {len(questions)} evenly spaced questions. "
             "samples.jsonl has them all."
         )
@@ -140,24 +123,26 @@ def _samples(samples: Sequence[Sample], results: dict[str, Any]) -> Iterator[_Ht
         prompt = first["prompt"]
         if not isinstance(prompt, str):
             prompt = "\n\n".join(f"{turn['role']}: {turn.get('content') or ''}" for turn in prompt)
+        step = first.get("step")  # every step's prompt starts with the same grammar
+        title = f"{step['episode_id']}, step {step['index']}: {step['true_text']}" if step else prompt
         facts = [first["row"], first["kind"], first["label"] and f"expected: {first['label']}"]
-        yield _tag(
+        yield tag(
             "details",
-            _tag("summary", *(_mark(a) for a in answers if a["sample"] == 0), " ", prompt[:200]),
-            _note(" · ".join(filter(None, facts))),
-            _tag("pre", "\n" + prompt),  # HTML drops one newline after <pre>
-            _tag("div", *map(_sample, sorted(answers, key=lambda a: a["sample"])), class_="samples"),
+            tag("summary", *(_mark(a) for a in answers if a["sample"] == 0), " ", title[:200]),
+            note(" · ".join(filter(None, facts))),
+            tag("pre", "\n" + prompt),  # HTML drops one newline after <pre>
+            tag("div", *map(_sample, sorted(answers, key=lambda a: a["sample"])), class_="samples"),
             class_="question",
             **({"open": ""} if position == 0 else {}),
         )
 
 
-def _mark(sample: Sample) -> _Html:
+def _mark(sample: Sample) -> Html:
     verdict, sign = {True: ("right", " ✓"), False: ("wrong", " ✗"), None: ("", "")}[sample["correct"]]
-    return _tag("span", f"{sample['model']} {number(sample['reward'])}{sign}", class_=f"mark {verdict}")
+    return tag("span", f"{sample['model']} {number(sample['reward'])}{sign}", class_=f"mark {verdict}")
 
 
-def _sample(sample: Sample) -> _Html:
+def _sample(sample: Sample) -> Html:
     notes = f"{sample['tokens']} tokens" + (", cut off" if sample["truncated"] else "")
     if sample["confidence"] is not None:
         notes += f", confidence {sample['confidence']:.0%}"
@@ -165,12 +150,12 @@ def _sample(sample: Sample) -> _Html:
     for name in {**sample["rewards"], **sample["reasons"]}:
         value, reason = sample["rewards"].get(name), sample["reasons"].get(name)
         if said := [part for part in (None if value is None else number(value), reason) if part]:
-            lines.append(_tag("li", _tag("b", name), " ", ": ".join(said)))
-    return _tag("div", _mark(sample), notes, _tag("pre", "\n" + sample["completion"]), _tag("ul", *lines))
+            lines.append(tag("li", tag("b", name), " ", ": ".join(said)))
+    return tag("div", _mark(sample), notes, tag("pre", "\n" + sample["completion"]), tag("ul", *lines))
 
 
-def _setup(results: dict[str, Any]) -> Iterator[_Html]:
-    yield _tag("h2", "Set-up")
+def _setup(results: dict[str, Any]) -> Iterator[Html]:
+    yield tag("h2", "Set-up")
     models = [[name, f["adapter"] or "none", f["prompt_format"]] for name, f in results["models"].items()]
     yield _table([["model", "adapter", "prompts"], *models])
     yield _table([["setting", "value"], *([key, str(value)] for key, value in results["settings"].items())])

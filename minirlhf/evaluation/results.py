@@ -30,8 +30,14 @@ class Answers:
 
 class Comparison:
     def __init__(
-        self, config: EvalConfig, models: Mapping[str, Answers], constants: Mapping[str, Sequence[Score]]
+        self,
+        config: EvalConfig,
+        models: Mapping[str, Answers],
+        constants: Mapping[str, Sequence[Score]],
+        episodes: Sequence[int] = (),
     ) -> None:
+        """`episodes` has each question's, if they are steps: an episode's are right or wrong together."""
+        self.episodes = episodes
         self.config, self.models, self.group = config, models, config.num_generations
         self.constants = {text: Answers([text] * len(scores), scores) for text, scores in constants.items()}
         judged = any(score.correct is not None for answers in models.values() for score in answers.scores)
@@ -116,7 +122,9 @@ class Comparison:
         for key in (key for key in keys if key in overall[CONSTANT]):
             values[CONSTANT, key] = overall[CONSTANT][key]["value"]
             tallies[CONSTANT, key] = self._tally(self.constants[overall[CONSTANT][key]["answer"]], key, 1)
-        if not tallies or len(self.kinds) < 2:  # one question resamples to itself
+        if self.episodes:
+            tallies = {key: entry.pooled(self.episodes) for key, entry in tallies.items()}
+        if all(len(entry.sums) < 2 for entry in tallies.values()):  # one question resamples to itself
             return []
         draws = dict(
             zip(tallies, bootstrap([*tallies.values()], self.config.bootstrap_samples, self.config.seed))

@@ -31,6 +31,14 @@ class Tally:
     sums: Array  # [questions, classes]
     counts: Array
 
+    def pooled(self, clusters: Sequence[int]) -> "Tally":
+        """With the questions of each cluster as one, so that they are drawn together."""
+        names, places = np.unique(clusters, return_inverse=True)
+        sums, counts = np.zeros((2, len(names), self.sums.shape[1]))
+        np.add.at(sums, places, self.sums)
+        np.add.at(counts, places, self.counts)
+        return Tally(sums, counts)
+
     def estimate(self, draws: Array) -> Array:
         """`draws` is [resamples, questions]: how often each was drawn. NaN where nothing counted was."""
         sums, counts = draws @ self.sums, draws @ self.counts

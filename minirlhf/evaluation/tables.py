@@ -47,6 +47,22 @@ def scores(scope: dict[str, Any], intervals: bool = False) -> Table:
     return table
 
 
+def episodes(results: dict[str, Any]) -> str:
+    counts = results["episodes"]
+    return (
+        f"Episodes: {counts['count']}. Steps: {counts['steps']}. Clicks: {counts['clicks']}. Actions are by "
+        f"{'mark number' if counts['use_som'] else 'coordinates'}, and each step is given the true history."
+    )
+
+
+def actions(results: dict[str, Any]) -> Table:
+    """Empty unless the rows are steps of GUI episodes."""
+    found = [figures.get("actions", {}) for figures in results["models"].values()]
+    keys = [key for key in found[0] if any(metrics[key] is not None for metrics in found)]
+    rows = [[_title(key), *(number(metrics[key]) for metrics in found)] for key in keys]
+    return [["", *results["models"]], *rows] if rows else []
+
+
 def calibration(results: dict[str, Any]) -> Table:
     """Empty if no model states a confidence."""
     found = [figures["calibration"] or {} for figures in results["models"].values()]
@@ -102,6 +118,8 @@ def terminal(results: dict[str, Any]) -> str:
     table = [row[:-1] for row in scores(results)]
     heading = f"{results['questions']} questions. Correct: {results['correct_means']}."
     blocks = [heading, *map(_aligned, (table, differences(results, "reward"), calibration(results)))]
+    if steps := actions(results):
+        blocks += [episodes(results), _aligned(steps)]
     if best := results[CONSTANT].get("reward"):
         blocks.append(f"Best constant answer: {_quoted(best['answer'])}")
     blocks.append("\n".join(f"! {flag}" for flag in results["flags"]))

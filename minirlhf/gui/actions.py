@@ -6,12 +6,9 @@ By place: CLICK(x=0.42, y=0.73). By Set-of-Marks number: CLICK([3]). The parser 
 import re
 from dataclasses import replace
 
-from minirlhf.gui.episode import Action, Point
+from minirlhf.gui.episode import ACTION_TYPES, CLICKS, DIRECTIONS, Action, Point
 
-CLICKS = ("click", "double_click", "right_click")
 BARE = ("wait", "done", "fail")
-TYPES = (*CLICKS, "drag", "scroll", "type", "key", "hotkey", *BARE)
-DIRECTIONS = ("up", "down", "left", "right")
 
 # What each type's call may hold. Values without a name fill these in order.
 _ARGUMENTS = {
@@ -51,8 +48,8 @@ def format_reply(action: Action, use_som: bool, reasoning: str | None = None) ->
 
 
 def format_action(action: Action, use_som: bool) -> str:
-    if action.type not in TYPES:
-        raise Unwritable(f"the action language has no '{action.type}'. It has {', '.join(TYPES)}")
+    if action.type not in ACTION_TYPES:
+        raise Unwritable(f"the action language has no '{action.type}'. It has {', '.join(ACTION_TYPES)}")
     mark = [f"[{action.mark}]"] if use_som and action.mark is not None else []
     arguments: list[str] = []
     if action.type in CLICKS:
@@ -81,6 +78,11 @@ def format_action(action: Action, use_som: bool) -> str:
     if action.modifiers and "hold" in _ARGUMENTS[action.type]:
         arguments.append(f"hold={_quoted('+'.join(action.modifiers))}")
     return f"{action.type.upper()}({', '.join(arguments)})"
+
+
+def as_written(parsed: Action, use_som: bool) -> str:
+    """A parsed action's text. A model may answer in the mode that it was not asked for."""
+    return format_action(parsed, parsed.mark is not None or (use_som and parsed.point is None))
 
 
 def chord(action: Action) -> list[str]:
@@ -117,7 +119,7 @@ def parse_reply(reply: str) -> Action | None:
 
 def _parse_call(text: str, start: int) -> tuple[Action | None, int]:
     """The action that starts here, and where its text ends."""
-    if not (call := _CALL.match(text, start)) or (kind := call[1].lower()) not in TYPES:
+    if not (call := _CALL.match(text, start)) or (kind := call[1].lower()) not in ACTION_TYPES:
         return None, start
     arguments, end = [], call.end()
     while argument := _ARGUMENT.match(text, end):

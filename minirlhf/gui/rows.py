@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from minirlhf.data.row import Row
-from minirlhf.errors import UserError, warn
+from minirlhf.errors import UserError
 from minirlhf.gui.actions import NoMark, Unwritable, format_action, format_reply
-from minirlhf.gui.episode import Episode
+from minirlhf.gui.episode import Action, Episode
 
 _GRAMMAR = """You operate a computer. From a screenshot, a goal and the actions so far, pick the next one.
 {places}
@@ -39,18 +39,18 @@ def step_rows(
     system_prompt: str | None = None,
     prompt_column: str = "prompt",
 ) -> list[Row]:
-    """`episode` counts through the list, as ids repeat across files. `step` counts from 0."""
+    """`episode` counts from 0, as ids repeat across files. A step with no screenshot is only history."""
     system = grammar(use_som) if system_prompt is None else system_prompt
-    rows, unseen = [], []
+    rows = []
     for number, episode in enumerate(episodes):
         history: list[str] = []
         shown = sum(step.screenshot is not None for step in episode.steps)
-        for index, step in enumerate(episode.steps):
-            where = f"{episode.source} episode {episode.id} step {index}".lstrip()
+        for position, step in enumerate(episode.steps):
+            index = position if step.index is None else step.index
+            where = f"{episode.source or 'Python'}, episode {episode.id}, step {index}"
             before = "\n".join(["Actions so far:", *history]) if history else "No actions so far."
-            history.append(f"{index + 1}. {_written(episode, index, use_som, where)}")
+            history.append(f"{position + 1}. {_written(step.action, use_som, where)}")
             if step.screenshot is None:
-                unseen.append(where)
                 continue
             question = {"role": "user", "content": f"Goal: {episode.goal}\n{before}"}
             answer = format_reply(step.action, use_som, step.reasoning)
@@ -66,13 +66,14 @@ def step_rows(
                 "step": index,
             }
             rows.append(Row(values, where))
-    _report_unseen(unseen, bool(rows))
+    if not rows:
+        raise UserError(f"{episodes[0].source}: no step has a screenshot. Give each a screenshot_path.")
     return rows
 
 
-def _written(episode: Episode, index: int, use_som: bool, where: str) -> str:
+def _written(action: Action, use_som: bool, where: str) -> str:
     try:
-        return format_action(episode.steps[index].action, use_som)
+        return format_action(action, use_som)
     except NoMark as error:
         raise UserError(
             f"{where}: {error}, which use_som needs. Give episode JSON with raw.element_index or "
@@ -81,12 +82,3 @@ def _written(episode: Episode, index: int, use_som: bool, where: str) -> str:
         ) from None
     except Unwritable as error:
         raise UserError(f"{where}: {error}. Correct the step, or remove it.") from None
-
-
-def _report_unseen(places: list[str], any_rows: bool) -> None:
-    listed = ", ".join(places[:3]) + (f" and {len(places) - 3} more" if places[3:] else "")
-    if not any_rows:
-        raise UserError(f"No step has a screenshot, so there is nothing to show the model: {listed}.")
-    if places:
-        count = "1 step has" if len(places) == 1 else f"{len(places)} steps have"
-        warn(f"{count} no screenshot, and so only a place in later steps' history: {listed}.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from minirlhf import gui
@@ -32,6 +33,8 @@ def settle(config: Config, source: Source | None = None) -> Config:
     use_som = bool(trained) if config.use_som is None else config.use_som
     if trained is not None and trained != use_som:
         warn(f"{start} was trained to act by {MODES[bool(trained)]}, and goes on by {MODES[use_som]}.")
+    if trained is not None and not config.eval_dataset_path:
+        warn_of_other_split(config, start)
     system = config.system_prompt
     if system is None and trained == use_som:  # another task's or mode's would hide the grammar
         system = earlier.get("system_prompt")
@@ -44,6 +47,16 @@ def stage_settings(name: str) -> Mapping[str, Any]:
         return {}
     path = model_folder(name, weights=False) / STAGE_FILE
     return read_json(path) if path.is_file() else {}
+
+
+def warn_of_other_split(config: EpisodeConfig, adapter: str) -> None:
+    """test_size and seed pick the held-out episodes, so other values pick some that the adapter saw."""
+    folder = Path(adapter)
+    status = next((run for place in (folder, folder.parent) if (run := place / "run.json").is_file()), None)
+    trained = (read_json(status) if status else {}).get("identity") or {}
+    for key in ("test_size", "seed") if config.test_size else ():
+        if trained.get(key, getattr(config, key)) != getattr(config, key):
+            warn(f"{adapter} was trained with {key}={trained[key]}, so it may have seen held-out episodes.")
 
 
 @dataclass(frozen=True)
@@ -73,8 +86,14 @@ def episode_rows(config: SFTConfig | TaskConfig, given: Iterable[Any] | None) ->
         loaded = gui.load_episodes(episodes)
         return step_rows(loaded, bool(config.use_som), config.system_prompt, config.prompt_column)
 
+    for key in ("fgsea_dir", "hold_out_tissues"):
+        if getattr(config, key, None):
+            raise UserError(f"{key} is for biology questions, but the data is GUI episodes. Remove it.")
     evaluating = isinstance(config, EvalConfig)
     if evaluating and given is not None:
+        for key in ("eval_dataset_path", "test_size"):
+            if getattr(config, key):
+                warn(f"{key} is not used, because episodes were passed in Python.")
         return [], rows_of(given)
     held_out = rows_of(config.eval_dataset_path) if config.eval_dataset_path else []
     if held_out and config.test_size:
@@ -91,15 +110,18 @@ def episode_rows(config: SFTConfig | TaskConfig, given: Iterable[Any] | None) ->
 
 
 def _split(rows: list[Row], config: EpisodeConfig) -> tuple[list[Row], list[Row]]:
-    def count(part: list[Row]) -> int:
-        return len({row["episode"] for row in part})
-
     if not config.test_size:
         return rows, []
-    if count(rows) < 2:
+    # Not by id, which repeats across files. An episode that is in the data twice stays on one side.
+    contents: dict[int, list[str]] = {}
+    for row in rows:
+        contents.setdefault(row["episode"], [row["goal"]]).append(row["images"][0])
+    keys = {episode: "\n".join(content) for episode, content in contents.items()}
+    if len(set(keys.values())) < 2:
         raise UserError(
             "test_size holds out whole episodes, but there is only one. Add episodes, or set test_size=0."
         )
-    train, held_out = split_rows(rows, config.test_size, config.seed, lambda row: row["episode"])
-    notice(f"Holding out {count(held_out)} of {count(rows)} episodes, with {len(held_out)} steps.")
+    train, held_out = split_rows(rows, config.test_size, config.seed, lambda row: keys[row["episode"]])
+    count = len({row["episode"] for row in held_out})
+    notice(f"Holding out {count} of {len(keys)} episodes, with {len(held_out)} steps.")
     return train, held_out

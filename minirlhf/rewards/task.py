@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -53,11 +53,11 @@ def _is_episode(value: object) -> bool:
 
 def load_task(
     config: TaskConfig,
-    rows: Iterable[Mapping[str, Any]] | None = None,
+    rows: Iterable[Any] | None = None,
     functions: Sequence[Function] | Function | None = None,
 ) -> Task:
-    """`rows` take the place of dataset_path; `functions` come after reward_funcs."""
-    if has_episodes(config, rows := rereadable(rows)):
+    """`rows`, dicts or episodes, replace the config's data; `functions` come after reward_funcs."""
+    if episodes := has_episodes(config, rows := rereadable(rows)):
         from minirlhf.gui.task import episode_rows
 
         train, held_out = episode_rows(config, rows)
@@ -73,10 +73,13 @@ def load_task(
     splits = [held_out] if isinstance(config, EvalConfig) else [part for part in (train, held_out) if part]
     for row in (row for part in splits for row in part):
         content(row, config.prompt_column)
-    seen = {row_key(row, config) for row in train} if held_out else set()
+    # Steps of different episodes share their text, and `episode_rows` has compared their screenshots.
+    seen = {row_key(row, config) for row in train} if held_out and not episodes else set()
     if leaked := [row for row in held_out if row_key(row, config) in seen]:
         warn(f"{len(leaked)} held-out prompts are also trained on: {places(leaked)}.")
     given = [] if functions is None else [functions] if callable(functions) else list(functions)
+    if episodes and not (config.reward_funcs or given):
+        config = replace(config, reward_funcs=["action"])
     return Task(train, held_out, _rewards(config, splits, given))
 
 

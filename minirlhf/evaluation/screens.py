@@ -1,0 +1,112 @@
+"""The page's screenshots, with each true click and each model's drawn over them."""
+
+import base64
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from minirlhf.errors import require
+from minirlhf.evaluation.markup import Html, note, tag
+
+MAX_SCREENS = 60
+MAX_SIDE = 720  # pixels
+MAX_BYTES = 100_000  # of one picture, so all take at most 8 MB of the page
+MAX_CHARACTERS = 200  # of a goal or an action
+COLOURS = ("#d6249f", "#1463e6", "#e06c00", "#7a35d9", "#8a5a2b", "#00838f")  # green is the truth's
+Sample = Mapping[str, Any]
+
+
+def section(samples: Sequence[Sample], models: Sequence[str]) -> Iterator[Html]:
+    """Nothing if no step has a place: neither its true action nor any model's."""
+    steps: dict[int, list[Sample]] = {}
+    for sample in samples:
+        if sample["sample"] == 0:
+            steps.setdefault(sample["question"], []).append(sample)
+    placed = [answers for answers in steps.values() if any(_has_place(a["step"]) for a in answers)]
+    if not placed:
+        return
+    shown = sorted({index * len(placed) // MAX_SCREENS for index in range(MAX_SCREENS)})
+    yield tag("h2", "Clicks")
+    yield note(
+        f"{len(shown)} of the {len(placed)} steps with a click or another place. The green ring is the true "
+        "point, and the green frame its element. A numbered dot is a model's point; a square ends a drag. "
+        "A mark number is drawn only when it is the true one, whose place is known."
+    )
+    yield tag("div", *(_card(placed[index], models) for index in shown), class_="screens")
+
+
+def _has_place(step: Mapping[str, Any]) -> bool:
+    true, predicted = step["true"], step["predicted"] or {}
+    return bool(true["point"] or true["box"] or predicted.get("point") or true["type"].endswith("click"))
+
+
+def _card(answers: Sequence[Sample], models: Sequence[str]) -> Html:
+    step = answers[0]["step"]
+    true = step["true"]
+    drawn = [_frame(true["box"])] if true["box"] else []
+    drawn += _dots(true["point"], true["end"], "true", "", "")
+    lines = [tag("div", tag("span", class_="dot true"), " true ", tag("code", _brief(step["true_text"])))]
+    for answer in answers:
+        number, given = models.index(answer["model"]), answer["step"]
+        label, colour = str(number + 1), f"background:{COLOURS[number % len(COLOURS)]}"
+        if predicted := given["predicted"]:
+            same_mark = predicted["mark"] is not None and predicted["mark"] == true["mark"]
+            point = true["point"] or _middle(true["box"]) if same_mark else predicted["point"]
+            drawn += _dots(point, predicted["end"], "", label, colour)
+        verdict = ("wrong", f"✗ {given['mistake']}") if given["mistake"] else ("right", "✓")
+        lines.append(
+            tag(
+                "div",
+                tag("span", label, class_="dot", style=colour),
+                f" {answer['model']} ",
+                tag("code", _brief(given["predicted_text"] or answer["completion"])),
+                " ",
+                tag("span", verdict[1], class_=f"mark {verdict[0]}"),
+            )
+        )
+    heading = f"{_brief(step['episode_id'])}, step {step['index']}: {_brief(step['goal'])}"
+    return tag("figure", _screen(step["screenshot"], drawn), tag("figcaption", note(heading), *lines))
+
+
+def _middle(box: Sequence[float] | None) -> Sequence[float] | None:
+    return box and ((box[0] + box[2]) / 2, (box[1] + box[3]) / 2)
+
+
+def _dots(
+    point: Sequence[float] | None, end: Sequence[float] | None, kind: str, label: str, colour: str
+) -> list[Html]:
+    return [
+        tag("span", label, class_=f"dot {kind} {shape}", style=f"left:{at[0]:.2%};top:{at[1]:.2%};{colour}")
+        for at, shape in ((point, ""), (end, "end"))
+        if at
+    ]
+
+
+def _frame(box: Sequence[float]) -> Html:
+    left, top, right, bottom = box
+    style = f"left:{left:.2%};top:{top:.2%};width:{right - left:.2%};height:{bottom - top:.2%}"
+    return tag("span", class_="frame", style=style)
+
+
+def _brief(text: str) -> str:
+    return text[:MAX_CHARACTERS] + "..." * (len(text) > MAX_CHARACTERS)
+
+
+def _screen(path: str, drawn: Sequence[Html]) -> Html:
+    try:
+        source = f"data:image/jpeg;base64,{base64.b64encode(_thumbnail(path)).decode()}"
+    except OSError as error:  # the answers took long to make, and a lost picture must not cost them
+        return note(f"{path} cannot be shown: {error.strerror or error}")
+    return tag("div", tag("img", src=source, alt="Screenshot"), *drawn, class_="screen")
+
+
+def _thumbnail(path: str) -> bytes:
+    with require("PIL.Image", "vision", "Drawing screenshots").open(path) as file:
+        image = file.convert("RGB")
+    side = MAX_SIDE
+    while True:
+        image.thumbnail((side, side))
+        image.save(jpeg := io.BytesIO(), "JPEG", quality=80)
+        if jpeg.tell() <= MAX_BYTES:
+            return jpeg.getvalue()
+        side = side * 3 // 4

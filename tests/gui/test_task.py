@@ -1,0 +1,167 @@
+"""From episodes to rows, splits and jobs, with no weights."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+
+from minirlhf import check
+from minirlhf.config import EPISODE_MODEL, EvalConfig, GRPOConfig, SFTConfig
+from minirlhf.config_file import load_config
+from minirlhf.errors import UserError
+from minirlhf.gui import Action, load_episodes, write_parquet
+from minirlhf.gui.rows import grammar
+from minirlhf.gui.task import episode_rows, settle
+from minirlhf.job import grpo_job, sft_job
+from minirlhf.rewards.task import load_task
+from tests.gui.login import ACTIONS, login
+from tests.tiny_vision import write_vision_model
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return str(write_vision_model(tmp_path_factory.mktemp("model")))
+
+
+def rows_of(*episodes, **settings):
+    return episode_rows(SFTConfig(**settings), episodes)[0]
+
+
+def parquet(path, episodes):
+    write_parquet(episodes, path)
+    return str(path)
+
+
+def test_a_row_has_the_goal_the_true_history_and_its_own_screenshot(tmp_path):
+    episode = login(tmp_path)
+    first, _, third, *_ = rows = rows_of(episode)
+    assert [row["images"] for row in rows] == [[str(step.screenshot)] for step in episode.steps]
+    assert first["prompt"] == [
+        {"role": "system", "content": grammar(False)},
+        {"role": "user", "content": "Goal: Log in\nNo actions so far."},
+    ]
+    history = '1. CLICK(x=0.50, y=0.25)\n2. TYPE(text="ann\'s")'
+    assert third["prompt"][1]["content"] == f"Goal: Log in\nActions so far:\n{history}"
+
+
+@pytest.mark.parametrize("use_som", [False, True])
+def test_a_prompt_tells_nothing_of_what_follows(tmp_path, use_som):
+    long, short = login(tmp_path), login(tmp_path, actions=[*ACTIONS[:2], Action("fail")])
+    prompts = [[row["prompt"] for row in rows_of(episode, use_som=use_som)] for episode in (long, short)]
+    assert prompts[0][:3] == prompts[1]
+    assert not re.search(r"\d", grammar(use_som))
+
+
+def test_a_thought_is_the_steps_own_or_absent(tmp_path):
+    episode = login(tmp_path, actions=ACTIONS[:2])
+    episode.steps[0] = replace(episode.steps[0], reasoning="Focus\nthe field.")
+    answers = [row["completion"][0]["content"] for row in rows_of(episode, use_som=True)]
+    assert answers == ["Thought: Focus the field.\nAction: CLICK([1])", 'Action: TYPE([1], "ann\'s")']
+
+
+def test_the_loss_is_on_the_answer_alone(tmp_path, model):
+    job = sft_job(SFTConfig(model_name=model), iter([login(tmp_path)]))
+    assert len(job.train) == len(ACTIONS)
+    for example in job.train:
+        trained = [token for token, counts in zip(example.ids, example.trained) if counts]
+        text = job.source.tokenizer.decode(trained, skip_special=False)
+        assert text == example.row["completion"][0]["content"] + "<|im_end|>"
+
+
+def test_a_step_without_a_screenshot_is_reported_and_stays_in_the_history(tmp_path, capsys):
+    episode = login(tmp_path)
+    episode.steps[1] = replace(episode.steps[1], screenshot=None)
+    rows = rows_of(episode)
+    assert "episode login, step 1" in capsys.readouterr().err
+    assert [row["step"] for row in rows] == [0, 2, 3, 4, 5, 6] and "2. TYPE" in rows[1]["prompt"][1][
+        "content"
+    ]
+    with pytest.raises(UserError, match="screenshot"):
+        rows_of(replace(episode, steps=episode.steps[1:2]))
+
+
+def test_marks_need_numbers_and_coordinates_need_points(tmp_path):
+    path = parquet(tmp_path / "e.parquet", [login(tmp_path, actions=[Action("click", point=(0.1, 0.1))])])
+    with pytest.raises(UserError, match=r"e.parquet, episode login, step 0: .*element_index.*use_som=false"):
+        sft_job(load_config(SFTConfig, ["--parquet", path, "--use-som"]))
+    with pytest.raises(UserError, match=r"step 0: the click has no point, only a mark number.*--use-som"):
+        rows_of(login(tmp_path, actions=[Action("click", mark=1)]))
+
+
+def test_the_samples_marks_reach_the_answers(shared):
+    rows = rows_of(*load_episodes(shared / "episodes/login_som/episodes.json"), use_som=True)
+    assert [row["completion"][0]["content"].partition("Action: ")[2] for row in rows[:6]] == [
+        *("CLICK([1])", 'TYPE([1], "user0")', "CLICK([2])", 'TYPE([2], "pass0123")', "CLICK([3])", "DONE()")
+    ]
+
+
+@pytest.mark.parametrize("flag", ["--parquet", "--capture", "--episodes"])
+def test_flags_and_the_default_model(flag):
+    config = load_config(SFTConfig, [flag, "data", "--use-som", "--epochs", "3"])
+    assert (config.episodes_path, config.use_som, config.model_name) == ("data", True, EPISODE_MODEL)
+    assert load_config(GRPOConfig, [flag, "data", "--adapter", "sft"]).model_name == ""
+    assert settle(SFTConfig()).model_name == EPISODE_MODEL
+
+
+def test_a_large_screenshot_is_not_too_long_unless_a_limit_is_set():
+    assert [settle(SFTConfig(**keys)).max_length for keys in ({}, {"max_length": 900})] == [32768, 900]
+
+
+def test_every_stage_holds_out_the_same_whole_episodes(tmp_path, model):
+    (data := tmp_path / "data").mkdir()
+    for number in range(8):  # one id in every file
+        parquet(data / f"{number}.parquet", [login(data, number, ACTIONS[: 2 + number % 3])])
+    keys = {"model_name": model, "episodes_path": str(data), "test_size": 0.3}
+    sft, grpo = sft_job(SFTConfig(**keys)), grpo_job(GRPOConfig(**keys, use_som=True))[0]
+    held_out = [row.where for row in load_task(EvalConfig(**keys)).held_out]
+    assert held_out == [item.row.where for item in sft.held_out] == [item.row.where for item in grpo.held_out]
+    seen, unseen = ({item.row.where.partition(",")[0] for item in part} for part in (sft.train, sft.held_out))
+    assert not seen & unseen and len(seen | unseen) == 8 and 2 <= len(unseen) <= 3
+
+
+def test_copies_of_an_episode_stay_on_one_side(tmp_path):
+    episodes = [login(tmp_path, number % 4) for number in range(12)]
+    train, held_out = episode_rows(SFTConfig(test_size=0.5), episodes)
+    assert held_out and not {row["images"][0] for row in train} & {row["images"][0] for row in held_out}
+    with pytest.raises(UserError, match="whole episodes, but there is only one"):
+        episode_rows(SFTConfig(test_size=0.5), episodes[:1])
+
+
+def test_a_file_of_held_out_episodes(tmp_path, capsys):
+    train, test = (parquet(tmp_path / f"{n}.parquet", [login(tmp_path, n)]) for n in (0, 1))
+    task = load_task(GRPOConfig(episodes_path=train, eval_dataset_path=test))
+    assert {row.where.partition(",")[0] for row in task.held_out} == {test}
+    assert "also trained on" not in capsys.readouterr().err  # though their texts are the same
+    load_task(GRPOConfig(episodes_path=train, eval_dataset_path=train))
+    assert "7 held-out screenshots are also trained on" in capsys.readouterr().err
+
+
+def test_a_later_stage_keeps_the_action_mode_and_hears_of_another_split(tmp_path, capsys):
+    (tmp_path / "minirlhf.json").write_text(json.dumps({"use_som": True, "system_prompt": "Act."}))
+    (tmp_path / "run.json").write_text(json.dumps({"identity": {"test_size": 0.25, "seed": 1}}))
+    config = GRPOConfig(sft_model_path=str(tmp_path), test_size=0.25, seed=1)
+    assert (settle(config).use_som, settle(config).system_prompt) == (True, "Act.")
+    assert not capsys.readouterr().err
+    assert settle(replace(config, use_som=False, seed=2)).system_prompt is None
+    assert re.search("by Set-of-Marks, and goes on by coordinates.*\n.*seed=1", capsys.readouterr().err)
+
+
+def test_keys_that_do_not_go_with_the_data_are_refused(model):
+    with pytest.raises(UserError, match="use_som is for GUI episodes"):
+        sft_job(SFTConfig(model_name=model, use_som=True), [{"text": "a b"}])
+    with pytest.raises(UserError, match="action reward is for GUI episodes"):
+        load_task(GRPOConfig(reward_funcs=["action"]), [{"prompt": "a"}])
+    with pytest.raises(UserError, match="episodes_path and dataset_path are both set"):
+        SFTConfig(episodes_path="a", dataset_path="b")
+
+
+@pytest.mark.parametrize(("keys", "stage"), [([], "sft"), (["beta=0.1"], "grpo")])
+def test_check_describes_the_episodes(tmp_path, model, capsys, keys, stage):
+    path = parquet(tmp_path / "e.parquet", [login(tmp_path, n, name=f"login {n}") for n in range(4)])
+    check.main(
+        ["--parquet", path, "--model", model, "--use-som", "test_size=0.25", "--gpu-memory", "24", *keys]
+    )
+    out = capsys.readouterr().out
+    assert f"Stage: {stage}" in out and "Set-of-Marks" in out
+    assert "Episodes: 3, and 1 held out\nActions: click 3, type 3" in out

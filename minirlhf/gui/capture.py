@@ -43,7 +43,10 @@ def read_capture(database: Path, images: ImageChecker) -> Draft:
             )
             if not gestures.found:
                 raise UserError("it holds no clicks, keys or scrolls. Record it again, or remove it.")
-            frames = _frames(connection, folder, settings, gestures.found)
+            # What was done after the last action, and then disabled, is no part of the task's outcome.
+            later = (event.time for event in events if event.kind == "disabled")
+            end = min((time for time in later if time > gestures.found[-1].end), default=math.inf)
+            frames = _frames(connection, folder, settings, gestures.found, end)
             (scale, screen), goal = _geometry(settings), label(settings, "task_description")
     except sqlite3.Error as error:
         raise UserError(f"{database} is not a readable capture: {error}. Copy or record it again.") from None
@@ -124,8 +127,10 @@ def _old_event(row: Record) -> Event | None:
 
 def _new_event(row: Record) -> Event | None:
     name = row.get("name")
-    if row.get("disabled") or name == "move":
+    if name == "move":
         return None
+    if row.get("disabled"):
+        return Event("disabled", as_number(row.get("timestamp"), "timestamp"))
     if name not in ("click", "scroll", "press", "release"):
         raise UserError(f"unknown event {shown(name)}. Only a recorder's raw events can be read.")
     return _event(("down" if row.get("mouse_pressed") else "up") if name == "click" else name, row, "mouse_")
@@ -182,11 +187,11 @@ def _in_pixels(action: Action, scale: float) -> Record:
 
 
 def _frames(
-    connection: sqlite3.Connection, folder: Path, settings: Record, gestures: list[Gesture]
+    connection: sqlite3.Connection, folder: Path, settings: Record, gestures: list[Gesture], end: float
 ) -> list[Path | None]:
-    """The screen before each gesture, and then after the last. A later frame could show the result."""
-    times = [_frame_time(gesture.start) for gesture in gestures]
-    frames = _database_frames(connection, [*times, math.inf])
+    """The screen before each gesture, and then at `end`. A later frame could show the result."""
+    times = [*(_frame_time(gesture.start) for gesture in gestures), end]
+    frames = _database_frames(connection, times)
     videos = sorted(folder.glob("oa_recording-*.mp4")) or sorted(folder.glob("video.mp4"))
     if len(videos) > 1:
         raise UserError(f"{len(videos)} videos lie beside it. Keep only its own.")
@@ -194,7 +199,7 @@ def _frames(
         raise UserError("it has no screenshots, and no video lies beside it. Copy the whole capture folder.")
     if videos and not all(_fitting(frames, gestures)):
         start = number(settings, "video_start_time", "started_at", "timestamp") or 0.0
-        offsets = [time - start + CLOCK_ERROR for time in (*times, math.inf)]
+        offsets = [time - start + CLOCK_ERROR for time in times]
         filmed = [frame and (frame[0] + start, frame[1]) for frame in frames_before(videos[0], offsets)]
         frames = [
             kept if fits else other for kept, other, fits in zip(frames, filmed, _fitting(frames, gestures))

@@ -42,7 +42,7 @@ def _show(episodes: list[Episode], screenshots: bool) -> None:
     for episode in episodes:
         print(_printable(f"{episode.id}: {episode.goal}"))
         for step in episode.steps:
-            image = f"  {step.screenshot or 'no screenshot'}" if screenshots else ""
+            image = f"  {step.screenshot or '(no screenshot)'}" if screenshots or not step.screenshot else ""
             print(_printable(f"  {step.index:>3}  {_describe(step.action)}{image}"))
     print(_count(episodes))
 

@@ -113,7 +113,7 @@ def _step_columns(step: Step, target: Path) -> dict[str, Any]:
 
 def _relative(screenshot: Path, target: Path) -> str:
     folder = target.parent.resolve()
-    if screenshot.parent == cache_folder().resolve():  # a cache may be emptied, and does not travel
+    if screenshot.parent == cache_folder():  # a cache may be emptied, and does not travel
         screenshot = store(screenshot.read_bytes(), folder / f"{target.stem}_screenshots")
     try:
         return Path(os.path.relpath(screenshot, folder)).as_posix()

@@ -24,7 +24,7 @@ _CONTROL_KEYS = {
 
 @dataclass(frozen=True)
 class Event:
-    kind: str  # down, up, scroll, press or release
+    kind: str  # down, up, scroll, press, release or disabled
     time: float
     point: Point = (0.0, 0.0)  # in the mouse's own units
     button: str = "left"
@@ -55,7 +55,7 @@ class Gestures:
         for event in events:
             if event.kind in ("press", "release"):
                 self._key(event)
-            else:
+            elif event.kind != "disabled":
                 self._alone = None
                 self._mouse(event)
         self.left_out.update("a mouse button that was never released" for _ in self._buttons)

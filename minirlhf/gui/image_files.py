@@ -14,14 +14,18 @@ Size = tuple[int, int]  # width and height, in pixels
 _SUFFIXES = {b"\x89PNG": ".png", b"\xff\xd8": ".jpg", b"RIFF": ".webp"}
 
 
+def _cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "minirlhf", "screenshots")
+    return (_cache_home() / "minirlhf" / "screenshots").resolve()
 
 
 def store(data: bytes, folder: Path | None = None) -> Path:
     """A file with this content, named after it: written once, however many runs and steps use it."""
     suffix = next((suffix for start, suffix in _SUFFIXES.items() if data.startswith(start)), ".img")
-    path = (folder or cache_folder()).resolve() / (hashlib.sha256(data).hexdigest() + suffix)
+    path = (folder or cache_folder()) / (hashlib.sha256(data).hexdigest() + suffix)
     try:
         if not path.is_file() or path.read_bytes() != data:
             write_atomically(path, data)
@@ -39,7 +43,10 @@ class ImageChecker:
     """Reads each file through once, and keeps only its size."""
 
     def __init__(self) -> None:
-        self._pillow = require("PIL.Image", "gui", "Reading screenshots")
+        try:
+            self._pillow = require("PIL.Image", "gui", "Reading screenshots")
+        except UserError as error:  # pip knows it by another name
+            raise UserError(str(error).replace("PIL", "pillow")) from None
         self._sizes: dict[Path, Size] = {}
 
     def size(self, path: Path) -> Size:
@@ -63,6 +70,6 @@ class ImageChecker:
         except Exception as error:  # Pillow's decoders raise many kinds
             unknown = isinstance(error, self._pillow.UnidentifiedImageError)
             cause = "it is not an image" if unknown else getattr(error, "strerror", None) or error
-            name = "the embedded screenshot" if path.parent == cache_folder().resolve() else path
+            name = "the embedded screenshot" if path.parent == cache_folder() else path
             raise UserError(f"{name} is broken: {str(cause).rstrip('.')}. Copy or record it again.") from None
         return size

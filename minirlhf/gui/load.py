@@ -24,15 +24,6 @@ def load_episodes(source: Any) -> list[Episode]:
     Raises a UserError that counts every fault, and names the first few by file, episode and step.
     """
     episodes = checked_episodes(source)
-    if unseen := [
-        f"{episode.source}, episode {episode.id}, step {step.index}"
-        for episode in episodes
-        for step in episode.steps
-        if step.screenshot is None
-    ]:
-        warn(
-            f"{len(unseen)} step(s) have no screenshot, so they serve only as history: {_some(unseen, '; ')}."
-        )
     if failed := [episode.id for episode in episodes if episode.success is False]:
         warn(f"{len(failed)} episode(s) have success: false, and are used like the rest: {_some(failed)}.")
     return episodes
@@ -57,8 +48,8 @@ def checked_episodes(source: Any) -> list[Episode]:
     return [draft.episode for draft in drafts]
 
 
-def _some(names: list[str], separator: str = ", ") -> str:
-    return separator.join(names[:3] + ["..."] * (len(names) > 3))
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3] + ["..."] * (len(names) > 3))
 
 
 def _items(source: Any) -> list[Any]:
@@ -66,7 +57,7 @@ def _items(source: Any) -> list[Any]:
         return unwrapped(source)
     if isinstance(source, str | os.PathLike) or first(source, "steps") is not None:
         return [source]  # a pydantic model is iterable too
-    if isinstance(source, bytes) or not isinstance(source, Iterable) or hasattr(source, "to_parquet"):
+    if isinstance(source, bytes) or not isinstance(source, Iterable) or hasattr(source, "iterrows"):
         raise UserError(f"Episodes come from a path or a list of episodes, not a {type(source).__name__}.")
     return list(source)
 
@@ -134,7 +125,7 @@ def _without_copies(drafts: list[Draft], folder: Path) -> list[Draft]:
         rivals = [place for place in alike if shots and kept[place].episode.source != episode.source]
         twin = next((place for place in rivals if _agree(kept[place].episode, episode)), None)
         if twin is not None:
-            kept[twin] = max(kept[twin], draft, key=_detail)
+            kept[twin] = max(kept[twin], draft, key=_preference)
             continue
         if rivals:
             other = kept[rivals[0]].episode.source
@@ -164,10 +155,9 @@ def _agree(one: Episode, other: Episode) -> bool:
     return True
 
 
-def _detail(draft: Draft) -> tuple[int, int, bool]:
+def _preference(draft: Draft) -> tuple[bool, bool, int, bool]:
+    """A copy with a fault wins, to be reported, unless it is Parquet, whose export may have caused that."""
+    is_json = not draft.episode.source.lower().endswith(".parquet")
     values = (value for step in draft.episode.steps for value in (step.reasoning, *astuple(step.action)))
-    return (
-        -len(draft.faults),
-        sum(value not in (None, ()) for value in values),
-        draft.episode.success is not None,
-    )
+    detail = sum(value not in (None, ()) for value in values)
+    return is_json and bool(draft.faults), not draft.faults, detail, is_json

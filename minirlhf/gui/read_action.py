@@ -17,6 +17,8 @@ UNSUPPORTED = (
 MODIFIERS = ("ctrl", "alt", "shift", "cmd", "meta", "win", "super")
 KEY_SYNONYMS = {"control": "ctrl", "option": "alt", "command": "cmd"}
 
+_NAME = re.compile(r"[\w\s]*")
+
 Screen = tuple[float, ...] | None  # width and height in pixels, where known
 
 
@@ -87,7 +89,7 @@ def _keys(record: Any) -> tuple[str | None, tuple[str, ...]]:
     """`Ctrl+C` in the key, and a list of modifiers beside it, come to the same."""
     held = first(record, "modifiers")
     held = re.split("[+,]", held) if isinstance(held, str) else [] if held is None else held
-    if not is_list(held) or not all(isinstance(name, str) for name in held):
+    if not is_list(held) or not all(isinstance(name, str) and _NAME.fullmatch(name) for name in held):
         raise UserError(f'modifiers is {shown(held)}, but must be a list of names, such as ["ctrl"].')
     key = text(record, "key") or ""
     key = {" ": "space", "\n": "enter", "\t": "tab"}.get(key, key.strip())

@@ -106,6 +106,8 @@ def _step(
 
     screenshot, size, known = None, None, len(faults)
     with noting(faults, where):
+        if not is_record(seen):
+            raise UserError(f'the observation is {shown(seen)}, but must be like {{"screenshot_path": ...}}.')
         screenshot = _screenshot(seen, folder)
         size = images.size(screenshot) if screenshot else None
     if len(faults) > known:

@@ -17,7 +17,7 @@ Frame = tuple[float, Path]  # its time in the video, and its file
 
 def frames_before(video: Path, times: Sequence[float]) -> list[Frame | None]:
     """For each time, the last frame at or before it. A video is decoded once, not once a run."""
-    index = cache_folder().resolve() / f"{file_digest(video)}.frames.json"
+    index = cache_folder() / f"{file_digest(video)}.frames.json"
     known: dict[str, Any] = {}
     with suppress(OSError, ValueError, TypeError):  # absent or damaged
         saved = dict(json.loads(index.read_bytes()))
@@ -38,6 +38,8 @@ def _is_whole(path: Path) -> bool:
 
 def _decode(video: Path, times: list[float]) -> list[Frame | None]:
     """In one pass, which holds two frames at a time. `times` ascend."""
+    if not video.stat().st_size:
+        raise UserError(f"{video} is not a readable video: it is empty. Copy or record it again.")
     av = require("av", "gui", f"Reading {video}")
     found: list[Frame | None] = []
     shown = None

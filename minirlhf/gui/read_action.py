@@ -137,8 +137,8 @@ def _mark(record: Any) -> int | None:
     mark = whole_number(record, "element_index", "mark")
     if mark is None:
         mark = whole_number(first(record, "raw"), "element_index")
-    if mark is not None and mark < 1:
-        raise UserError(f"element_index is {mark}, but marks count from 1. Give the number that is drawn.")
+    if mark is not None and not 1 <= mark < 10**9:
+        raise UserError(f"element_index is {mark:g}, but marks count from 1. Give the one that is drawn.")
     # An element's id may just as well be a name, which is no mark.
     drawn = re.fullmatch(r"\[?0*([1-9][0-9]{0,8})\]?", label(first(record, "element"), "element_id") or "")
     return mark or (int(drawn[1]) if drawn else None)

@@ -124,7 +124,7 @@ def _step(
     with noting(faults, where):
         title, app, url = (text(seen, name) for name in ("window_title", "app_name", "url"))
         reasoning = label(record, "reasoning", "thought")
-        check_value([reasoning, action.text, action.key, title, app, url], "its text")
+        check_value([reasoning, action.text, action.key, action.direction, title, app, url], "its text")
         return Step(screenshot, action, reasoning, _timestamp(record), title, app, url, index)
     return Step(screenshot, action, index=index)
 

@@ -156,6 +156,7 @@ def test_pixels_are_measured_by_screen_size_before_the_image(tmp_path):
         ({"type": "click", "normalized_coordinates": [True, 0]}, "must be a number"),
         ({"type": "click", "normalized_coordinates": [0.5]}, "must give x, y"),
         ({"type": "click", "raw": {"element_index": 0}}, "count from 1"),
+        ({"type": "click", "raw": {"element_index": 1e30}}, "count from 1"),
         ({"type": "click", "raw": {"element_index": 1.5}}, "whole number"),
         (CLICK | {"raw": {"bbox": [0, 0, 80, 30]}}, "fractions"),
         (CLICK | {"element": {"bounds": BOUNDS | {"x": 300}}}, "box is off the screen"),
@@ -365,6 +366,7 @@ def test_python_objects(tmp_path, monkeypatch):
     expected = [Step(tmp_path / step.screenshot, step.action) for step in ours.steps]
     for source in (record, [record], {"episodes": [record]}, model, iter([model]), ours, (ours,)):
         assert [one.steps for one in load_episodes(source)] == [expected]
+    assert "broken character" in refusal(episode(tmp_path, {"type": "type", "text": "\ud83d"}))
     wrong = Episode("x", "Go", [Step(expected[0].screenshot, Action("click", (2, 0)))])
     assert refusal([ours, wrong]).startswith("Python, episode x, step 0: the point (2, 0) is off")
 

@@ -72,12 +72,13 @@ class Vision:
             linear(second, self.out_width, joined)
         return {f"visual.{name}": shape for name, shape in shapes.items()}
 
-    def encoding_bytes(self, tokens: int, value_bytes: int) -> int:
+    def encoding_bytes(self, tokens: int, value_bytes: int, gaps: float) -> int:
         """The tower's weights, and what it holds at once for an image of this many tokens."""
         weights = sum(map(math.prod, self.tensors().values()))
         # Of a patch: its pixels and the fp32 steps of RoPE; the stream, q, k and v; the MLP's inner rows.
         patch = 4 * (9 * self.patch**2 + 4 * self.width) + value_bytes * (8 * self.width + 3 * self.mlp_width)
-        return value_bytes * (weights + 2 * tokens * self.token_values) + tokens * self.merge**2 * patch
+        cell = self.merge**2 * patch + 3 * value_bytes * self.token_values
+        return int(value_bytes * weights + gaps * tokens * cell)
 
 
 def plain_name(name: str) -> str:

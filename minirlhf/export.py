@@ -19,7 +19,7 @@ from minirlhf.config import DataConfig, ExportConfig, ModelConfig, parse_bytes
 from minirlhf.config_file import load_config, make_config, read_settings
 from minirlhf.config_settings import COMMANDS, split_files
 from minirlhf.config_types import field_types
-from minirlhf.data.handover import tokenizer_files
+from minirlhf.data.handover import processor_files, tokenizer_files
 from minirlhf.data.hub import model_folder
 from minirlhf.data.prompts import choose_format
 from minirlhf.data.source import STAGE_FILE, STAGE_VERSION, Source, find_source
@@ -65,7 +65,7 @@ def export(config: ExportConfig) -> Path:
 
     adapter, base = load_adapter(source.adapter, source.shape), model_folder(source.base)
     merge = Merge(Weights(base, source.shape), source.shape, adapter, nf4)
-    files = tokenizer_files(source.tokenizer_folder, format)
+    files = tokenizer_files(source.tokenizer_folder, format) | processor_files(base, format)
     settings = {
         "config.json": _model_settings(base, config.dtype, merge.tied),
         "generation_config.json": _generation_settings(base, source),
@@ -126,7 +126,11 @@ def _model_settings(base: Path, dtype: str, tied: bool) -> dict[str, Any]:
     settings = read_json(base / "config.json")
     for key in ("_name_or_path", "auto_map", "transformers_weights"):  # they name files that stay behind
         settings.pop(key, None)
-    return settings | {"dtype": dtype, "torch_dtype": dtype, "tie_word_embeddings": tied}
+    changes = {"dtype": dtype, "torch_dtype": dtype, "tie_word_embeddings": tied}
+    for part in ("text_config", "vision_config"):  # a vision-language model may repeat them there
+        if settings.get(part):
+            settings[part] |= {key: value for key, value in changes.items() if key in settings[part]}
+    return settings | changes
 
 
 def _generation_settings(base: Path, source: Source) -> dict[str, Any]:

@@ -5,12 +5,14 @@ The loops start here, and so do `minirlhf check` and the launchers, so all find 
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from minirlhf.config import DPOConfig, GRPOConfig, SFTConfig
 from minirlhf.data.examples import Example, Pair, Prompt, encode_dpo, encode_prompts, encode_sft, row_key
+from minirlhf.data.image_tokens import largest_image
+from minirlhf.data.images import with_digests
 from minirlhf.data.prompts import PromptFormat, choose_format
 from minirlhf.data.rows import Row, as_rows, read_rows
 from minirlhf.data.source import Source, find_source
@@ -69,7 +71,13 @@ class Job(Generic[Item]):
             frozen_parameters=lora_parameters(shape, list(shape.projections()), self.source.adapter_rank),
             micro_batch_tokens=config.micro_batch_tokens,
             may_recompute=config.gradient_checkpointing is not False,
+            image_tokens=largest_image(ids for row in parts for ids in row) if shape.vision else 0,
         )
+
+    def sequences(self, rows: Iterable[int]) -> Iterator[list[int]]:
+        """The ids of these training rows, and of all held-out rows."""
+        for item in (*(self.train[row] for row in rows), *self.held_out):
+            yield from _parts(item)
 
 
 def fingerprint(items: Sequence[Item]) -> str:
@@ -79,7 +87,7 @@ def fingerprint(items: Sequence[Item]) -> str:
     """
     digest = hashlib.sha256()
     for item in items:
-        digest.update(json.dumps(item.row, sort_keys=True, default=_stable).encode())
+        digest.update(json.dumps(with_digests(item.row), sort_keys=True, default=_stable).encode())
     return digest.hexdigest()
 
 

@@ -28,6 +28,7 @@ class Hardware:
     value_bytes: int  # 2 or 4
     overhead: int  # held before any weight: the interpreter and libraries, or the CUDA context
     reads_nf4: bool = False  # its kernels need no expanded copy
+    fp16: bool = False  # in which the vision tower could overflow, so it runs in fp32
 
 
 def gpu_hardware(config: ModelConfig, memory: int) -> Hardware:
@@ -53,6 +54,7 @@ class Workload:
     frozen_parameters: int = 0  # of adapters that are only applied
     micro_batch_tokens: int | None = None  # the user's choice
     may_recompute: bool = True
+    image_tokens: int = 0  # of the largest image
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,8 @@ class Planner:
         inputs = 2 * shape.width * value  # all that a recomputed layer keeps
         kept = (shape.layers - plan.recompute_layers) * layer + plan.recompute_layers * inputs
 
+        kept += shape.vision.token_values * value if shape.vision and work.image_tokens else 0
+
         sampling = training = 0.0
         if work.decode_rows:
             rows = min(plan.decode_rows, work.decode_rows)
@@ -136,7 +140,16 @@ class Planner:
 
     def peak(self, plan: Plan) -> int:
         parts = self.estimate(plan)
-        return sum(parts.values()) - min(parts.get("sampling", 0), parts.get("training", 0))
+        working = sum(parts.values()) - min(parts.get("sampling", 0), parts.get("training", 0))
+        return max(working, self.encoding())
+
+    def encoding(self) -> int:
+        """The peak while images are encoded. The vision tower is gone before the decoder loads."""
+        vision, tokens, hardware = self.shape.vision, self.work.image_tokens, self.hardware
+        if not (vision and tokens):
+            return 0
+        value = 4 if hardware.fp16 else hardware.value_bytes
+        return hardware.overhead + vision.encoding_bytes(tokens, value, 1 if hardware.gpu else HEAP_GAPS)
 
     def fits(self, plan: Plan) -> bool:
         return self.peak(plan) <= HEADROOM * self.hardware.budget
@@ -199,11 +212,17 @@ class Planner:
         options += ["set bf16: true"] if self.hardware.gpu and self.hardware.value_bytes == 4 else []
         options += [] if self.work.may_recompute else ["remove gradient_checkpointing: false"]
         options += ["remove micro_batch_tokens"] if self.work.micro_batch_tokens else []
+        options += ["lower max_pixels"] if self.work.image_tokens else []
         options += ["lower the length limits" + (" or lora_r" if self.work.step_samples else "")]
         return f"To fit it, {'; '.join(options)}; or free memory, or raise memory_limit."
 
     def breakdown(self, plan: Plan) -> str:
-        return ", ".join(f"{name} {size_text(size)}" for name, size in self.estimate(plan).items())
+        text = ", ".join(f"{name} {size_text(size)}" for name, size in self.estimate(plan).items())
+        return (
+            f"{text}; before those, {size_text(self.encoding())} to encode images"
+            if self.encoding()
+            else text
+        )
 
     def describe(self, plan: Plan) -> str:
         choices = [f"{plan.micro_batch_tokens:,} tokens a micro-batch"]

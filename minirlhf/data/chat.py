@@ -23,10 +23,11 @@ Message = dict[str, Any]
 
 _SEAM = "MINIRLHF0SEAM0OF0A0TURN"  # marks a place in a turn, to find it again in the rendered text
 _ROLES = ("system", "developer", "user", "assistant", "tool", "tool_results", "ipython")
+_PARTS = ("text", "image")
 
 
 def as_messages(value: Any, where: str) -> list[Message]:
-    """`value` as a chat whose turns each have a role and text, or a message about what it lacks."""
+    """`value` as a chat whose turns each have a role and text, or parts if an image is among them."""
     if not isinstance(value, list) or not value:
         raise UserError(f'{where}: expected a list of messages like {{"role": "user", "content": "Hi"}}.')
     return [_as_message(item, f"{where}, message {number}") for number, item in enumerate(value, 1)]
@@ -42,8 +43,14 @@ def _as_message(item: Any, where: str) -> Message:
     if role not in _ROLES:
         raise UserError(f"{where}: unknown role {item['role']!r}. Use system, user, assistant or tool.")
     content = message.get("content", "" if message.get("tool_calls") else None)
-    if isinstance(content, list) and all(isinstance(p, dict) and p.get("type") == "text" for p in content):
-        content = "".join(str(part.get("text") or "") for part in content)
+    if isinstance(content, list) and all(isinstance(p, dict) and p.get("type") in _PARTS for p in content):
+        texts = [None if part["type"] == "image" else str(part.get("text") or "") for part in content]
+        if None in texts:
+            if role not in ("user", "tool"):
+                raise UserError(f"{where}: an image is in a turn of the {role}. Move it to a user turn.")
+            parts = [{"type": "image"} if text is None else {"type": "text", "text": text} for text in texts]
+            return message | {"role": role, "content": parts}
+        content = "".join(map(str, texts))
     if type(content) in (int, float):
         content = str(content)
     if not isinstance(content, str):

@@ -59,20 +59,25 @@ class _Limit:
     def __init__(self, config: object, key: str) -> None:
         self.key = key
         self.tokens: int | None = getattr(config, key)
+        # The default was chosen for text, and one screenshot can exceed it.
+        self.spares_images = self.tokens == getattr(type(config), key)
         self.left_out: list[Row] = []
-        self.longest = 0
+        self.longest = self.spared = 0
 
-    def admits(self, row: Row, length: int) -> bool:
-        if self.tokens is None or length <= self.tokens:
+    def admits(self, row: Row, ids: list[int]) -> bool:
+        if self.tokens is None or len(ids) <= self.tokens:
+            return True
+        if self.spares_images and sum(token >= 0 for token in ids) <= self.tokens:
+            self.spared = max(self.spared, len(ids))
             return True
         self.left_out.append(row)
-        self.longest = max(self.longest, length)
+        self.longest = max(self.longest, len(ids))
         return False
 
     def report(self, total: int) -> str:
         return (
             f"{len(self.left_out)} of {total} rows left out, longer than {self.key}={self.tokens} tokens: "
-            f"{places(self.left_out)}. Set {self.key} to {self.longest} to keep them."
+            f"{places(self.left_out)}. Set {self.key} to {max(self.longest, self.spared)} to keep them."
         )
 
 
@@ -88,8 +93,8 @@ def encode_prompts(rows: Sequence[Row], format: PromptFormat, config: SamplingCo
     limit, prompts = _Limit(config, "max_prompt_length"), []
     for row in rows:
         prompt = forms.content(row, config.prompt_column)
-        ids = format.for_row(row).encode(prompt, row.where)
-        if limit.admits(row, len(ids)):
+        ids = format.for_row(row).with_images(row, prompt).encode(prompt, row.where)
+        if limit.admits(row, ids):
             prompts.append(Prompt(row, prompt, ids))
     _report(prompts, rows, limit)
     return prompts
@@ -103,19 +108,20 @@ def encode_sft(rows: Sequence[Row], format: PromptFormat, config: SFTConfig) -> 
         columns = forms.sft_columns(row, config.prompt_column)
         if columns == ("text",):
             text = forms.text(row, "text")
+            _refuse_images(row, format, "'text'")
             start = _text_answer_start(row, text, format, config)
             if start is None:
                 unmarked.append(row)
             turns = [_text_turn(row, text, start, format)]
         else:
             prompt, rest = _sft_chat(row, columns, format, config)
-            turns = list(_chat_turns(row, prompt, rest, format.for_row(row)))
+            turns = list(_chat_turns(row, prompt, rest, format.for_row(row).with_images(row, prompt, rest)))
             if rest[-1]["role"] != "assistant":
                 unanswered.append(row)
         if any(len(answer) == 1 for _, answer in turns):
             empty.append(row)
         joined = _join(row, turns, config.completion_only_loss)
-        if limit.admits(row, max(len(example.ids) for example in joined)):
+        if limit.admits(row, max((example.ids for example in joined), key=len)):
             examples += joined
     _report(examples, rows, limit)
     _warn_about(empty, "an empty answer, which teaches the model to stop at once")
@@ -126,6 +132,14 @@ def encode_sft(rows: Sequence[Row], format: PromptFormat, config: SFTConfig) -> 
             "is trained. To train on answers alone, set prompt_template or response_template."
         )
     return examples
+
+
+def _refuse_images(row: Row, format: PromptFormat, columns: str) -> None:
+    if format.with_images(row).images:
+        raise UserError(
+            f"{row.where}: a whole text in {columns} leaves no place for the images. "
+            "Give the prompt a column of its own, or use messages."
+        )
 
 
 def _sft_chat(
@@ -199,7 +213,8 @@ def _join(row: Row, turns: Sequence[Turn], answers_only: bool) -> list[Example]:
         if prompt[: len(ids)] != ids:
             examples.append(Example(row, ids, trained))
             trained = [False] * forms.common_length(prompt, ids)  # the last example has these
-        trained = trained + [not answers_only] * (len(prompt) - len(trained)) + [True] * len(answer)
+        predicted = [not answers_only and token >= 0 for token in prompt[len(trained) :]]  # never an image
+        trained = trained + predicted + [True] * len(answer)
         trained[0] = False
         ids = prompt + answer
     return [*examples, Example(row, ids, trained)]
@@ -210,9 +225,9 @@ def encode_dpo(rows: Sequence[Row], format: PromptFormat, config: DPOConfig) -> 
     pairs = []
     for row in rows:
         pair = _pair(row, format.for_row(row), config.prompt_column)
-        length = len(pair.prompt) + max(len(pair.chosen), len(pair.rejected))
+        longer = pair.prompt + max(pair.chosen, pair.rejected, key=len)
         # Both limits hear of the row, so that their remedies together keep it.
-        if all([prompt_limit.admits(row, len(pair.prompt)), limit.admits(row, length)]):
+        if all([prompt_limit.admits(row, pair.prompt), limit.admits(row, longer)]):
             pairs.append(pair)
     _report(pairs, rows, prompt_limit, limit)
     _warn_about([p.row for p in pairs if p.chosen == p.rejected], "the same answer chosen and rejected")
@@ -223,6 +238,7 @@ def encode_dpo(rows: Sequence[Row], format: PromptFormat, config: DPOConfig) -> 
 def _pair(row: Row, format: PromptFormat, prompt_column: str) -> Pair:
     chosen, rejected = forms.content(row, "chosen"), forms.content(row, "rejected")
     if isinstance(chosen, str) and isinstance(rejected, str) and row.get(prompt_column) is None:
+        _refuse_images(row, format, "'chosen' and 'rejected'")
         before, answers = _split_texts(row, chosen, rejected, format, prompt_column)
     else:
         *history, good = forms.as_turns(chosen, "assistant")
@@ -233,6 +249,7 @@ def _pair(row: Row, format: PromptFormat, prompt_column: str) -> Pair:
                 "and differ in that turn alone."
             )
         prompt = _pair_prompt(row, history, prompt_column)
+        format = format.with_images(row, prompt)
         before = format.render(prompt, row.where)
         answers = [format.render_answer(prompt, answer, row.where) for answer in (good, bad)]
     answer_ids = [format.encode_answer(before, answer, row.where) for answer in answers]

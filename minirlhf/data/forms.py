@@ -6,6 +6,7 @@ from typing import Any
 
 from minirlhf.config import DPOConfig, SFTConfig
 from minirlhf.data.chat import Message, as_messages
+from minirlhf.data.images import pictures, with_digests
 from minirlhf.data.rows import Row, column
 from minirlhf.errors import UserError
 
@@ -87,4 +88,5 @@ def row_key(row: Row, config: Any) -> Hashable:
     filled = [
         value.strip() if isinstance(value, str) else value for value in values if value not in (None, "")
     ]
-    return json.dumps(filled or row, sort_keys=True, default=str)
+    digests = [picture.digest for picture in pictures(row)]
+    return json.dumps([filled or with_digests(row), digests], sort_keys=True, default=str)

@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 
 from minirlhf.data.chat import ChatTemplate
+from minirlhf.data.image_tokens import PROCESSOR_FILES, processor_settings
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.tokenizer import BASE_TEMPLATE_MARK, TOKENIZER_FILES, read_chat_template
 from minirlhf.errors import UserError, notice, warn
@@ -30,6 +31,26 @@ def tokenizer_files(folder: Path, format: PromptFormat) -> dict[str, bytes]:
         settings["chat_template"] = template  # older programs look here alone
         files["chat_template.jinja"] = template.encode()
     return files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
+
+
+def processor_files(folder: Path, format: PromptFormat) -> dict[str, bytes]:
+    """A vision-language model's, set to resize images as training did."""
+    if (imaging := format.tokenizer.imaging) is None:
+        return {}
+    vision, found = imaging.vision, processor_settings(folder)
+    keys = ("min_pixels", "max_pixels", "image_mean", "image_std", "resample")
+    settings = (found[1] if found else {"image_processor_type": "Qwen2VLImageProcessor"}) | {
+        **{key: getattr(imaging, key) for key in keys},
+        "size": {"shortest_edge": imaging.min_pixels, "longest_edge": imaging.max_pixels},
+        "patch_size": vision.patch,
+        "merge_size": vision.merge,
+        "temporal_patch_size": vision.frames,
+    }
+    files = {name: read_json(folder / name) for name in PROCESSOR_FILES if (folder / name).is_file()}
+    files["preprocessor_config.json"] = settings
+    if "image_processor" in files.get("processor_config.json", {}):
+        files["processor_config.json"]["image_processor"] = settings
+    return {name: json.dumps(values, indent=2).encode() for name, values in files.items()}
 
 
 def chat_template(format: PromptFormat) -> str | None:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
+from minirlhf.data.image_tokens import PROCESSOR_FILES
 from minirlhf.data.tokenizer import TOKENIZER_FILES
 from minirlhf.errors import UserError, notice, suggest
 from minirlhf.files import read_json
@@ -14,6 +15,7 @@ _WEIGHTS = ("adapter_model.safetensors", "model.safetensors")
 _SETTINGS = (
     "minirlhf.json",
     "generation_config.json",
+    *PROCESSOR_FILES,
     *TOKENIZER_FILES,
     "config.json",
     "adapter_config.json",
@@ -70,6 +72,9 @@ def _has_settings(folder: Path) -> bool:
     """Other programs share the cache, and may have skipped small files that only the hub can rule out."""
     if (folder / "adapter_config.json").is_file():
         return (folder / "minirlhf.json").is_file()
+    sees = b'"vision_config"' in (folder / "config.json").read_bytes()
+    if sees and not any((folder / file).is_file() for file in PROCESSOR_FILES[:2]):
+        return False
     return all((folder / file).is_file() for file in ("tokenizer_config.json", "generation_config.json"))
 
 

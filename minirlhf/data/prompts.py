@@ -16,6 +16,8 @@ from typing import Any
 from minirlhf.config import ModelConfig
 from minirlhf.data.chat import ChatTemplate, Message, as_messages
 from minirlhf.data.forms import INSTRUCTION, RESPONSE, sft_columns, template_variables
+from minirlhf.data.image_tokens import Imaging, count_parts, marks, with_marks
+from minirlhf.data.images import Picture, image_columns, pictures
 from minirlhf.data.rows import Row
 from minirlhf.data.tokenizer import Tokenizer
 from minirlhf.errors import UserError, notice, warn
@@ -32,6 +34,8 @@ class PromptFormat:
     system_prompt: str | None
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template; see `for_row`
     continues: bool = True  # whether a prompt's final assistant turn is still open
+    images: tuple[Picture, ...] = ()  # one row's; see `with_images`
+    images_lead: bool = False  # nothing says where they go, so they open the first user turn
 
     def encode(self, prompt: str | list[Message], where: str) -> list[int]:
         """The ids that generation starts from."""
@@ -53,7 +57,8 @@ class PromptFormat:
     def encode_text(self, text: str, where: str) -> list[int]:
         """The ids of rendered text that starts a sequence: exactly one BOS where the model has one."""
         check_value(text, where)
-        ids = self.tokenizer.encode(text)
+        imaging, encode = self.tokenizer.imaging, self.tokenizer.encode
+        ids = imaging.encode(text, self.images, encode) if imaging and self.images else encode(text)
         bos = self.tokenizer.bos_id
         if bos is not None:
             while ids[:1] == [bos]:
@@ -89,6 +94,24 @@ class PromptFormat:
         variables = template_variables(row)
         return replace(self, variables=variables) if variables else self
 
+    def with_images(self, row: Row, *turns: str | list[Message]) -> "PromptFormat":
+        """This format with the row's images. `turns` are all that may hold a place for one."""
+        parts = count_parts(turns)
+        if not (parts or image_columns(row)):
+            return self
+        if not self.tokenizer.imaging:
+            raise UserError(
+                f"{row.where} has images, but this model reads text alone. Set model_name to a Qwen2.5-VL "
+                "or Qwen3-VL model, or take the images out of the rows."
+            )
+        images = pictures(row)
+        if parts not in (0, len(images)):
+            raise UserError(
+                f"{row.where}: the messages have {parts} image part(s), but the column 'images' has "
+                f"{len(images)}. List one image there for each part, in order."
+            )
+        return replace(self, images=images, images_lead=not parts)
+
     def answer_start(self, text: str) -> int | None:
         """Where the template ends in a wrapped text; after the last question, if it holds several."""
         head, tail = self._ends
@@ -113,7 +136,9 @@ class PromptFormat:
 
     def settings(self) -> dict[str, Any]:
         """What is saved with an adapter, for `choose_format` to inherit."""
+        imaging = self.tokenizer.imaging
         return {
+            **({"min_pixels": imaging.min_pixels, "max_pixels": imaging.max_pixels} if imaging else {}),
             "prompt_template": self.template,
             "use_chat_template": self.use_chat_template,
             "system_prompt": self.system_prompt,
@@ -131,18 +156,28 @@ class PromptFormat:
 
     def _shown(self, prompt: str | list[Message], where: str) -> str | list[Message]:
         """The prompt as finished text, or as the messages for the chat template."""
+        leading, numbered = len(self.images) * self.images_lead, bool(self.variables.get("add_vision_id"))
         if isinstance(prompt, str):
-            if not prompt.strip():
+            if not (prompt.strip() or leading):
                 raise UserError(f"{where}: the prompt is empty. Fill it in or remove the row.")
-            if self.template:
-                return prompt if self._is_wrapped(prompt) else prompt.join(self._ends)
-            if not self.use_chat_template or self._without_bos(prompt).startswith(self._chat_openings):
+            is_chat = self.use_chat_template and not self.template
+            is_rendered = is_chat and self._without_bos(prompt).startswith(self._chat_openings)
+            if is_rendered or (self.template and self._is_wrapped(prompt)):
+                if leading:
+                    raise UserError(
+                        f"{where}: the prompt is already in its template, which leaves no place for the "
+                        "images. Give the bare question, or messages."
+                    )
                 return prompt
+            if not is_chat:
+                return (marks(0, leading, numbered) + prompt).join(self._ends)
             prompt = [{"role": "user", "content": prompt}]
         messages = as_messages(prompt, where)
+        if self.images:
+            messages = with_marks(messages, leading, numbered, where)
         if not self.tokenizer.chat_template:
             if self.template and [message["role"] for message in messages] == ["user"]:
-                return self._shown(messages[0]["content"], where)
+                return replace(self, images_lead=False)._shown(messages[0]["content"], where)
             raise UserError(
                 f"{where}: these are chat messages, but the model has no chat template. Use its instruct "
                 "version, put a chat_template.jinja in its folder, or, for a single user turn, set "
@@ -210,7 +245,20 @@ def choose_format(
         warn('prompt_template comes before use_chat_template for text prompts. Set it to "" to send a chat.')
     if config.system_prompt and (template or not use_chat):
         warn("system_prompt is for chats, and text prompts are not sent as one. Put it in prompt_template.")
+    if tokenizer.imaging:
+        imaging = _limited(tokenizer.imaging, setting("min_pixels", int), setting("max_pixels", int), config)
+        tokenizer = replace(tokenizer, imaging=imaging)
+    elif config.min_pixels or config.max_pixels:
+        warn("min_pixels and max_pixels have no effect, as this model reads text alone.")
     return PromptFormat(tokenizer, template, use_chat, setting("system_prompt", str))
+
+
+def _limited(imaging: Imaging, least: int | None, most: int | None, config: ModelConfig) -> Imaging:
+    """Where the two limits cross, the one that the config sets moves the other."""
+    least, most = least or imaging.min_pixels, most or imaging.max_pixels
+    if least > most:
+        least = most = config.min_pixels or most
+    return replace(imaging, min_pixels=least, max_pixels=most)
 
 
 def _recognise(rows: Sequence[Row], prompt_column: str) -> str | None:

@@ -11,7 +11,7 @@ MAX_ROW_CHARACTERS = 16_000_000
 class Row(dict[str, Any]):
     """`row["NES"]`, `"NES" in row` and `row.get("NES")` all find a column named nes."""
 
-    __slots__ = ("comma_columns", "position", "source")
+    __slots__ = ("comma_columns", "folder", "pictures", "position", "source")
 
     def __init__(
         self, values: Mapping[str, Any] | None = None, source: str = "row", position: int = 0
@@ -20,6 +20,8 @@ class Row(dict[str, Any]):
         self.source = source  # such as "train.jsonl line": one string, shared by a file's rows
         self.position = position  # from 1; 0 if unknown
         self.comma_columns: tuple[str, ...] = ()  # where its table writes 0,5 for a half
+        self.folder = ""  # of its file: where its relative paths start
+        self.pictures: tuple[Any, ...] | None = None  # its images, once `images.pictures` has read them
 
     @property
     def where(self) -> str:

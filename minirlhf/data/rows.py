@@ -41,6 +41,9 @@ def read_rows(path: AnyPath) -> list[Row]:
                 _parse_messages(row)
     if not rows:
         raise UserError(f"{path} holds no rows.")
+    folder = os.path.dirname(os.path.abspath(os.path.expanduser(path)))
+    for row in rows:
+        row.folder = folder
     return rows
 
 
@@ -81,6 +84,7 @@ def _row(item: Any, source: str, position: int) -> Row:
             f"but this is a {type(item).__name__}."
         )
     row = Row({str(name).strip(): value for name, value in item.items()}, source, position)
+    row.folder = item.folder if isinstance(item, Row) else ""
     if len(row) < len(item):
         raise UserError(f"{row.where}: two column names differ only in spaces. Rename or remove one.")
     return row

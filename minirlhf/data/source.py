@@ -7,6 +7,7 @@ from typing import Any
 
 from minirlhf.architecture import Architecture, read_architecture
 from minirlhf.data.hub import model_folder
+from minirlhf.data.image_tokens import read_imaging
 from minirlhf.data.tokenizer import Tokenizer, load_tokenizer
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.files import read_json
@@ -65,6 +66,8 @@ def find_source(model_name: str, earlier: str | None, use_4bit: bool | None = No
     if tokenizer_folder != folder and _has_tokenizer(folder):
         # An adapter's folder lacks the model's EOS list.
         tokenizer = replace(tokenizer, eos_ids=tokenizer.eos_ids | load_tokenizer(folder).eos_ids)
+    if shape.vision:
+        tokenizer = replace(tokenizer, imaging=read_imaging([stage, folder], shape.vision))
 
     inherited = read_json(stage / STAGE_FILE) if (stage / STAGE_FILE).exists() else {}
     if inherited.get("format_version", STAGE_VERSION) != STAGE_VERSION:

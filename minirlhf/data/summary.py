@@ -6,6 +6,7 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 
 from minirlhf.data.examples import Example, Pair, Prompt, places
+from minirlhf.data.image_tokens import grid_of
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.rows import Row
 
@@ -65,9 +66,11 @@ def describe_pairs(items: Sequence[Pair], format: PromptFormat) -> str:
 
 def _show(ids: Sequence[int], trained: Sequence[bool], format: PromptFormat) -> str:
     text = ""
-    for marked, run in itertools.groupby(zip(ids, trained), key=lambda token: token[1]):
+    for (image, marked), run in itertools.groupby(zip(ids, trained), key=lambda t: (min(t[0], 0), t[1])):
         decode = format.tokenizer.decode_after if text else format.tokenizer.decode
         piece = decode([index for index, _ in run], skip_special=False)
+        if image:
+            piece = "<image of {} rows by {} columns of tokens>".format(*grid_of(image))
         text += OPEN + piece + CLOSE if marked else piece
     # Control characters in a row would steer the terminal, and a stray \r is worth seeing.
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)

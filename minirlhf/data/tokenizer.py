@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from minirlhf.data.image_tokens import Imaging
 from minirlhf.data.vocabulary import JsonVocabulary, SentencePieceVocabulary
 from minirlhf.errors import UserError
 from minirlhf.files import read_json, read_text
@@ -37,6 +38,7 @@ class Tokenizer:
     eos_ids: frozenset[int]  # any of them ends a completion
     chat_template: str | None = field(repr=False)
     special_tokens: Mapping[str, str]  # such as bos_token: "<s>"; a chat template's variables
+    imaging: Imaging | None = field(default=None, repr=False)  # of a vision-language model
 
     @property
     def vocab_size(self) -> int:
@@ -151,7 +153,8 @@ def read_chat_template(folder: Path) -> str | None:
             raise UserError(f"{path} links to {target}, outside the model's folder. Replace it with a copy.")
         return read_text(path) or None
     config = _settings(folder / "tokenizer_config.json")
-    template = config.get("chat_template") or _settings(folder / "chat_template.json").get("chat_template")
+    # A processor's own file comes first: beside it, the tokenizer's template may know nothing of images.
+    template = _settings(folder / "chat_template.json").get("chat_template") or config.get("chat_template")
     if isinstance(template, list):
         template = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
     if isinstance(template, dict):

@@ -53,6 +53,11 @@ def load_adapter(name: str, shape: Architecture, device: torch.device | str = "c
     keys: dict[tuple[str, str], str] = {}
     for key, (found, _) in read_header(path).items():
         match = _KEY.fullmatch(key)
+        if shape.vision and ".visual." in key:
+            raise UserError(
+                f"{path}: {key} adapts the vision tower, which is frozen here. "
+                "Merge the adapter with PEFT, and give the merged model instead."
+            )
         if not match or (module := f"model.{match[1]}") not in wanted or (module, match[2]) in keys:
             raise UserError(
                 f"{path}: {key} has no place in this model under {SETTINGS}. Check that the adapter was "
@@ -86,16 +91,17 @@ def load_adapter(name: str, shape: Architecture, device: torch.device | str = "c
 def _modules(settings: dict[str, Any], shape: Architecture) -> dict[str, tuple[int, float]]:
     """The rank and scale of each module that the settings target, by PEFT's rules."""
 
+    def spellings(module: str) -> set[str]:
+        return {module, _peft_name(module, shape)}
+
     def named(module: str, names: str | list[str]) -> bool:
         if isinstance(names, str):
-            return names == "all-linear" or bool(re.fullmatch(names, module))
-        return any(f".{module}".endswith(f".{name}") for name in names)
+            return names == "all-linear" or any(re.fullmatch(names, each) for each in spellings(module))
+        return any(f".{each}".endswith(f".{name}") for name in names for each in spellings(module))
 
     def value(module: str, key: str, patterns: str) -> Any:
         special = (settings.get(patterns) or {}).items()
-        return next(
-            (v for pattern, v in special if re.fullmatch(rf"(.*\.)?({pattern})", module)), settings[key]
-        )
+        return next((v for pattern, v in special if named(module, rf"(.*\.)?({pattern})")), settings[key])
 
     targets, layers = (
         settings.get("target_modules") or ["q_proj", "v_proj"],
@@ -114,9 +120,13 @@ def _modules(settings: dict[str, Any], shape: Architecture) -> dict[str, tuple[i
 
 def adapter_files(adapter: Adapter, shape: Architecture, base: str) -> dict[str, bytes]:
     """The two files, by name, with the one that marks a folder as an adapter last."""
+    adapter = {_peft_name(name, shape): factors for name, factors in adapter.items()}
     rank, scale = max((len(factors.a), factors.scale) for factors in adapter.values())
     others = {name: f for name, f in adapter.items() if (len(f.a), f.scale) != (rank, scale)}
     kinds = list(dict.fromkeys(name.rpartition(".")[2] for name in adapter))
+    targets: str | list[str] = kinds if len(adapter) == len(kinds) * shape.layers else list(adapter)
+    if shape.vision and targets is kinds:  # the tower has projections of the same names
+        targets = rf".*language_model\.layers\.\d+\.\w+\.({'|'.join(kinds)})"
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -125,7 +135,7 @@ def adapter_files(adapter: Adapter, shape: Architecture, base: str) -> dict[str,
         "lora_alpha": _alpha(scale, rank),
         "rank_pattern": {name: len(factors.a) for name, factors in others.items()},
         "alpha_pattern": {name: _alpha(factors.scale, len(factors.a)) for name, factors in others.items()},
-        "target_modules": kinds if len(adapter) == len(kinds) * shape.layers else list(adapter),
+        "target_modules": targets,
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
@@ -136,6 +146,11 @@ def adapter_files(adapter: Adapter, shape: Architecture, base: str) -> dict[str,
         for part, tensor in zip("AB", (factors.a, factors.b))
     }
     return {TENSORS: save(tensors, {"format": "pt"}), SETTINGS: json.dumps(settings, indent=2).encode()}
+
+
+def _peft_name(module: str, shape: Architecture) -> str:
+    """transformers keeps a vision-language model's decoder one level down."""
+    return module.replace("model.", "model.language_model.", 1) if shape.vision else module
 
 
 def _alpha(scale: float, rank: int) -> float:

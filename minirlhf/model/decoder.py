@@ -1,4 +1,4 @@
-"""The decoder of Mistral, Llama, Qwen2 and Qwen3, over flat tokens with no padding.
+"""The decoder of Mistral, Llama, Qwen2 and Qwen3 and of their VL kin, over flat tokens with no padding.
 
 It holds frozen weights and nothing else. Which tokens see which (`attend`) and how a projection
 is applied, with which adapter (`project`), are passed in, so that one model serves as policy,
@@ -11,6 +11,7 @@ D head size, V vocabulary.
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -20,6 +21,9 @@ from minirlhf.architecture import Architecture
 from minirlhf.kernels.backend import Backend
 from minirlhf.kernels.linear import Recipe
 from minirlhf.model.projection import Projection
+
+if TYPE_CHECKING:
+    from minirlhf.model.image_features import ImageFeatures, Seen
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> [T, H, D]
 Project = Callable[[Projection, Tensor, Recipe | None], Tensor]
@@ -46,18 +50,32 @@ class Decoder:
     layers: list[Layer]
     norm: Tensor
     lm_head: Tensor  # [V, width]
+    images: "ImageFeatures | None" = None  # is to image tokens what `embed_tokens` is to text
 
     def __post_init__(self) -> None:
         self.device, self.dtype = self.norm.device, self.norm.dtype
         self.frequencies = rope_frequencies(self.shape).to(self.device)
 
     def __call__(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, project: Project, recompute: int = 0
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        project: Project,
+        recompute: int = 0,
+        seen: "Seen | None" = None,
     ) -> Tensor:
-        """[T] ids -> [T, width]. The first `recompute` layers save only their inputs for the gradient."""
-        angles = positions[:, None].float() * self.frequencies  # fp32: bf16 cannot count past 256
+        """[T] ids -> [T, width]. The first `recompute` layers save only their inputs for the gradient.
+
+        `positions` is [T], or for M-RoPE [T, D/2]: each frequency's own.
+        """
+        angles = (
+            positions.view(len(tokens), -1).float() * self.frequencies
+        )  # fp32: bf16 cannot count past 256
         context = (angles.cos(), angles.sin(), attend, project)
         x, residual = self.embed_tokens[tokens], None
+        if seen:
+            x.index_copy_(0, seen.at, seen.features[0])
         for layer in self.layers:
             if layer.index < recompute and torch.is_grad_enabled():
                 # Not reentrant: with frozen embeddings that kind gives the adapter no gradient.
@@ -72,6 +90,8 @@ class Decoder:
                 )
             else:
                 x, residual = self.run_layer(layer, x, residual, *context)
+            if seen and layer.index + 1 < len(seen.features):  # DeepStack
+                x = x.index_add(0, seen.at, seen.features[layer.index + 1])
         return self.ops.add_rms_norm(x, residual, self.norm, self.shape.norm_eps)[0]
 
     def run_layer(

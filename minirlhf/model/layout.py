@@ -14,6 +14,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from minirlhf.data.image_tokens import Place, places
 from minirlhf.kernels.attention import Segment
 from minirlhf.model.decoder import Decoder
 
@@ -72,6 +73,7 @@ class Packed:
     segments: list[Segment] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)  # M-RoPE's positions, for a model that has it
     row_keys: list[int] = field(default_factory=list)  # for dropout
     scored: list[int] = field(default_factory=list)  # which tokens predict a target
     targets: list[int] = field(default_factory=list)
@@ -83,7 +85,7 @@ class Packed:
         """Returns its segment's index."""
         self.segments.append(Segment(len(prompt) - 1))
         if self.past is None:
-            self._add_tokens(prompt[:-1], 0, _fingerprint(prompt))
+            self._add_tokens(prompt, 0)
         return len(self.segments) - 1
 
     def add_group(self, group: Sequence[Sample]) -> None:
@@ -96,14 +98,17 @@ class Packed:
                 self.targets += [answer[i] for i in chosen]
                 self.counts.append(len(chosen))
                 self.segments.append(Segment(len(answer), parent))
-                self._add_tokens([prompt[-1], *answer[:-1]], len(prompt) - 1, _fingerprint(prompt + answer))
+                self._add_tokens(prompt + answer, len(prompt) - 1)
         if len(self.segments) == parent + 2 and self.past is None:  # nothing to share: one segment will do
             self.segments[parent:] = [Segment(group_tokens(group))]
 
-    def _add_tokens(self, tokens: list[int], position: int, row_key: int) -> None:
-        self.tokens += tokens
-        self.positions += range(position, position + len(tokens))
-        self.row_keys += [row_key] * len(tokens)
+    def _add_tokens(self, sequence: list[int], start: int) -> None:
+        """Those from `start` on, but for the last, which predicts nothing here."""
+        self.tokens += sequence[start:-1]
+        self.positions += range(start, len(sequence) - 1)
+        self.row_keys += [_fingerprint(sequence)] * (len(sequence) - 1 - start)
+        if self.model.shape.vision:
+            self.places += places(sequence)[start:-1]
 
     def tensor(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.model.device)
@@ -120,4 +125,7 @@ class Packed:
 
 
 def _fingerprint(tokens: list[int]) -> int:
-    return zlib.crc32(array("i", tokens))
+    try:
+        return zlib.crc32(array("i", tokens))
+    except OverflowError:  # an image's id
+        return zlib.crc32(repr(tokens).encode())

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from minirlhf.architecture import FUSED, Architecture, module_name
+from minirlhf.architecture_vision import plain_name
 from minirlhf.errors import UserError
 from minirlhf.files import read_json
 from minirlhf.kernels.backend import Backend
@@ -23,22 +24,24 @@ class Weights:
 
     def __init__(self, folder: Path, shape: Architecture) -> None:
         self.files: dict[str, Path] = {}
+        self.stored_names: dict[str, str] = {}  # vision-language checkpoints come in two spellings
         wanted = shape.tensors()
         allowed = {**wanted, "lm_head.weight": (shape.vocab, shape.width)}
         for path in shard_files(folder):
-            for name, (found, dtype) in read_header(path).items():
+            for stored, (found, dtype) in read_header(path).items():
+                name = plain_name(stored) if shape.vision else stored
                 if name.endswith("rotary_emb.inv_freq"):  # old checkpoints store what the config implies
                     continue
-                if name not in allowed:
+                if name not in allowed or self.stored_names.get(name, stored) != stored:
                     raise UserError(
-                        f"{path}: {name} is no part of the model in config.json. Check both files."
+                        f"{path}: {stored} is no part of the model in config.json. Check both files."
                     )
                 if found != allowed[name] or dtype not in ("BF16", "F16", "F32"):
                     raise UserError(
-                        f"{path}: {name} is {dtype} {list(found)}, but config.json calls for 16- or 32-bit "
+                        f"{path}: {stored} is {dtype} {list(found)}, but config.json calls for 16- or 32-bit "
                         f"floats {list(allowed[name])}. Check that both come from the same model."
                     )
-                self.files[name] = path
+                self.files[name], self.stored_names[name] = path, stored
         if missing := [name for name in wanted if name not in self.files]:
             more = f" and {len(missing) - 1} more" if missing[1:] else ""
             raise UserError(f"{folder}: the weights lack {missing[0]}{more}. Fetch the model again.")
@@ -46,14 +49,14 @@ class Weights:
     def __getitem__(self, name: str) -> Tensor:
         # Opened anew each time: an open shard keeps every page that was read from it in memory.
         with safe_open(self.files[name], "pt") as shard:
-            return shard.get_tensor(name)
+            return shard.get_tensor(self.stored_names[name])
 
     def fingerprint(self) -> str:
         """Of the first row of every matrix: tells one model from another wherever its folder lies."""
         digest = hashlib.sha256()
         for name, path in sorted(self.files.items()):
             with safe_open(path, "pt") as shard:
-                digest.update(shard.get_slice(name)[:1].float().numpy().tobytes())
+                digest.update(shard.get_slice(self.stored_names[name])[:1].float().numpy().tobytes())
         return digest.hexdigest()
 
 

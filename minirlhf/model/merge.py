@@ -46,7 +46,10 @@ class Merge:
         )
 
     def tensors(self, dtype: torch.dtype, ids: list[int]) -> Iterator[tuple[str, Tensor]]:
-        """Each tensor of the merged model, rounded to `dtype`."""
+        """Each tensor of the merged model, rounded to `dtype` and named as in the base."""
+        stored = self.weights.stored_names
+        for name in self.shape.vision.tensors() if self.shape.vision else ():
+            yield stored[name], _rounded(name, self.weights[name], dtype)
         exact_pass, rounded_pass = _Pass(self.shape, ids, {}), _Pass(self.shape, ids, {})
         base_pass = _Pass(self.shape, ids, self.adapter)
         names = list(self.shape.tensors())
@@ -59,7 +62,7 @@ class Merge:
             rounded_pass.advance(rounded)
             del exact  # before the next layer is read
             for name in [NORM] if self.tied and NORM in part else part:  # a tied head is stored once
-                yield name, rounded.pop(name)
+                yield stored[name], rounded.pop(name)
         self.rounding = Gap.between(rounded_pass.x, exact_pass.x)
         self.update = Gap.between(base_pass.x, exact_pass.x)
 

@@ -1,9 +1,11 @@
 """A loaded model with its memory plan. Work that runs out of memory is repeated under a leaner plan."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import torch
 
 from minirlhf.config import ModelConfig
 from minirlhf.data.hub import model_folder
@@ -25,33 +27,46 @@ class Runtime:
         work: Workload,
         earlier_plan: Plan | None = None,
         poll: Callable[[], None] = lambda: None,
+        sequences: Iterable[Sequence[int]] = (),
+        spread: Callable[..., Iterable[Any]] = map,
     ) -> None:
-        """`earlier_plan` is kept if it still fits: another plan would round differently."""
+        """`earlier_plan` is kept if it still fits: another plan would round differently.
+
+        The images in `sequences` are encoded first, with the work shared out by `spread`.
+        """
         shape, device = source.shape, machine.choose_device(config)
         dtype = machine.choose_dtype(config, device)
         ops = machine.choose_backend(config, shape, device, dtype, work.group_size)
         if source.nf4:
             bitsandbytes()  # its import takes memory, which the plan must know of
         machine.release_memory(device)
-        self.planner = Planner(
-            shape, work, replace(machine.measure_hardware(config, device, dtype), reads_nf4=ops.reads_nf4)
-        )
+        hardware = machine.measure_hardware(config, device, dtype)
+        hardware = replace(hardware, reads_nf4=ops.reads_nf4, fp16=dtype == torch.float16)
+        self.planner = Planner(shape, work, hardware)
         self.plan = (
             earlier_plan if earlier_plan and self.planner.fits(earlier_plan) else self.planner.choose()
         )
         notice(
-            f"model: {source.base} ({shape.family}, {shape.parameters / 1e6:,.0f}M parameters"
-            f"{', NF4' if source.nf4 else ''})\n"
+            f"model: {source.base} ({(shape.vision or shape).family}, "
+            f"{shape.parameters / 1e6:,.0f}M parameters{', NF4' if source.nf4 else ''})\n"
             f"device: {machine.device_name(device)}, {str(dtype).removeprefix('torch.')}, {ops.name}\n"
             + self.planner.describe(self.plan)
         )
         weights = Weights(model_folder(source.base), shape)
+        images = None
         try:
+            if shape.vision:
+                from minirlhf.model.image_features import ImageFeatures
+
+                images = ImageFeatures(weights, shape.vision, device, dtype)
+                images.add(sequences, poll, spread)
+                machine.release_memory(device)
             self.model = load_decoder(weights, shape, ops, device, dtype, source.nf4, poll)
         except (MemoryError, RuntimeError) as error:
             if machine.is_out_of_memory(error):
                 raise UserError(f"out of memory while loading the model. {self.planner.remedies()}") from None
             raise
+        self.model.images = images
         machine.release_memory(device)
 
     def fitting(self, work: Callable[[Plan], Result], sampling: bool = False) -> Result:

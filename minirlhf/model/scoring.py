@@ -102,13 +102,12 @@ class Scorer:
             return packed.attend(layer, q, k, v)
 
         project = with_adapters(self.model, self.adapters, masks, rate)
-        return self.model(
-            packed.tensor(packed.tokens),
-            positions,
-            attend,
-            project,
-            self.plan.recompute_layers,
-        )
+        tokens, seen, model = packed.tokens, None, self.model
+        if model.images and (seen := model.images.seen(tokens, packed.places)):
+            tokens = [max(token, 0) for token in tokens]
+        if model.shape.vision:  # text after an image has moved too, even if an earlier pass held the image
+            positions = torch.tensor(packed.places, device=model.device)[:, list(model.shape.vision.axes)]
+        return model(packed.tensor(tokens), positions, attend, project, self.plan.recompute_layers, seen)
 
 
 def _leaf(x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ S prompt slots of up to P tokens; R rows of up to C tokens.
 import torch
 from torch import Tensor
 
+from minirlhf.data.image_tokens import places
 from minirlhf.kernels.decode_attention import LayerCache, Rows
 from minirlhf.model.decoder import Decoder, Project
 from minirlhf.model.layout import KeysValues
@@ -33,6 +34,8 @@ class Batch:
         self.idle = [0, 0, 0, 0, slots * sampling.count, 1]
         # [6, R]: the token to feed, the prompt's slot and length, tokens fed so far, the seat, and "ended".
         self.state = torch.tensor([self.idle] * rows, device=model.device).T.contiguous()
+        # By slot: how far images put a prompt's positions behind its length.
+        self.lags = zeros(slots) if shape.vision else None
         self.tokens = zeros(rows, span)
         self.uniforms, self.logprobs = zeros(2, rows, span, dtype=torch.float32)
         self.is_eos = zeros(shape.vocab, dtype=torch.bool)
@@ -50,7 +53,10 @@ class Batch:
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return model.ops.decode_attention(q, k, v, self.layers[layer], rows[model.shape.windows[layer]])
 
-        hidden = model(token, prompt_length + length, attend, self.project)
+        position = prompt_length + length
+        hidden = model(
+            token, position if self.lags is None else position - self.lags[slot], attend, self.project
+        )
         logits = model.ops.decode_linear(hidden, model.lm_head, None, None)  # [count, V]
         at, waiting = length[:, None], ended[:, None].bool()
         drawn = sampling.draw(logits, self.uniforms[:count].gather(1, at))
@@ -62,9 +68,9 @@ class Batch:
 
     def store_prompts(self, slots: list[int], lengths: list[int], computed: KeysValues) -> None:
         """`computed` holds the prompts end to end, as [T, Hkv, D]."""
-        places = [(slot, at) for slot, length in zip(slots, lengths) for at in range(length)]
-        if places:
-            slot_index, position = torch.tensor(places, device=self.model.device).T
+        cells = [(slot, at) for slot, length in zip(slots, lengths) for at in range(length)]
+        if cells:
+            slot_index, position = torch.tensor(cells, device=self.model.device).T
             for layer, pair in computed.items():
                 for cache, tensor in zip(self.prompt_cache[layer], pair):
                     cache[slot_index, :, position] = tensor
@@ -74,6 +80,8 @@ class Batch:
         seat = slot * self.sampling.count + number
         self.state[:, row] = torch.tensor([prompt[-1], slot, len(prompt) - 1, 0, seat, 0])
         self.uniforms[row] = uniforms
+        if self.lags is not None and number == 0:  # a prompt ends in text, at its largest position
+            self.lags[slot] = len(prompt) - 1 - places(prompt)[-1][0]
 
     def progress(self, count: int) -> list[tuple[int, bool]]:
         """Each row's number of tokens, and whether it has ended. This waits for the device."""

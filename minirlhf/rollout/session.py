@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from minirlhf.config import SamplingConfig
+from minirlhf.data.image_tokens import largest_image
 from minirlhf.data.source import Source
 from minirlhf.errors import UserError
 from minirlhf.memory import Workload, lora_parameters
@@ -28,8 +29,9 @@ class Session:
             group_size=config.num_generations,
             decode_rows=len(prompts) * config.num_generations,
             frozen_parameters=lora_parameters(shape, list(shape.projections()), adapter_rank),
+            image_tokens=largest_image(prompts) if shape.vision else 0,
         )
-        self.runtime = Runtime(config, source, work)
+        self.runtime = Runtime(config, source, work, sequences=prompts)
         self.sampling, self.seed = Sampling.of(config, source.tokenizer), config.seed
 
     def load_adapter(self, name: str) -> Adapter:
@@ -38,6 +40,8 @@ class Session:
     def generate(self, prompts: Sequence[list[int]], adapters: Sequence[Adapter]) -> list[Completion]:
         """Every call draws the same random numbers, so two adapters differ by their weights alone."""
         model, seeds = self.runtime.model, held_out_seeds(self.seed, len(prompts))
+        if model.images:  # another adapter's max_pixels makes other tokens of the same images
+            self.runtime.fitting(lambda _: model.images and model.images.add(prompts), sampling=True)
         completions = self.runtime.fitting(
             lambda plan: generate(model, adapters, prompts, seeds, self.sampling, plan), sampling=True
         )

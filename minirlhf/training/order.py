@@ -2,8 +2,13 @@
 
 import functools
 import math
+from collections.abc import Iterator
+from typing import Any
 
+from minirlhf.config import GRPOConfig
+from minirlhf.job import Job
 from minirlhf.rollout.sampling import derive_seed
+from minirlhf.training.progress import Progress
 
 
 @functools.lru_cache(maxsize=2)
@@ -23,3 +28,20 @@ def rollout_rows(rows: int, size: int, seed: int, rollout: int) -> list[int]:
     return [
         _shuffled(rows, seed, at // rows)[at % rows] for at in range(rollout * size, (rollout + 1) * size)
     ]
+
+
+def rows_ahead(job: Job[Any], progress: Progress, total_steps: int) -> Iterator[int]:
+    """Each row that the rest of a run takes, once."""
+    config, rows, step = job.config, len(job.train), progress.step
+    batches = (step_rows(rows, progress.step_size, config.seed, n) for n in range(step, total_steps))
+    if isinstance(config, GRPOConfig):
+        steps = progress.rollout_size // progress.step_size * config.num_iterations  # on one rollout
+        prompts = progress.rollout_size // config.num_generations
+        numbers = range(step // steps, math.ceil(total_steps / steps))
+        batches = (rollout_rows(rows, prompts, config.seed, number) for number in numbers)
+    seen: set[int] = set()
+    for batch in batches:
+        yield from sorted(set(batch) - seen)
+        seen.update(batch)
+        if len(seen) == rows:
+            return

@@ -27,6 +27,7 @@ from minirlhf.training.checkpoints import OPTIMIZER
 from minirlhf.training.folder import RunFolder
 from minirlhf.training.guards import GpuMeter, Guards
 from minirlhf.training.optimizer import learning_rate
+from minirlhf.training.order import rows_ahead
 from minirlhf.training.policy import Policy, Terms
 from minirlhf.training.progress import Progress
 from minirlhf.training.recorder import Recorder
@@ -134,7 +135,9 @@ class Run(Generic[Item]):
         earlier = Plan(**progress.plans[team.rank]) if inputs == progress.plan_inputs else None
         if checkpoint and not checkpoint.exists():
             raise UserError(f"rank {team.rank} cannot see {checkpoint}. Put output_dir on shared storage.")
-        policy = Policy(job, Runtime(config, job.source, work, earlier, self.poll), team, self.poll)
+        ahead = job.sequences(rows_ahead(job, progress, self.total_steps))
+        runtime = Runtime(config, job.source, work, earlier, self.poll, ahead, team.map)
+        policy = Policy(job, runtime, team, self.poll)
         if checkpoint:
             for name, tensor in load_file(checkpoint / OPTIMIZER).items():
                 policy.optimizer.tensors[name].copy_(tensor)

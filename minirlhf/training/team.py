@@ -6,7 +6,7 @@ with its reason. Nobody is left waiting, and all leave together.
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -80,6 +80,13 @@ class Team:
             if rank == self.rank:
                 mine.append(index)
         return [sample for index in sorted(mine) for sample in units[index]]
+
+    def map(self, work: Callable[[Any], Value], items: Sequence[Any]) -> Iterator[Value]:
+        """Each item's result on every process, though only one of them computes it."""
+        for start in range(0, len(items), self.size):
+            turn = items[start : start + self.size]
+            results: list[Any] = self.gather(work(turn[self.rank]) if self.rank < len(turn) else None)
+            yield from results[: len(turn)]
 
     def wait_for_all(self) -> None:
         if not self._broken:

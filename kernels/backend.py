@@ -4,7 +4,7 @@ from __future__ import annotations  # a field hides the module of its name
 
 from dataclasses import dataclass
 
-from . import attention, decode_attention, linear, logprobs, nf4, norm, rope, swiglu
+from . import attention, decode_attention, linear, logprobs, norm, rope, stored, swiglu
 
 
 @dataclass(frozen=True)
@@ -17,9 +17,9 @@ class Backend:
     segment_attention: attention.SegmentAttention = attention.segment_attention
     decode_attention: decode_attention.DecodeAttention = decode_attention.decode_attention
     decode_linear: linear.DecodeLinear = linear.decode_linear
-    expand_nf4: nf4.ExpandNf4 = nf4.expand_nf4
+    expand: stored.Expand = stored.expand
 
     @property
     def reads_nf4(self) -> bool:
-        """About as fast as expanded weights, so that holding those gains nothing."""
-        return self.expand_nf4 is not nf4.expand_nf4 and self.decode_linear is not linear.decode_linear
+        """And bf16 under fp32. Both about as fast as expanded weights, so that holding those gains nothing."""
+        return self.expand is not stored.expand and self.decode_linear is not linear.decode_linear

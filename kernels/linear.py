@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .nf4 import Nf4, expand_nf4
+from .stored import Nf4, expand
 
 
 class LowRank(NamedTuple):
@@ -114,6 +114,5 @@ DecodeLinear = Callable[[Tensor, Tensor | Nf4, Tensor | None, LowRank | None], T
 
 def decode_linear(x: Tensor, weight: Tensor | Nf4, bias: Tensor | None, term: LowRank | None) -> Tensor:
     """The same layer for a few rows and no gradient, with every adapter joined into one term of one part."""
-    weight = expand_nf4(weight, x.dtype) if isinstance(weight, Nf4) else weight
-    y = _add_product(None if term is None else x @ term.a.T @ term.b.T, x, weight.T)
+    y = _add_product(None if term is None else x @ term.a.T @ term.b.T, x, expand(weight, x.dtype).T)
     return y if bias is None else y.add_(bias)

@@ -13,6 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .stored import Expand, expand
+
+HEAD_PIECE = 2**20  # values that are expanded at once, of a head that is stored in fewer bits
 Pick = Callable[[Tensor, Tensor, float, bool], Tensor]
 
 
@@ -31,11 +34,17 @@ def pick_logprobs(logits: Tensor, targets: Tensor, temperature: float, slope: bo
 
 
 def token_logprobs(
-    hidden: Tensor, head: Tensor, targets: Tensor, temperature: float, chunk: int, pick: Pick = pick_logprobs
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    temperature: float,
+    chunk: int,
+    pick: Pick = pick_logprobs,
+    expand: Expand = expand,
 ) -> Tensor:
     """hidden: [N, width]; head: [V, width]; targets: [N]. Returns fp32 [N], `chunk` tokens at a time."""
     wants_gradient = torch.is_grad_enabled() and hidden.requires_grad
-    return _Chunked.apply(hidden, head, targets, temperature, chunk, pick, wants_gradient)
+    return _Chunked.apply(hidden, head, targets, temperature, chunk, pick, expand, wants_gradient)
 
 
 class _Chunked(torch.autograd.Function):
@@ -48,17 +57,23 @@ class _Chunked(torch.autograd.Function):
         temperature: float,
         chunk: int,
         pick: Pick,
+        expand: Expand,
         wants_gradient: bool,
     ) -> Tensor:
         logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
-        slope = torch.empty_like(hidden) if wants_gradient else None
+        slope = torch.zeros_like(hidden) if wants_gradient else None
         buffer = hidden.new_empty(min(chunk, len(hidden)), len(head))
+        piece = len(head) if head.dtype == hidden.dtype else max(1, HEAD_PIECE // head.shape[1])
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
-            logits = torch.mm(hidden[rows], head.T, out=buffer[: len(hidden[rows])])
+            logits = buffer[: len(hidden[rows])]
+            pieces = list(zip(logits.split(piece, dim=1), head.split(piece)))
+            for columns, weight in pieces:
+                torch.mm(hidden[rows], expand(weight, hidden.dtype).T, out=columns)
             logprobs[rows] = pick(logits, targets[rows], temperature, wants_gradient)
             if slope is not None:
-                torch.mm(logits, head, out=slope[rows])
+                for columns, weight in pieces:
+                    slope[rows].addmm_(columns, expand(weight, hidden.dtype))
         ctx.save_for_backward(slope)
         ctx.temperature = temperature
         return logprobs
@@ -67,4 +82,4 @@ class _Chunked(torch.autograd.Function):
     def backward(ctx: Any, d_logprobs: Tensor) -> Any:
         (slope,) = ctx.saved_tensors
         d_hidden = slope * (d_logprobs / ctx.temperature)[:, None]
-        return d_hidden.to(slope.dtype), None, None, None, None, None, None
+        return d_hidden.to(slope.dtype), None, None, None, None, None, None, None

@@ -15,7 +15,7 @@ from .attention import Segment
 from .backend import Backend
 from .decode_attention import LayerCache, Rows
 from .linear import LowRank
-from .nf4 import BLOCK, Nf4
+from .stored import BLOCK, Nf4
 
 # The error allowed in an element, as a share of its size plus that of its neighbours.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
@@ -50,6 +50,9 @@ class _Inputs:
 
     def integers(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self.device)
+
+    def bf16(self, out: int, width: int) -> Tensor:
+        return self.normal(out, width, scale=width**-0.5).bfloat16()
 
     def nf4(self, out: int, width: int) -> Nf4:
         codes = torch.randint(
@@ -143,11 +146,13 @@ def _decode_linear(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
     weight, a = (draw.normal(rows, shape.width, scale=shape.width**-0.5) for rows in (out, rank))
     term = LowRank(a, draw.normal(out, rank, scale=0.3))
     results = {"the product": op(x, weight, None, None), "the sum": op(x, weight, draw.normal(out), term)}
+    results["bf16 weights"] = op(x, draw.bf16(out, shape.width), None, None)
     return results | {"NF4": op(draw.normal(shape.tokens, 3 * BLOCK), draw.nf4(out, 3 * BLOCK), None, None)}
 
 
-def _expand_nf4(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
-    return {"the weight": op(draw.nf4(shape.width, 3 * BLOCK), draw.held_as)}
+def _expand(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
+    weights = {"NF4": draw.nf4(shape.width, 3 * BLOCK), "bf16": draw.bf16(shape.tokens, shape.width)}
+    return {kind: op(weight, draw.held_as).clone() for kind, weight in weights.items()}
 
 
 TRIALS: dict[str, Callable[[Any, _Inputs, Shape], dict[str, Tensor]]] = {
@@ -158,7 +163,7 @@ TRIALS: dict[str, Callable[[Any, _Inputs, Shape], dict[str, Tensor]]] = {
     "segment_attention": _segment_attention,
     "decode_attention": _decode_attention,
     "decode_linear": _decode_linear,
-    "expand_nf4": _expand_nf4,
+    "expand": _expand,
 }
 
 

@@ -1,4 +1,4 @@
-"""Native kernels for CPUs with AVX-512, in fp32 and bf16. These wrappers only allocate and pass pointers."""
+"""Native kernels for CPUs with AVX2 or AVX-512, in fp32 and bf16. These wrappers allocate and pass pointers."""
 
 import threading
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from ..attention import Segment
 from ..backend import Backend
 from ..decode_attention import LayerCache, Rows
 from ..linear import LowRank
-from ..nf4 import BLOCK, Nf4
-from .build import library
+from ..stored import Nf4
+from .build import instruction_set, library
 
 NO_WINDOW = 2**31 - 1
-MOST_DECODE_ROWS = 192  # above this PyTorch's own matrix product is as fast
+MOST_DECODE_ROWS = 192  # more would not stay in the cache
 _scratch = threading.local()
 
 
@@ -25,7 +25,7 @@ def backend(dtype: torch.dtype) -> Backend:
     """Raises OSError where the kernels cannot be built."""
     library(dtype == torch.bfloat16)
     return Backend(
-        name="native AVX-512 kernels",
+        name=f"native {instruction_set()} kernels",
         add_rms_norm=norm.tuned(_add_rms_norm, _add_rms_norm_backward),
         rope=rope.tuned(lambda q, k, cos, sin: (_rotate(q, cos, sin), _rotate(k, cos, sin))),
         swiglu=swiglu.tuned(_swiglu, _swiglu_backward),
@@ -33,7 +33,7 @@ def backend(dtype: torch.dtype) -> Backend:
         segment_attention=_segment_attention,
         decode_attention=_decode_attention,
         decode_linear=_decode_linear,
-        expand_nf4=_expand_nf4,
+        expand=_expand,
     )
 
 
@@ -88,24 +88,35 @@ def _pick_logprobs(logits: Tensor, targets: Tensor, temperature: float, slope: b
     return logprobs
 
 
-def _expand_nf4(weight: Nf4, dtype: torch.dtype) -> Tensor:
+def _stored(weight: Tensor | Nf4) -> tuple[Tensor, int, Tensor | None, Tensor | None]:
+    """The C++ `Stored`."""
+    if isinstance(weight, Nf4):
+        return weight.codes, 4, weight.scales, weight.table
+    return weight, 8 * weight.itemsize, None, None
+
+
+def _expand(weight: Tensor | Nf4, dtype: torch.dtype) -> Tensor:
     """Valid until this thread's next call. A new tensor each time would leave the heap full of gaps."""
-    size = 2 * weight.codes.numel() * dtype.itemsize
+    data, bits, *nf4 = _stored(weight)
+    if data.dtype == dtype:
+        return data
+    size = data.nbytes * 8 // bits * dtype.itemsize
     if len(getattr(_scratch, "bytes", ())) < size:
         with torch.inference_mode(False):  # training uses it too
             _scratch.bytes = torch.empty(size, dtype=torch.uint8)
-    dense = _scratch.bytes[:size].view(dtype).view(len(weight.codes), -1)
-    _call("expand_nf4", dense, *weight, dense.numel() // BLOCK)
+    dense = _scratch.bytes[:size].view(dtype).view(len(data), -1)
+    _call("expand", dense, data, bits, *nf4, dense.numel())
     return dense
 
 
 def _decode_linear(x: Tensor, weight: Tensor | Nf4, bias: Tensor | None, term: LowRank | None) -> Tensor:
-    stored = weight if isinstance(weight, Nf4) else (weight, None, None)
+    stored = _stored(weight)
     (rows, width), out = x.shape, stored[0].shape[0]
     a, b, rank = (term.a, term.b, term.a.shape[0]) if term else (None, None, 0)
-    if rows > MOST_DECODE_ROWS or width % 2 or rank % 2:
-        dense = _expand_nf4(weight, x.dtype) if isinstance(weight, Nf4) else weight
-        return linear.decode_linear(x, dense, bias, term)
+    if x.dtype is torch.bfloat16 and (width % 2 or rank % 2):  # not whole packs
+        return linear.decode_linear(x, _expand(weight, x.dtype), bias, term)
+    if rows > MOST_DECODE_ROWS:
+        return torch.cat([_decode_linear(part, weight, bias, term) for part in x.split(MOST_DECODE_ROWS)])
     y = x.new_empty(rows, out)
     _call("decode_linear", x.contiguous(), *stored, bias, a, b, y, rows, width, out, rank)
     return y

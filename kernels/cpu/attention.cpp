@@ -1,12 +1,12 @@
 // Flash attention (Dao et al., 2022) over segments with parents. Formula: attention.py.
 //
-// A block of 48 queries, from the heads that share one key head, lies across the lanes. Scores are
+// A block of 3 W queries, from the heads that share one key head, lies across the lanes. Scores are
 // then [keys][queries], and the softmax needs no sum across lanes.
 #include "vector.h"
 
 namespace {
 
-constexpr i64 V = 3, LANES = 16 * V, KEYS = 64, MAX_SIZE = 256;
+constexpr i64 V = 3, LANES = W * V, KEYS = 64, MAX_SIZE = 256;
 
 struct Segment { i64 query_start, key_start, length, parent_start, parent_length; };
 struct Shape { i64 segments, keys, heads, kv_heads, size, window; };
@@ -16,7 +16,7 @@ struct Block {
   const Segment& segment;
   i64 kv_head, first, count;  // of the segment's (token, sharing head) pairs
   i64 head[LANES];            // each lane's index into [T', H]
-  union { int32_t lane[LANES]; __m512i vector[V]; } position;
+  union { int32_t lane[LANES]; Packs vector[V]; } position;
 
   Block(const Shape& shape, const Segment& segment, i64 kv_head, i64 first)
       : shape(shape), segment(segment), kv_head(kv_head), first(first) {
@@ -31,10 +31,7 @@ struct Block {
 
   template <class T> auto rows(T* tensor) const { return [=](i64 i) { return tensor + head[i] * shape.size; }; }
 
-  __mmask16 sees(i64 v, i64 key_position) const {  // unsigned, so a key in the future is far behind
-    __m512i behind = _mm512_sub_epi32(position.vector[v], _mm512_set1_epi32(key_position));
-    return _mm512_cmplt_epu32_mask(behind, _mm512_set1_epi32(shape.window));
-  }
+  Mask sees(i64 v, i64 key_position) const { return within(position.vector[v], key_position, shape.window); }
 
   // visit(index of the first key, its position, how many) for every run of keys that a lane can see
   template <class Visit> void each_key_run(Visit visit) const {
@@ -65,12 +62,12 @@ struct Transposed {
     i64 width = shape.kv_heads * shape.size;
 #pragma omp for schedule(static)
     for (i64 t = 0; t < shape.keys; t += LINE)
-      for (i64 at = 0; at < width; at += 16) {
+      for (i64 at = 0; at < width; at += W) {
         auto token = [&](i64 i) { return t + i < shape.keys ? load(x + (t + i) * width + at) : Floats{}; };
-        Packs block[16];
-        for (int i = 0; i < 16; i++) block[i] = pack(token, PACK * i);
+        Packs block[W];
+        for (int i = 0; i < W; i++) block[i] = pack(token, PACK * i);
         transpose(block);
-        for (int i = 0; i < 16; i++) _mm512_storeu_si512(&data[(at + i) * stride + t], block[i]);
+        for (int i = 0; i < W; i++) store_packs(&data[(at + i) * stride + t], block[i], LINE);
       }
   }
 };
@@ -82,10 +79,10 @@ void pack_keys(const Floats* in, i64 count, Packs* out) {
       *out++ = pack([&](i64 key) { return key < count ? in[key * V + v] : Floats{}; }, j);
 }
 
-// A block's rows -> out[LANES / PACK][D / 16], neighbouring queries packed
+// A block's rows -> out[LANES / PACK][D / W], neighbouring queries packed
 void pack_queries(const Block& block, const Value* x, Packs* out) {
   for (i64 i = 0; i < LANES; i += PACK)
-    for (i64 d = 0; d < block.shape.size; d += 16)
+    for (i64 d = 0; d < block.shape.size; d += W)
       *out++ = pack([&](i64 j) { return j < block.count ? load(block.rows(x)(j) + d) : Floats{}; }, i);
 }
 
@@ -114,12 +111,12 @@ void attention(const Value* q, const Value* k, const Value* v, Value* out, float
         for (i64 lane = 0; lane < V; lane++) {
           Floats best = top[lane];
           for (i64 j = 0; j < count; j++)
-            best = _mm512_mask_max_ps(best, block.sees(lane, position + j), best, scores[j * V + lane]);
+            best = max_where(block.sees(lane, position + j), best, scores[j * V + lane]);
           Floats fade = exp2((top[lane] - best) * scale), total = mass[lane] * fade;
           for (i64 d = 0; d < size; d++) mixed[d * V + lane] *= fade;
           for (i64 j = 0; j < count; j++) {
             Floats& score = scores[j * V + lane];
-            total += score = _mm512_maskz_mov_ps(block.sees(lane, position + j), exp2((score - best) * scale));
+            total += score = keep(block.sees(lane, position + j), exp2((score - best) * scale));
           }
           top[lane] = best, mass[lane] = total;
         }
@@ -133,7 +130,7 @@ void attention(const Value* q, const Value* k, const Value* v, Value* out, float
       }
       lanes_to_rows(mixed, V, size, block.rows(out), block.count);
       for (i64 i = 0; i < block.count; i++)
-        log_mass[block.head[i]] = top[i / 16][i % 16] * scale + log2f(mass[i / 16][i % 16]);
+        log_mass[block.head[i]] = top[i / W][i % W] * scale + log2f(mass[i / W][i % W]);
     });
   }
 }
@@ -144,7 +141,7 @@ void attention_backward(const Value* q, const Value* k, const Value* v, const Va
                         const Value* d_out, Value* dq, Floats* d_keys_values, const Segment* segments,
                         const Shape* given, i64 threads) {
   const Shape shape = *given;
-  i64 size = shape.size, width = shape.kv_heads * size, parts = size / 16;
+  i64 size = shape.size, width = shape.kv_heads * size, parts = size / W;
   float root = 1 / sqrtf(size), scale = LOG2E * root;
   Transposed keys(shape);
 #pragma omp parallel num_threads(threads)
@@ -154,7 +151,7 @@ void attention_backward(const Value* q, const Value* k, const Value* v, const Va
     Floats *dk = d_keys_values + 2 * each * omp_get_thread_num(), *dv = dk + each;
     each_block(shape, segments, [&](const Block& block) {
       Packs queries[MAX_SIZE / PACK * V], d_outs[MAX_SIZE / PACK * V], d_scores[KEYS / PACK * V];
-      Packs query_rows[LANES / PACK * MAX_SIZE / 16], d_out_rows[LANES / PACK * MAX_SIZE / 16];
+      Packs query_rows[LANES / PACK * MAX_SIZE / W], d_out_rows[LANES / PACK * MAX_SIZE / W];
       Floats scores[KEYS * V], slopes[KEYS * V], d_queries[MAX_SIZE * V], normaliser[V] = {}, mean_slope[V] = {};
       alignas(64) Value weight_rows[KEYS * LANES], d_score_rows[KEYS * LANES];
       rows_to_lanes(block.rows(q), block.count, size, queries, V);
@@ -164,9 +161,9 @@ void attention_backward(const Value* q, const Value* k, const Value* v, const Va
       std::fill_n(d_queries, size * V, Floats{});
       for (i64 i = 0; i < block.count; i++) {
         Floats products = {};
-        for (i64 d = 0; d < size; d += 16) products += load(block.rows(out)(i) + d) * load(block.rows(d_out)(i) + d);
-        mean_slope[i / 16][i % 16] = sum(products);
-        normaliser[i / 16][i % 16] = log_mass[block.head[i]];
+        for (i64 d = 0; d < size; d += W) products += load(block.rows(out)(i) + d) * load(block.rows(d_out)(i) + d);
+        mean_slope[i / W][i % W] = sum(products);
+        normaliser[i / W][i % W] = log_mass[block.head[i]];
       }
       block.each_key_run([&](i64 key, i64 position, i64 count) {
         i64 at = key * width + block.kv_head * size;
@@ -175,10 +172,10 @@ void attention_backward(const Value* q, const Value* k, const Value* v, const Va
         for (i64 j = 0; j < count; j++)
           for (i64 lane = 0; lane < V; lane++) {
             i64 i = j * V + lane;
-            Floats weight = _mm512_maskz_mov_ps(block.sees(lane, position + j), exp2(scores[i] * scale - normaliser[lane]));
+            Floats weight = keep(block.sees(lane, position + j), exp2(scores[i] * scale - normaliser[lane]));
             scores[i] = weight * (slopes[i] - mean_slope[lane]) * root;
-            store(weight_rows + 16 * i, weight);
-            store(d_score_rows + 16 * i, scores[i]);
+            store(weight_rows + W * i, weight);
+            store(d_score_rows + W * i, scores[i]);
           }
         pack_keys(scores, count, d_scores);
         const Value* run = &keys.data[block.kv_head * size * keys.stride + key];

@@ -8,10 +8,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-FLAGS = (
-    "-O3 -std=gnu++17 -shared -fPIC -fopenmp -fno-math-errno -Wno-ignored-attributes "
-    "-mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mbmi2"
-)
+FLAGS = "-O3 -std=gnu++17 -shared -fPIC -fopenmp -fno-math-errno -Wno-ignored-attributes"
+NEEDS = {"AVX-512": "avx512f avx512bw avx512vl avx512dq fma bmi2", "AVX2": "avx2 fma"}  # the best first
 # Each function's arguments: p is a pointer, i an int64, d a double.
 SIGNATURES = {
     "add_rms_norm": "pppppiid",
@@ -20,8 +18,8 @@ SIGNATURES = {
     "swiglu": "ppii",
     "swiglu_backward": "pppii",
     "pick_logprobs": "pppiiid",
-    "expand_nf4": "ppppi",
-    "decode_linear": "ppppppppiiii",
+    "expand": "ppippi",
+    "decode_linear": "ppippppppiiii",
     "decode_attention": "pppippppppppiiiiiii",
     "attention": "ppppppp",
     "attention_backward": "ppppppppppi",
@@ -39,11 +37,18 @@ def has_bf16_instructions() -> bool:
 
 
 @functools.cache
+def instruction_set() -> str:
+    for name, features in NEEDS.items():
+        if _features() >= set(features.split()):
+            return name
+    raise OSError("they need Linux and a CPU with AVX2")
+
+
+@functools.cache
 def library(bf16: bool) -> ctypes.CDLL:
     """Raises OSError, with the cause, where it cannot be built."""
-    if "avx512bw" not in _features():
-        raise OSError("this CPU has no AVX-512")
-    flags = FLAGS + " -DVALUE_IS_BF16" * bf16 + " -mavx512bf16" * (bf16 and "avx512_bf16" in _features())
+    flags = FLAGS + "".join(f" -m{feature}" for feature in NEEDS[instruction_set()].split())
+    flags += " -DVALUE_IS_BF16" * bf16 + " -mavx512bf16" * (bf16 and has_bf16_instructions())
     sources = sorted(path for path in Path(__file__).parent.iterdir() if path.suffix in (".cpp", ".h"))
     digest = hashlib.sha256(flags.encode() + b"".join(path.read_bytes() for path in sources)).hexdigest()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "minirlhf")

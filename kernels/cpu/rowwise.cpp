@@ -14,7 +14,7 @@ void add_rms_norm(const Value* x, const Value* residual, const Value* weight, Va
   for (i64 at = 0; at < rows * width; at += width) {
     const Value* s = residual ? total + at : x + at;
     Floats squares = {};
-    for (i64 i = 0; i < width; i += 16) {
+    for (i64 i = 0; i < width; i += W) {
       Floats value = load(x + at + i, width - i);
       if (residual) {
         value = rounded(value + load(residual + at + i, width - i));
@@ -23,7 +23,7 @@ void add_rms_norm(const Value* x, const Value* residual, const Value* weight, Va
       squares += value * value;
     }
     float scale = 1 / sqrtf(sum(squares) / width + eps);
-    for (i64 i = 0; i < width; i += 16)
+    for (i64 i = 0; i < width; i += W)
       store(y + at + i, load(s + i, width - i) * scale * load(weight + i, width - i), width - i);
   }
 }
@@ -35,13 +35,13 @@ void add_rms_norm_backward(const Value* dy, const Value* ds, const Value* s, con
   for (i64 at = 0; at < rows * width; at += width) {
     auto g = [&](i64 i) { return load(dy + at + i, width - i) * load(weight + i, width - i); };
     Floats squares = {}, products = {};
-    for (i64 i = 0; i < width; i += 16) {
+    for (i64 i = 0; i < width; i += W) {
       Floats value = load(s + at + i, width - i);
       squares += value * value;
       products += value * g(i);
     }
     float r = 1 / sqrtf(sum(squares) / width + eps), along = r * r * r * sum(products) / width;
-    for (i64 i = 0; i < width; i += 16)
+    for (i64 i = 0; i < width; i += W)
       store(dx + at + i, load(ds + at + i, width - i) + r * g(i) - along * load(s + at + i, width - i), width - i);
   }
 }
@@ -51,7 +51,7 @@ void rope(const Value* x, i64 stride, const float* cos, const float* sin, Value*
 #pragma omp parallel for if (tokens * heads * size > WORTH_THREADS)
   for (i64 t = 0; t < tokens; t++)
     for (i64 h = 0; h < heads; h++)
-      for (i64 i = 0; i < half; i += 16) {
+      for (i64 i = 0; i < half; i += W) {
         const Value* from = x + t * stride + h * size + i;
         Value* to = y + (t * heads + h) * size + i;
         Floats c = load(cos + t * half + i, half - i), s = load(sin + t * half + i, half - i);
@@ -64,7 +64,7 @@ void rope(const Value* x, i64 stride, const float* cos, const float* sin, Value*
 void swiglu(const Value* gate_up, Value* y, i64 rows, i64 width) {
 #pragma omp parallel for if (rows * width > WORTH_THREADS)
   for (i64 r = 0; r < rows; r++)
-    for (i64 i = 0; i < width; i += 16) {
+    for (i64 i = 0; i < width; i += W) {
       const Value* from = gate_up + 2 * r * width + i;
       Floats gate = load(from, width - i);
       store(y + r * width + i, gate * sigmoid(gate) * load(from + width, width - i), width - i);
@@ -74,7 +74,7 @@ void swiglu(const Value* gate_up, Value* y, i64 rows, i64 width) {
 void swiglu_backward(const Value* dy, const Value* gate_up, Value* dx, i64 rows, i64 width) {
 #pragma omp parallel for if (rows * width > WORTH_THREADS)
   for (i64 r = 0; r < rows; r++)
-    for (i64 i = 0; i < width; i += 16) {
+    for (i64 i = 0; i < width; i += W) {
       i64 at = 2 * r * width + i, left = width - i;
       Floats gate = load(gate_up + at, left), up = load(gate_up + at + width, left);
       Floats open = sigmoid(gate), d = load(dy + r * width + i, left) * open;
@@ -90,15 +90,15 @@ void pick_logprobs(Value* logits, const i64* targets, float* logprobs, i64 rows,
   for (i64 r = 0; r < rows; r++) {
     Value* row = logits + r * vocab;
     Floats tops = splat(-INFINITY), mass = {};
-    for (i64 i = 0; i < vocab; i += 16)
-      tops = _mm512_mask_max_ps(tops, first16(vocab - i), tops, load(row + i, vocab - i));
-    float top = _mm512_reduce_max_ps(tops);
+    for (i64 i = 0; i < vocab; i += W)
+      tops = max_where(first(vocab - i), tops, load(row + i, vocab - i));
+    float top = highest(tops);
     auto weight = [&](i64 i) { return exp2((load(row + i, vocab - i) - top) * scale); };
-    for (i64 i = 0; i < vocab; i += 16) mass = _mm512_mask_add_ps(mass, first16(vocab - i), mass, weight(i));
+    for (i64 i = 0; i < vocab; i += W) mass += keep(first(vocab - i), weight(i));
     float total = sum(mass);
     logprobs[r] = (load(row + targets[r], 1)[0] - top) / temperature - logf(total);
     if (!slope) continue;
-    for (i64 i = 0; i < vocab; i += 16) store(row + i, weight(i) * (-1 / total), vocab - i);
+    for (i64 i = 0; i < vocab; i += W) store(row + i, weight(i) * (-1 / total), vocab - i);
     store(row + targets[r], splat(-expm1f(logprobs[r])), 1);
   }
 }

@@ -73,7 +73,7 @@ class Decoder:
             positions.view(len(tokens), -1).float() * self.frequencies
         )  # fp32: bf16 cannot count past 256
         context = (angles.cos(), angles.sin(), attend, project)
-        x, residual = self.embed_tokens[tokens], None
+        x, residual = self.embed_tokens[tokens].to(self.dtype), None
         if seen:
             x.index_copy_(0, seen.at, seen.features[0])
         for layer in self.layers:

@@ -98,6 +98,13 @@ def load_decoder(
     def tensor(name: str) -> Tensor:
         return weights[name].to(device, dtype, copy=True)  # a copy does not depend on the file staying
 
+    def kept_as(matrix: Tensor) -> torch.dtype:
+        return torch.bfloat16 if matrix.dtype == torch.bfloat16 and ops.reads_nf4 else dtype
+
+    def matrix(name: str) -> Tensor:
+        stored = weights[name]
+        return stored.to(device, kept_as(stored), copy=True)
+
     def projection(layer: int, kind: str) -> Projection:
         names = [module_name(layer, part) for part in FUSED[kind]]
         biased = FUSED[kind][0] in shape.biased
@@ -105,7 +112,7 @@ def load_decoder(
         parts = (weights[f"{name}.weight"].to(device) for name in names)
         if nf4:
             return Projection(layer, kind, None, Nf4Weight(parts, dtype), bias)
-        return Projection(layer, kind, torch.cat([part.to(dtype) for part in parts]), None, bias)
+        return Projection(layer, kind, torch.cat([part.to(kept_as(part)) for part in parts]), None, bias)
 
     def layer(index: int) -> Layer:
         poll()
@@ -119,9 +126,9 @@ def load_decoder(
             **{kind: projection(index, kind) for kind in FUSED},
         )
 
-    embedding = head = tensor("model.embed_tokens.weight")
+    embedding = head = matrix("model.embed_tokens.weight")
     if "lm_head.weight" in weights.files:  # a tied model may store its head too, and may have untied it
-        stored = tensor("lm_head.weight")
+        stored = matrix("lm_head.weight")
         head = embedding if shape.tied and torch.equal(stored, embedding) else stored
     layers = [layer(index) for index in range(shape.layers)]
     return Decoder(shape, ops, embedding, layers, tensor("model.norm.weight"), head)

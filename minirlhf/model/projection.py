@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from minirlhf.kernels.backend import Backend
-from minirlhf.kernels.nf4 import BLOCK, Nf4
+from minirlhf.kernels.stored import BLOCK, Nf4
 
 PIECE = 2**18  # values, in whole blocks of 64
 
@@ -89,17 +89,13 @@ class Projection:
     nf4: Nf4Weight | None
     bias: Tensor | None
 
-    def blocks(self, ops: Backend) -> Nf4 | None:
-        return self.nf4.blocks if self.nf4 and self.dense is None and ops.reads_nf4 else None
-
-    def weight(self, ops: Backend | None = None) -> Tensor:
+    def stored(self, ops: Backend) -> Tensor | Nf4:
+        """In the smallest form that `ops` reads."""
         if self.dense is not None:
             return self.dense
         assert self.nf4 is not None
-        if ops and (blocks := self.blocks(ops)):
-            return ops.expand_nf4(blocks, self.nf4.dtype)
-        return self.nf4.expand()
+        return (ops.reads_nf4 and self.nf4.blocks) or self.nf4.expand()
 
     def hold_expanded(self, hold: bool) -> None:
         if self.nf4 is not None:
-            self.dense = self.weight() if hold else None
+            self.dense = (self.nf4.expand() if self.dense is None else self.dense) if hold else None

@@ -83,8 +83,10 @@ class Scorer:
         for group in groups:
             packed.add_group(group)
         hidden = self._hidden(packed).index_select(0, packed.tensor(packed.scored))  # [N, width]
-        head, targets, pick = self.model.lm_head, packed.tensor(packed.targets), self.model.ops.pick_logprobs
-        logprobs = token_logprobs(hidden, head, targets, self.temperature, self.plan.logit_chunk, pick)
+        head, targets, ops = self.model.lm_head, packed.tensor(packed.targets), self.model.ops
+        logprobs = token_logprobs(
+            hidden, head, targets, self.temperature, self.plan.logit_chunk, ops.pick_logprobs, ops.expand
+        )
         each = iter(logprobs.split(packed.counts))
         return [(sample, [next(each) for _ in sample.answers]) for group in groups for sample in group]
 

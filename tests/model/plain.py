@@ -19,7 +19,7 @@ def native(dtype):
     try:
         return cpu.backend(dtype)
     except OSError as error:
-        if "AVX-512" not in str(error) and not isinstance(error, FileNotFoundError):
+        if "AVX2" not in str(error) and not isinstance(error, FileNotFoundError):
             raise  # there is a compiler, and it rejects our source
         pytest.skip(f"no native kernels: {error}")
 
@@ -47,7 +47,7 @@ def logits(model, ids, adapters=()):
 
     tokens, positions = torch.tensor(ids, device=model.device), torch.arange(len(ids), device=model.device)
     hidden = model(tokens, positions, attend, with_adapters(model, adapters))
-    return (hidden @ model.lm_head.T).float().cpu()
+    return (hidden @ model.lm_head.to(hidden.dtype).T).float().cpu()
 
 
 def logprobs(model, prompt, answer, adapters=(), temperature=1.0):

@@ -36,7 +36,7 @@ def test_decoding_and_training_apply_the_same_projections(folder, backend, nf4):
     ]
     decode, train = for_decoding(model, adapters), with_adapters(model, adapters)
     for projection in model.projections():
-        x = torch.randn(3, projection.weight().shape[1], generator=torch.Generator().manual_seed(0))
+        x = torch.randn(3, projection.dense.shape[1], generator=torch.Generator().manual_seed(0))
         assert (
             plain.relative_error(*(f(projection, x.to(model.device), None) for f in (decode, train))) < 1e-5
         )

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from minirlhf.kernels.nf4 import expand_nf4
+from minirlhf.kernels.stored import expand
 from minirlhf.model import projection
 
 
@@ -20,7 +20,7 @@ def test_our_reading_of_nf4_is_that_of_bitsandbytes():
     weights = torch.randn(30, 128, generator=torch.Generator().manual_seed(0)).split([20, 5, 5])
     quantised = projection.Nf4Weight(weights, torch.float32)
     torch.testing.assert_close(
-        expand_nf4(quantised.blocks, torch.float32), quantised.expand(), atol=0, rtol=1e-6
+        expand(quantised.blocks, torch.float32), quantised.expand(), atol=0, rtol=1e-6
     )
 
 

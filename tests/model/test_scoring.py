@@ -100,7 +100,7 @@ def test_nf4_trains_after_a_pass_without_gradients(folder, backend, hold):
     """That order is GRPO's, and it can cost bitsandbytes' own layer its backward pass."""
     model, dense = plain.load(folder, backend, nf4=True), plain.load(folder, backend)
     for quantised, projection in zip(model.projections(), dense.projections()):
-        projection.dense = quantised.weight().clone()
+        projection.dense = quantised.nf4.expand()
         quantised.hold_expanded(hold)
     with torch.inference_mode():
         plain.logits(model, some_ids(3))

@@ -13,5 +13,7 @@ kernels = ["minirlhf.kernels"] + [
 setup(
     packages=[*find_packages(include=["minirlhf", "minirlhf.*"]), *kernels, "minirlhf.slurm.templates"],
     package_dir={"minirlhf": "minirlhf", "minirlhf.kernels": "kernels", "minirlhf.slurm.templates": "slurm"},
-    package_data={"": ["py.typed", "*.yaml", "*.csv", "*.cpp", "*.h", "*.html", "*.css", "*.sbatch", "*.sh"]},
+    package_data={
+        "": ["py.typed", "*.yaml", "*.csv", "*.cc", "*.cpp", "*.h", "*.html", "*.css", "*.sbatch", "*.sh"]
+    },
 )

@@ -17,9 +17,9 @@ class Backend:
     segment_attention: attention.SegmentAttention = attention.segment_attention
     decode_attention: decode_attention.DecodeAttention = decode_attention.decode_attention
     decode_linear: linear.DecodeLinear = linear.decode_linear
-    expand: stored.Expand = stored.expand
+    matmul: stored.Matmul = stored.matmul
 
     @property
     def reads_nf4(self) -> bool:
         """And bf16 under fp32. Both about as fast as expanded weights, so that holding those gains nothing."""
-        return self.expand is not stored.expand and self.decode_linear is not linear.decode_linear
+        return self.matmul is not stored.matmul and self.decode_linear is not linear.decode_linear

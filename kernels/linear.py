@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .stored import Nf4, expand
+from .stored import Matmul, Stored, expand, matmul, shape
 
 
 class LowRank(NamedTuple):
@@ -41,15 +41,22 @@ def lora_linear_formula(x: Tensor, weight: Tensor, bias: Tensor | None, terms: S
 
 def lora_linear(
     x: Tensor,
-    weight: Callable[[], Tensor],
+    weight: Callable[[], Stored],
     bias: Tensor | None,
     terms: Sequence[LowRank],
     recipe: Recipe | None = None,
+    matmul: Matmul = matmul,
 ) -> Tensor:
     """Put the smallest term first: each product joins the sum so far in fp32 and is rounded once,
     whereas a small update that is added to a rounded 16-bit result vanishes."""
     factors = [factor for term in terms for factor in (term.a, term.b)]
-    return _LoraLinear.apply(x, weight, bias, [(term.mask, term.parts) for term in terms], recipe, *factors)
+
+    def add_base(total: Tensor | None, x: Tensor, transposed: bool) -> Tensor:
+        stored = weight()
+        out = x.new_empty(len(x), shape(stored)[not transposed]) if total is None else total
+        return matmul(x, stored, transposed, out, total is not None)
+
+    return _LoraLinear.apply(x, add_base, bias, [(term.mask, term.parts) for term in terms], recipe, *factors)
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
@@ -66,7 +73,7 @@ def _by_part(parts: tuple[int, ...], wide: Tensor, narrow: Tensor, b: Tensor) ->
 class _LoraLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Any, bias: Tensor | None, layouts: Any, recipe: Any, *factors: Tensor
+        ctx: Any, x: Tensor, add_base: Any, bias: Tensor | None, layouts: Any, recipe: Any, *factors: Tensor
     ) -> Tensor:
         y = x.new_empty(len(x), len(factors[1])) if factors else None
         saved: list[Tensor | None] = []
@@ -76,10 +83,10 @@ class _LoraLinear(torch.autograd.Function):
             for columns, narrow_part, b_part in _by_part(parts, y, narrow, b):
                 columns.addmm_(narrow_part, b_part.T, beta=1 if saved else 0)
             saved += [a, b, narrow if b.requires_grad else None]
-        y = _add_product(y, x, weight().T)
+        y = add_base(y, x, True)
         ctx.make, source = recipe or (None, x)
         ctx.save_for_backward(source if any(factor.requires_grad for factor in factors) else None, *saved)
-        ctx.weight, ctx.layouts = weight, layouts
+        ctx.add_base, ctx.layouts = add_base, layouts
         return y if bias is None else y.add_(bias)
 
     @staticmethod
@@ -106,13 +113,13 @@ class _LoraLinear(torch.autograd.Function):
             for columns, narrow_part, db_part in _by_part(parts, dy, narrow, db):
                 db_part.addmm_(columns.T, narrow_part, beta=0)
             d_factors += [d_narrow.T @ (x if mask is None else mask.mul_(x)), db]
-        return _add_product(dx, dy, ctx.weight()) if wants_dx else None, None, None, None, None, *d_factors
+        return ctx.add_base(dx, dy, False) if wants_dx else None, None, None, None, None, *d_factors
 
 
-DecodeLinear = Callable[[Tensor, Tensor | Nf4, Tensor | None, LowRank | None], Tensor]
+DecodeLinear = Callable[[Tensor, Stored, Tensor | None, LowRank | None], Tensor]
 
 
-def decode_linear(x: Tensor, weight: Tensor | Nf4, bias: Tensor | None, term: LowRank | None) -> Tensor:
+def decode_linear(x: Tensor, weight: Stored, bias: Tensor | None, term: LowRank | None) -> Tensor:
     """The same layer for a few rows and no gradient, with every adapter joined into one term of one part."""
     y = _add_product(None if term is None else x @ term.a.T @ term.b.T, x, expand(weight, x.dtype).T)
     return y if bias is None else y.add_(bias)

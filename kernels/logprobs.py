@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .stored import Expand, expand
+from .stored import Matmul, matmul
 
-HEAD_PIECE = 2**20  # values that are expanded at once, of a head that is stored in fewer bits
 Pick = Callable[[Tensor, Tensor, float, bool], Tensor]
 
 
@@ -40,11 +39,11 @@ def token_logprobs(
     temperature: float,
     chunk: int,
     pick: Pick = pick_logprobs,
-    expand: Expand = expand,
+    matmul: Matmul = matmul,
 ) -> Tensor:
     """hidden: [N, width]; head: [V, width]; targets: [N]. Returns fp32 [N], `chunk` tokens at a time."""
     wants_gradient = torch.is_grad_enabled() and hidden.requires_grad
-    return _Chunked.apply(hidden, head, targets, temperature, chunk, pick, expand, wants_gradient)
+    return _Chunked.apply(hidden, head, targets, temperature, chunk, pick, matmul, wants_gradient)
 
 
 class _Chunked(torch.autograd.Function):
@@ -57,23 +56,18 @@ class _Chunked(torch.autograd.Function):
         temperature: float,
         chunk: int,
         pick: Pick,
-        expand: Expand,
+        matmul: Matmul,
         wants_gradient: bool,
     ) -> Tensor:
         logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
-        slope = torch.zeros_like(hidden) if wants_gradient else None
+        slope = torch.empty_like(hidden) if wants_gradient else None
         buffer = hidden.new_empty(min(chunk, len(hidden)), len(head))
-        piece = len(head) if head.dtype == hidden.dtype else max(1, HEAD_PIECE // head.shape[1])
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
-            logits = buffer[: len(hidden[rows])]
-            pieces = list(zip(logits.split(piece, dim=1), head.split(piece)))
-            for columns, weight in pieces:
-                torch.mm(hidden[rows], expand(weight, hidden.dtype).T, out=columns)
+            logits = matmul(hidden[rows], head, True, buffer[: len(hidden[rows])], False)
             logprobs[rows] = pick(logits, targets[rows], temperature, wants_gradient)
             if slope is not None:
-                for columns, weight in pieces:
-                    slope[rows].addmm_(columns, expand(weight, hidden.dtype))
+                matmul(logits, head, False, slope[rows], False)
         ctx.save_for_backward(slope)
         ctx.temperature = temperature
         return logprobs

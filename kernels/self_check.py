@@ -6,6 +6,7 @@ its dtype, and with the formula, on the CPU in fp32. Values and gradients must a
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -150,9 +151,18 @@ def _decode_linear(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
     return results | {"NF4": op(draw.normal(shape.tokens, 3 * BLOCK), draw.nf4(out, 3 * BLOCK), None, None)}
 
 
-def _expand(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
-    weights = {"NF4": draw.nf4(shape.width, 3 * BLOCK), "bf16": draw.bf16(shape.tokens, shape.width)}
-    return {kind: op(weight, draw.held_as).clone() for kind, weight in weights.items()}
+def _matmul(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
+    rows, width, results = 3 * shape.head_size + 1, shape.width, {}
+    for kind, weight, columns in [
+        ("plain", draw.normal(rows, width, scale=width**-0.5), width),
+        ("bf16", draw.bf16(rows, width), width),
+        ("NF4", draw.nf4(rows, 13 * BLOCK), 13 * BLOCK),
+    ]:
+        for transposed, add in product((True, False), repeat=2):
+            x, out = (draw.normal(shape.tokens, size) for size in (columns, rows)[:: 1 if transposed else -1])
+            op(x, weight, transposed, out if add else out.fill_(torch.nan), add)
+            results[f"{kind} weights ({transposed=}, {add=})"] = out
+    return results
 
 
 TRIALS: dict[str, Callable[[Any, _Inputs, Shape], dict[str, Tensor]]] = {
@@ -163,7 +173,7 @@ TRIALS: dict[str, Callable[[Any, _Inputs, Shape], dict[str, Tensor]]] = {
     "segment_attention": _segment_attention,
     "decode_attention": _decode_attention,
     "decode_linear": _decode_linear,
-    "expand": _expand,
+    "matmul": _matmul,
 }
 
 

@@ -19,12 +19,23 @@ class Nf4(NamedTuple):
     table: Tensor  # fp32 [16]
 
 
-Expand = Callable[[Tensor | Nf4, torch.dtype], Tensor]
+Stored = Tensor | Nf4
+Matmul = Callable[[Tensor, Stored, bool, Tensor, bool], Tensor]
 
 
-def expand(weight: Tensor | Nf4, dtype: torch.dtype) -> Tensor:
-    """The formula. Where a backend has no kernel for NF4, the model uses bitsandbytes' own instead."""
+def shape(weight: Stored) -> tuple[int, ...]:
+    return weight.shape if isinstance(weight, Tensor) else (len(weight.codes), 2 * weight.codes.shape[1])
+
+
+def expand(weight: Stored, dtype: torch.dtype) -> Tensor:
+    """Where a backend has no kernel for NF4, the model uses bitsandbytes' own instead."""
     if isinstance(weight, Tensor):
         return weight.to(dtype)
     codes = torch.stack([weight.codes >> 4, weight.codes & 15], dim=-1).view(-1, BLOCK)
     return (weight.table[codes.long()] * weight.scales[:, None]).view(len(weight.codes), -1).to(dtype)
+
+
+def matmul(x: Tensor, weight: Stored, transposed: bool, out: Tensor, add: bool) -> Tensor:
+    """The formula: `out` becomes x W, or x W^T, plus its old self with `add`."""
+    dense = expand(weight, x.dtype)
+    return out.addmm_(x, dense.T if transposed else dense, beta=int(add))

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import attention, linear, norm, rope, swiglu
+from .. import attention, linear, norm, rope, stored, swiglu
 from ..attention import Segment
 from ..backend import Backend
 from ..decode_attention import LayerCache, Rows
 from ..linear import LowRank
-from ..stored import Nf4
+from ..stored import Nf4, Stored
 from .build import instruction_set, library
 
 NO_WINDOW = 2**31 - 1
 MOST_DECODE_ROWS = 192  # more would not stay in the cache
+MOST_EXPANDED = 2**21  # values
 _scratch = threading.local()
 
 
@@ -33,7 +34,8 @@ def backend(dtype: torch.dtype) -> Backend:
         segment_attention=_segment_attention,
         decode_attention=_decode_attention,
         decode_linear=_decode_linear,
-        expand=_expand,
+        # Ours is the faster as measured on AVX2. It has not been timed on AVX-512.
+        matmul=_matmul if (dtype, instruction_set()) == (torch.float32, "AVX2") else _expand_and_matmul,
     )
 
 
@@ -88,14 +90,14 @@ def _pick_logprobs(logits: Tensor, targets: Tensor, temperature: float, slope: b
     return logprobs
 
 
-def _stored(weight: Tensor | Nf4) -> tuple[Tensor, int, Tensor | None, Tensor | None]:
+def _stored(weight: Stored) -> tuple[Tensor, int, Tensor | None, Tensor | None]:
     """The C++ `Stored`."""
     if isinstance(weight, Nf4):
         return weight.codes, 4, weight.scales, weight.table
     return weight, 8 * weight.itemsize, None, None
 
 
-def _expand(weight: Tensor | Nf4, dtype: torch.dtype) -> Tensor:
+def _expand(weight: Stored, dtype: torch.dtype) -> Tensor:
     """Valid until this thread's next call. A new tensor each time would leave the heap full of gaps."""
     data, bits, *nf4 = _stored(weight)
     if data.dtype == dtype:
@@ -109,16 +111,35 @@ def _expand(weight: Tensor | Nf4, dtype: torch.dtype) -> Tensor:
     return dense
 
 
-def _decode_linear(x: Tensor, weight: Tensor | Nf4, bias: Tensor | None, term: LowRank | None) -> Tensor:
-    stored = _stored(weight)
-    (rows, width), out = x.shape, stored[0].shape[0]
+def _matmul(x: Tensor, weight: Stored, transposed: bool, out: Tensor, add: bool) -> Tensor:
+    assert out.is_contiguous() and x.dtype == out.dtype == torch.float32
+    _call("matmul", x.contiguous(), *_stored(weight), out, *x.shape, out.shape[1], transposed, add)
+    return out
+
+
+def _expand_and_matmul(x: Tensor, weight: Stored, transposed: bool, out: Tensor, add: bool) -> Tensor:
+    """PyTorch's product. A head that is stored in fewer bits is too large to expand at once."""
+    if isinstance(weight, Nf4) or weight.dtype == x.dtype:
+        return stored.matmul(x, _expand(weight, x.dtype), transposed, out, add)
+    step = max(1, MOST_EXPANDED // weight.shape[1])
+    for at in range(0, len(weight), step):
+        dense = _expand(weight[at : at + step], x.dtype)
+        if transposed:
+            stored.matmul(x, dense, True, out[:, at : at + step], add)
+        else:
+            stored.matmul(x[:, at : at + step], dense, False, out, add or at > 0)
+    return out
+
+
+def _decode_linear(x: Tensor, weight: Stored, bias: Tensor | None, term: LowRank | None) -> Tensor:
+    (rows, width), out = x.shape, stored.shape(weight)[0]
     a, b, rank = (term.a, term.b, term.a.shape[0]) if term else (None, None, 0)
     if x.dtype is torch.bfloat16 and (width % 2 or rank % 2):  # not whole packs
         return linear.decode_linear(x, _expand(weight, x.dtype), bias, term)
     if rows > MOST_DECODE_ROWS:
         return torch.cat([_decode_linear(part, weight, bias, term) for part in x.split(MOST_DECODE_ROWS)])
     y = x.new_empty(rows, out)
-    _call("decode_linear", x.contiguous(), *stored, bias, a, b, y, rows, width, out, rank)
+    _call("decode_linear", x.contiguous(), *_stored(weight), bias, a, b, y, rows, width, out, rank)
     return y
 
 

@@ -93,17 +93,14 @@ struct Table {
   template <class Put> void look_up(const uint8_t* codes, float scale, Put put) const {
     // One byte in each 16 bits, in the order that leaves the values in theirs after the interleaving below.
     const Packs spread = _mm256_setr_epi16(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15) | _mm256_set1_epi16(-256);
-#pragma GCC unroll 2
-    for (int at = 0; at < 64; at += 32) {
-      Packs pairs = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const Halves*)(codes + at / 2))), spread);
-      Packs code = _mm256_srli_epi16(_mm256_mullo_epi16(pairs, _mm256_set1_epi16(0x1001)), 4);  // 0x00ab -> 0x0b0a
-      auto byte = [&](int plane) { return _mm256_shuffle_epi8(planes[plane], code); };
-      auto join = [&](int i, Packs low, Packs high) {
-        put(i, (Floats)_mm256_unpacklo_epi16(low, high) * scale);
-        put(i + 8, (Floats)_mm256_unpackhi_epi16(low, high) * scale);
-      };
-      join(at, _mm256_unpacklo_epi8(byte(0), byte(1)), _mm256_unpacklo_epi8(byte(2), byte(3)));
-      join(at + 16, _mm256_unpackhi_epi8(byte(0), byte(1)), _mm256_unpackhi_epi8(byte(2), byte(3)));
-    }
+    Packs pairs = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const Halves*)codes)), spread);
+    Packs code = _mm256_srli_epi16(_mm256_mullo_epi16(pairs, _mm256_set1_epi16(0x1001)), 4);  // 0x00ab -> 0x0b0a
+    auto byte = [&](int plane) { return _mm256_shuffle_epi8(planes[plane], code); };
+    auto join = [&](int i, Packs low, Packs high) {
+      put(i, (Floats)_mm256_unpacklo_epi16(low, high) * scale);
+      put(i + 8, (Floats)_mm256_unpackhi_epi16(low, high) * scale);
+    };
+    join(0, _mm256_unpacklo_epi8(byte(0), byte(1)), _mm256_unpacklo_epi8(byte(2), byte(3)));
+    join(16, _mm256_unpackhi_epi8(byte(0), byte(1)), _mm256_unpackhi_epi8(byte(2), byte(3)));
   }
 };

@@ -75,12 +75,12 @@ struct Table {
   Floats values;
   explicit Table(const float* table) : values(load(table)) {}
 
-  // put(i, W scaled values from the i-th on) over a block of 64 codes
+  // put(i, W scaled values from the i-th on) over a run of 32 codes
   template <class Put> void look_up(const uint8_t* codes, float scale, Put put) const {
     const Packs byte = _mm512_set_epi32(7, 7, 6, 6, 5, 5, 4, 4, 3, 3, 2, 2, 1, 1, 0, 0), shift = _mm512_set1_epi64(4);
     Floats scaled = values * scale;
-#pragma GCC unroll 4
-    for (int i = 0; i < 4; i++) {
+#pragma GCC unroll 2
+    for (int i = 0; i < 2; i++) {
       i64 eight;
       memcpy(&eight, codes + 8 * i, 8);
       Packs code = _mm512_srlv_epi32(_mm512_shuffle_epi8(_mm512_set1_epi64(eight), byte), shift);

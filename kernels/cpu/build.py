@@ -8,7 +8,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-FLAGS = "-O3 -std=gnu++17 -shared -fPIC -fopenmp -fno-math-errno -Wno-ignored-attributes"
+HERE = Path(__file__).parent
+FLAGS = "-O3 -std=gnu++17 -fopenmp -fno-math-errno -Wno-ignored-attributes"
 NEEDS = {"AVX-512": "avx512f avx512bw avx512vl avx512dq fma bmi2", "AVX2": "avx2 fma"}  # the best first
 # Each function's arguments: p is a pointer, i an int64, d a double.
 SIGNATURES = {
@@ -19,6 +20,7 @@ SIGNATURES = {
     "swiglu_backward": "pppii",
     "pick_logprobs": "pppiiid",
     "expand": "ppippi",
+    "matmul": "ppipppiiiii",
     "decode_linear": "ppippppppiiii",
     "decode_attention": "pppippppppppiiiiiii",
     "attention": "ppppppp",
@@ -49,23 +51,26 @@ def library(bf16: bool) -> ctypes.CDLL:
     """Raises OSError, with the cause, where it cannot be built."""
     flags = FLAGS + "".join(f" -m{feature}" for feature in NEEDS[instruction_set()].split())
     flags += " -DVALUE_IS_BF16" * bf16 + " -mavx512bf16" * (bf16 and has_bf16_instructions())
-    sources = sorted(path for path in Path(__file__).parent.iterdir() if path.suffix in (".cpp", ".h"))
-    digest = hashlib.sha256(flags.encode() + b"".join(path.read_bytes() for path in sources)).hexdigest()
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "minirlhf")
-    target = cache / f"kernels-{digest[:16]}.so"
-    if not target.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as folder:  # other processes may be building it too
-            built = Path(folder, target.name)
-            units = [str(path) for path in sources if path.suffix == ".cpp"]
-            command = [*os.environ.get("CXX", "c++").split(), *flags.split(), *units, "-o", str(built)]
-            result = subprocess.run(command, capture_output=True, text=True)
-            if result.returncode:
-                raise OSError(f"{command[0]} could not compile them: {result.stderr.strip()[:300]}")
-            built.replace(target)
-    loaded = ctypes.CDLL(str(target))
+    loaded = compiled(sorted(path.name for path in HERE.glob("*.cpp")), flags.split())
     types = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
     for name, signature in SIGNATURES.items():
         function = getattr(loaded, name)
         function.argtypes, function.restype = [types[letter] for letter in signature], None
     return loaded
+
+
+def compiled(units: list[str], flags: list[str]) -> ctypes.CDLL:
+    sources = [*(HERE / name for name in units), *sorted(HERE.glob("*.h"))]
+    digest = hashlib.sha256(repr(flags).encode() + b"".join(map(Path.read_bytes, sources))).hexdigest()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "minirlhf")
+    target = cache / f"kernels-{digest[:16]}.so"
+    if not target.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as folder:  # other processes may be building it too
+            built, compiler = Path(folder, target.name), os.environ.get("CXX", "c++").split()
+            command = [*compiler, *(str(HERE / name) for name in units), "-shared", "-fPIC", *flags]
+            result = subprocess.run([*command, "-o", str(built)], capture_output=True, text=True)
+            if result.returncode:
+                raise OSError(f"{command[0]} could not compile them: {result.stderr.strip()[:300]}")
+            built.replace(target)
+    return ctypes.CDLL(str(target))

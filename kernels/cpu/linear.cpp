@@ -1,36 +1,7 @@
-// Weights that are stored smaller than they are used, and a decoding step's linear layers.
-// Formulas: stored.py and linear.py.
-#include "vector.h"
+// Expanding a stored weight, and a decoding step's linear layers. Formulas: stored.py and linear.py.
+#include "stored.h"
 
 namespace {
-
-// A matrix of `Value`s; or of bf16 under fp32 arithmetic; or of NF4, in blocks of 64 with a scale each.
-struct Stored {
-  const uint8_t* data;
-  i64 bits;
-  const float* scales;
-  Table table;
-
-  Stored(const void* data, i64 bits, const float* scales, const float* table)
-      : data((const uint8_t*)data), bits(bits), scales(scales), table(table ? table : NO_TABLE) {}
-  static constexpr float NO_TABLE[16] = {};
-
-  bool plain() const { return bits == 8 * sizeof(Value); }
-  const uint8_t* from(i64 at) const { return data + at * bits / 8; }
-
-  void expand(i64 at, i64 count, Value* __restrict out) const {
-    const uint8_t* next = from(at);
-    if (bits == 4) {
-      for (i64 i = 0; i < count; i += 64)
-        table.look_up(next + i / 2, scales[(at + i) / 64], [&](int j, Floats x) { store(out + i + j, x); });
-      return;
-    }
-    i64 i = 0;
-#pragma GCC unroll 4
-    for (; i + W <= count; i += W) store(out + i, load((const Bf16*)next + i));
-    store(out + i, load((const Bf16*)next + i, count - i), count - i);
-  }
-};
 
 // c[count][vectors] = rows n onwards of `matrix` x lanes. They are expanded a tile at a time, within the cache.
 void multiply(const Stored& matrix, i64 n, i64 count, i64 in, const Packs* lanes, Floats* c, i64 vectors) {

@@ -11,10 +11,9 @@ from minirlhf.config import ModelConfig
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.kernels import cpu, cuda
 from minirlhf.kernels.backend import Backend
-from minirlhf.kernels.cpu import build
+from minirlhf.kernels.cpu import arena, build
 from minirlhf.kernels.self_check import verified
 from minirlhf.memory import Hardware, capped, free_host_memory, gpu_hardware, resident_memory
-from minirlhf.model.heap import renew_heap
 
 _SLURM_GPUS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 
@@ -88,6 +87,8 @@ def choose_backend(
     except (ImportError, OSError) as error:
         notice(f"No tuned kernels ({error}), so the PyTorch formulas run: the same results, more slowly.")
         return Backend()
+    if device.type == "cpu" and not arena.install():
+        notice("Tensors use the system's allocator here, so a run may take more memory than planned.")
     sizes = {key: getattr(shape, key) for key in ("width", "heads", "kv_heads", "head_size")}
     backend, failures = verified(tuned, device, dtype, group_size=group_size, **sizes)
     for failure in failures:
@@ -126,7 +127,7 @@ def release_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.empty_cache()
     else:
-        renew_heap()
+        arena.trim()
 
 
 def _local_rank() -> int:

@@ -13,8 +13,10 @@ from minirlhf.architecture_vision import plain_name
 from minirlhf.errors import UserError
 from minirlhf.files import read_json
 from minirlhf.kernels.backend import Backend
+from minirlhf.kernels.stored import BLOCK
 from minirlhf.model.decoder import Decoder, Layer
 from minirlhf.model.projection import Nf4Weight, Projection
+from minirlhf.model.quantise import quantise
 
 INDEX = "model.safetensors.index.json"
 
@@ -110,6 +112,8 @@ def load_decoder(
         biased = FUSED[kind][0] in shape.biased
         bias = torch.cat([tensor(f"{name}.bias") for name in names]) if biased else None
         parts = (weights[f"{name}.weight"].to(device) for name in names)
+        if nf4 and ops.reads_nf4 and shape.projections()[FUSED[kind][0]][1] % BLOCK == 0:
+            return Projection(layer, kind, quantise(parts), None, bias)
         if nf4:
             return Projection(layer, kind, None, Nf4Weight(parts, dtype), bias)
         return Projection(layer, kind, torch.cat([part.to(kept_as(part)) for part in parts]), None, bias)

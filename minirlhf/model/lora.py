@@ -100,9 +100,6 @@ def with_adapters(
 ) -> Project:
     """How to apply a projection in one pass over many tokens. Dropout is for the first adapter."""
 
-    def weight(projection: Projection) -> Tensor:
-        return model.ops.expand(projection.stored(model.ops), model.dtype)
-
     def project(projection: Projection, x: Tensor, recipe: Recipe | None) -> Tensor:
         terms, width = [], x.shape[1]
         for index, adapter in enumerate(adapters):
@@ -110,7 +107,7 @@ def with_adapters(
             if term := fuse(model, adapter, projection, 1 / (1 - dropout) if drop else 1.0):
                 mask = (lambda drop=drop: drop(projection, width)) if drop else None
                 terms.append(term._replace(mask=mask))
-        return lora_linear(x, lambda: weight(projection), projection.bias, terms, recipe)
+        return lora_linear(x, projection.weight, projection.bias, terms, recipe, model.ops.matmul)
 
     return project
 
@@ -132,8 +129,8 @@ def for_decoding(model: Decoder, adapters: Sequence[Adapter]) -> Project:
 
     def project(projection: Projection, x: Tensor, recipe: Recipe | None) -> Tensor:
         term = terms[projection]
-        if projection.dense is not None or projection.nf4 is None or not x.is_cuda:
-            return decode_linear(x, projection.stored(model.ops), projection.bias, term)
+        if projection.ready is not None or projection.nf4 is None or not x.is_cuda:
+            return decode_linear(x, projection.weight(), projection.bias, term)
         y = projection.nf4.multiply(x)
         y = y if projection.bias is None else y.add_(projection.bias)
         return y if term is None else y.addmm_(x @ term.a.T, term.b.T)

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minirlhf.kernels.backend import Backend
-from minirlhf.kernels.stored import BLOCK, Nf4
+from minirlhf.kernels.stored import BLOCK, Stored
 
 PIECE = 2**18  # values, in whole blocks of 64
 
@@ -53,16 +52,6 @@ class Nf4Weight:
         for state in self.states:
             state.dtype = dtype  # what it expands to
 
-    @functools.cached_property
-    def blocks(self) -> Nf4 | None:
-        """For kernels that read NF4 themselves; None if a row is not whole blocks. Its scales are fp32."""
-        width = self.states[0].shape[1]
-        return (
-            None
-            if width % BLOCK
-            else Nf4(self.packed.view(-1, width // 2), self._scales(), self.states[0].code)
-        )
-
     def _scales(self) -> Tensor:
         expand = bitsandbytes().functional.dequantize_blockwise
         return torch.cat([expand(state.absmax, state.state2) + state.offset for state in self.states]).float()
@@ -85,17 +74,16 @@ class Nf4Weight:
 class Projection:
     layer: int
     kind: str  # a key of FUSED
-    dense: Tensor | None  # [out, in]; of an NF4 weight, only while the memory plan holds it expanded
-    nf4: Nf4Weight | None
+    ready: Stored | None  # [out, in], as the kernels read it; with `nf4`, only while that is held expanded
+    nf4: Nf4Weight | None  # for kernels that cannot read NF4
     bias: Tensor | None
 
-    def stored(self, ops: Backend) -> Tensor | Nf4:
-        """In the smallest form that `ops` reads."""
-        if self.dense is not None:
-            return self.dense
+    def weight(self) -> Stored:
+        if self.ready is not None:
+            return self.ready
         assert self.nf4 is not None
-        return (ops.reads_nf4 and self.nf4.blocks) or self.nf4.expand()
+        return self.nf4.expand()
 
     def hold_expanded(self, hold: bool) -> None:
         if self.nf4 is not None:
-            self.dense = (self.nf4.expand() if self.dense is None else self.dense) if hold else None
+            self.ready = self.weight() if hold else None

@@ -85,7 +85,7 @@ class Scorer:
         hidden = self._hidden(packed).index_select(0, packed.tensor(packed.scored))  # [N, width]
         head, targets, ops = self.model.lm_head, packed.tensor(packed.targets), self.model.ops
         logprobs = token_logprobs(
-            hidden, head, targets, self.temperature, self.plan.logit_chunk, ops.pick_logprobs, ops.expand
+            hidden, head, targets, self.temperature, self.plan.logit_chunk, ops.pick_logprobs, ops.matmul
         )
         each = iter(logprobs.split(packed.counts))
         return [(sample, [next(each) for _ in sample.answers]) for group in groups for sample in group]

@@ -1,15 +1,18 @@
 """The native CPU kernels against their formulas. Without bf16 instructions, the bf16 build emulates them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from minirlhf.kernels import cpu
 from minirlhf.kernels.attention import Segment
 from minirlhf.kernels.backend import Backend
 from minirlhf.kernels.linear import LowRank
 from minirlhf.kernels.self_check import TRIALS, Shape, compare
 from tests.model.plain import native, relative_error
 
-# Around the edges of a vector (16), a block of queries (48) and a run of keys (64).
+# Around the edges of a vector (8 or 16), a block of queries (24 or 48) and a run of keys (64).
 SHAPES = {
     "smollm2": Shape(576, 9, 3, 64),
     "one-token": Shape(2, 1, 1, 16, tokens=1, vocabulary=2, group_size=1, span=2, window=2),
@@ -88,3 +91,10 @@ def test_decode_linear_at_any_rank_and_batch(rows, rank, dtype):
     got = native(dtype).decode_linear(*inputs[:3], LowRank(*inputs[3:]))
     x, weight, bias, a, b = (tensor.double() for tensor in inputs)
     assert relative_error(got, x @ (weight + b @ a).T + bias) < (1e-6 if dtype == torch.float32 else 6e-3)
+
+
+@pytest.mark.parametrize("shape", ["smollm2", "odd-width"])
+def test_expanding_in_pieces_for_pytorchs_product(shape, dtype, monkeypatch):
+    """What AVX-512 uses, whichever CPU this is."""
+    monkeypatch.setattr(cpu, "MOST_EXPANDED", 400)
+    compare("matmul", replace(native(dtype), matmul=cpu._expand_and_matmul), "cpu", dtype, SHAPES[shape])

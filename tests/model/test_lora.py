@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from minirlhf.config import PROJECTIONS
+from minirlhf.kernels import stored
 from minirlhf.model.dropout import Dropout
 from minirlhf.model.lora import TrainedAdapter, for_decoding, with_adapters
 from tests import tiny
@@ -36,7 +37,8 @@ def test_decoding_and_training_apply_the_same_projections(folder, backend, nf4):
     ]
     decode, train = for_decoding(model, adapters), with_adapters(model, adapters)
     for projection in model.projections():
-        x = torch.randn(3, projection.dense.shape[1], generator=torch.Generator().manual_seed(0))
+        width = stored.shape(projection.weight())[1]
+        x = torch.randn(3, width, generator=torch.Generator().manual_seed(0))
         assert (
             plain.relative_error(*(f(projection, x.to(model.device), None) for f in (decode, train))) < 1e-5
         )

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from minirlhf.kernels.stored import expand
-from minirlhf.model import projection
+from minirlhf.model import projection, quantise
 
 
 @pytest.mark.parametrize("size", [(40, 64), (33, 70)])
@@ -16,12 +16,15 @@ def test_quantising_in_pieces_equals_quantising_at_once(monkeypatch, size):
     )
 
 
-def test_our_reading_of_nf4_is_that_of_bitsandbytes():
-    weights = torch.randn(30, 128, generator=torch.Generator().manual_seed(0)).split([20, 5, 5])
-    quantised = projection.Nf4Weight(weights, torch.float32)
-    torch.testing.assert_close(
-        expand(quantised.blocks, torch.float32), quantised.expand(), atol=0, rtol=1e-6
-    )
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_our_nf4_is_that_of_bitsandbytes_to_the_bit(monkeypatch, dtype):
+    monkeypatch.setattr(quantise, "PIECE", 100)
+    generator = torch.Generator().manual_seed(0)
+    matrix = torch.randn(3000, 192, generator=generator) * torch.randn(3000, 1, generator=generator) ** 3
+    matrix[7, :64] = matrix[-2:] = 0
+    weights = matrix.to(dtype).split([2900, 97, 1, 2])
+    wanted = projection.Nf4Weight(weights, torch.float32).expand()
+    assert torch.equal(expand(quantise.quantise(weights), torch.float32), wanted)
 
 
 def test_the_fused_product_of_bitsandbytes_is_that_of_the_expanded_weight():

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from minirlhf.kernels.stored import expand
 from minirlhf.memory import Plan
 from minirlhf.model.dropout import Dropout
 from minirlhf.model.layout import Sample, fill
@@ -100,7 +101,7 @@ def test_nf4_trains_after_a_pass_without_gradients(folder, backend, hold):
     """That order is GRPO's, and it can cost bitsandbytes' own layer its backward pass."""
     model, dense = plain.load(folder, backend, nf4=True), plain.load(folder, backend)
     for quantised, projection in zip(model.projections(), dense.projections()):
-        projection.dense = quantised.nf4.expand()
+        projection.ready = expand(quantised.weight(), torch.float32)
         quantised.hold_expanded(hold)
     with torch.inference_mode():
         plain.logits(model, some_ids(3))

@@ -1,0 +1,35 @@
+"""Puts this process's CPU tensors in arena.cc's memory, which wastes little and reads fast."""
+
+import contextlib
+import ctypes
+import platform
+import resource
+from pathlib import Path
+
+import torch
+
+from .build import compiled
+
+_installed: list[ctypes.CDLL] = []
+
+
+def install() -> bool:
+    """For good. False where it cannot be built, and under `ulimit -v`, which would count its unused room."""
+    if not _installed and resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
+        with contextlib.suppress(OSError):
+            root, abi = Path(torch.__file__).parent, int(torch.compiled_with_cxx11_abi())
+            flags = ["-O2", "-std=c++20", f"-D_GLIBCXX_USE_CXX11_ABI={abi}", f"-I{root / 'include'}"]
+            flags += [f"-L{root / 'lib'}", "-lc10", f"-DBUILT_FOR={torch.version.git_version}"]
+            library = compiled(["arena.cc"], flags)
+            library.install.restype = ctypes.c_bool
+            if library.install():
+                _installed.append(library)
+    return bool(_installed)
+
+
+def trim() -> None:
+    """Hand freed memory back to the system: the arena's, and malloc's."""
+    for library in _installed:
+        library.trim()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

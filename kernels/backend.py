@@ -21,5 +21,5 @@ class Backend:
 
     @property
     def reads_nf4(self) -> bool:
-        """And bf16 under fp32. Both about as fast as expanded weights, so that holding those gains nothing."""
+        """And bf16 under fp32: both as fast as expanded weights, so holding those gains nothing."""
         return self.matmul is not stored.matmul and self.decode_linear is not linear.decode_linear

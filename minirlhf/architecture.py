@@ -45,6 +45,7 @@ class Architecture:
     tied: bool  # the output head is the embedding
     max_positions: int
     vision: Vision | None = None
+    bf16_weights: bool = False  # as config.json has it; only the memory plan relies on that
 
     @property
     def qk_norm(self) -> bool:
@@ -166,6 +167,7 @@ def read_architecture(folder: Path) -> Architecture:
         biased=frozenset(biased),
         tied=bool(config.get("tie_word_embeddings", False)),
         max_positions=positive("max_position_embeddings", 2048 if family == "llama" else 32768),
+        bf16_weights=(config.get("dtype") or stored.get("dtype") or stored.get("torch_dtype")) == "bfloat16",
         vision=read_vision(stored, rope.get("mrope_section"), layers, width, head_size, path)
         if sees
         else None,

@@ -57,8 +57,9 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         package = module.split(".")[0]
+        name = {"PIL": "pillow"}.get(package, package)
         raise UserError(
-            f"{purpose} needs {package} (minirlhf's '{extra}' extra). Run: pip install {package}"
+            f"{purpose} needs {package} (minirlhf's '{extra}' extra). Run: pip install {name}"
         ) from error
 
 

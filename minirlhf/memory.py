@@ -16,7 +16,7 @@ from minirlhf.errors import UserError
 
 MIB = 2**20
 NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)  # four bits, an 8-bit scale a block, an fp32 scale for 256 of those
-HEAP_GAPS = 1.5  # measured: on a CPU, short-lived tensors leave gaps between the saved ones
+HEAP_GAPS = 1.5  # measured: under malloc, short-lived tensors leave gaps between the saved ones
 PROMPT_COPIES = 6  # on a GPU an answer keeps a copy of its prompt's keys; six may weigh as one token
 HEADROOM = 0.92  # the share of the budget that a plan may use; allocators leave gaps
 
@@ -27,8 +27,13 @@ class Hardware:
     budget: int  # bytes that this process may hold in all
     value_bytes: int  # 2 or 4
     overhead: int  # held before any weight: the interpreter and libraries, or the CUDA context
-    reads_nf4: bool = False  # its kernels need no expanded copy
+    reads_nf4: bool = False  # its kernels need no expanded copy, of NF4 or of bf16 under fp32
+    arena: bool = False  # CPU tensors are not left to malloc
     fp16: bool = False  # in which the vision tower could overflow, so it runs in fp32
+
+    @property
+    def gaps(self) -> float:
+        return 1 if self.gpu or self.arena else HEAP_GAPS
 
 
 def gpu_hardware(config: ModelConfig, memory: int) -> Hardware:
@@ -89,8 +94,9 @@ class Planner:
         shape, work, value = self.shape, self.work, self.hardware.value_bytes
         sizes = shape.projections()
         linear = shape.layers * sum(math.prod(size) for size in sizes.values())
-        weights = value * shape.vocab * shape.width * (1 if shape.tied else 2)
-        weights += value * linear if plan.hold_expanded or not work.nf4 else 0
+        stored = 2 if shape.bf16_weights and self.hardware.reads_nf4 else value
+        weights = stored * shape.vocab * shape.width * (1 if shape.tied else 2)
+        weights += stored * linear if plan.hold_expanded or not work.nf4 else 0
         largest = max(sum(math.prod(sizes[name]) for name in names) for names in FUSED.values())
         fused = value * (work.trained_parameters + work.frozen_parameters)
 
@@ -125,9 +131,9 @@ class Planner:
                 if plan.recompute_prompts:
                     tokens = max(work.prompt_tokens, tokens - work.prompt_tokens)
             logits = min(plan.logit_chunk, tokens) * shape.vocab * value
-            training = tokens * (kept + 2 * layer) + copies + logits + 2 * fused
-            training *= 1 if self.hardware.gpu else HEAP_GAPS
-        nf4_bytes = NF4_BYTES + (4 / 64 if self.hardware.reads_nf4 else 0)  # those kernels take fp32 scales
+            training = tokens * (kept + 2 * layer) + copies + logits + fused * (2 if self.hardware.gpu else 1)
+            training *= self.hardware.gaps
+        nf4_bytes = 0.5 + 4 / 64 if self.hardware.reads_nf4 else NF4_BYTES  # those kernels take fp32 scales
         parts = {
             "runtime": self.hardware.overhead,
             "weights": weights + (nf4_bytes * linear if work.nf4 else 0),
@@ -149,7 +155,7 @@ class Planner:
         if not (vision and tokens):
             return 0
         value = 4 if hardware.fp16 else hardware.value_bytes
-        return hardware.overhead + vision.encoding_bytes(tokens, value, 1 if hardware.gpu else HEAP_GAPS)
+        return hardware.overhead + vision.encoding_bytes(tokens, value, hardware.gaps)
 
     def fits(self, plan: Plan) -> bool:
         return self.peak(plan) <= HEADROOM * self.hardware.budget

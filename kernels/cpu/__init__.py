@@ -1,4 +1,4 @@
-"""Native kernels for CPUs with AVX2 or AVX-512, in fp32 and bf16. These wrappers allocate and pass pointers."""
+"""Native kernels for CPUs with AVX2 or AVX-512, in fp32 and bf16. The wrappers only pass pointers."""
 
 import threading
 from collections.abc import Sequence

@@ -14,7 +14,7 @@ _installed: list[ctypes.CDLL] = []
 
 
 def install() -> bool:
-    """For good. False where it cannot be built, and under `ulimit -v`, which would count its unused room."""
+    """Until the process ends. False if it cannot be built, or under `ulimit -v`, which counts unused room."""
     if not _installed and resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
         with contextlib.suppress(OSError):
             root, abi = Path(torch.__file__).parent, int(torch.compiled_with_cxx11_abi())
@@ -24,6 +24,10 @@ def install() -> bool:
             library.install.restype = ctypes.c_bool
             if library.install():
                 _installed.append(library)
+    return installed()
+
+
+def installed() -> bool:
     return bool(_installed)
 
 

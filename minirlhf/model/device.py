@@ -88,7 +88,7 @@ def choose_backend(
         notice(f"No tuned kernels ({error}), so the PyTorch formulas run: the same results, more slowly.")
         return Backend()
     if device.type == "cpu" and not arena.install():
-        notice("Tensors use the system's allocator here, so a run may take more memory than planned.")
+        notice("No allocator of our own here (see docs/kernels.md), so tensors take more memory.")
     sizes = {key: getattr(shape, key) for key in ("width", "heads", "kv_heads", "head_size")}
     backend, failures = verified(tuned, device, dtype, group_size=group_size, **sizes)
     for failure in failures:
@@ -104,7 +104,8 @@ def measure_hardware(config: ModelConfig, device: torch.device, dtype: torch.dty
     if device.type == "cuda":
         return gpu_hardware(config, torch.cuda.mem_get_info(device)[0])
     held, sharers = resident_memory(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return Hardware(False, capped(config, held + free_host_memory() // sharers), dtype.itemsize, held)
+    budget = capped(config, held + free_host_memory() // sharers)
+    return Hardware(False, budget, dtype.itemsize, held, arena=arena.installed())
 
 
 def device_name(device: torch.device) -> str:

@@ -123,7 +123,7 @@ def read_vision(
             raise UserError(f"{path}: {key} must be {rule}. Fetch the file again.")
 
     def number(key: str, default: int | None = None, source: dict[str, Any] = tower) -> int:
-        value = source.get(key, default)
+        value: Any = source.get(key, default)
         expect(key, type(value) is int and value > 0, f"a positive number, but is {value!r}")
         return int(value)
 

@@ -14,6 +14,12 @@ from minirlhf.errors import UserError, notice, warn
 from minirlhf.files import read_json
 
 _QUESTION = "Why is the sky blue?"
+_PARTS_AS_TEXT = (
+    "{% set text %}{% if message['content'] is string %}{{ message['content'] }}{% else %}"
+    "{% for part in message['content'] %}"
+    "{{ part['text'] if part['type'] == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
+    "{% endfor %}{% endif %}{% endset %}{% set message = {'role': message['role'], 'content': text} %}\n"
+)
 
 
 def tokenizer_files(folder: Path, format: PromptFormat) -> dict[str, bytes]:
@@ -57,7 +63,9 @@ def chat_template(format: PromptFormat) -> str | None:
     """One under which a user turn gets the ids that a text prompt had in training."""
     tokenizer, base = format.tokenizer, format.tokenizer.chat_template
     if format.template or (base and not format.use_chat_template):
-        body = _wrapping(format.template or "{prompt}", tokenizer.special_tokens["eos_token"])
+        body = _wrapping(
+            format.template or "{prompt}", tokenizer.special_tokens["eos_token"], bool(tokenizer.imaging)
+        )
     elif base:
         body = (_system_turn(format.system_prompt) if format.system_prompt else "") + base
     else:
@@ -85,10 +93,11 @@ def chat_template(format: PromptFormat) -> str | None:
     return f"{BASE_TEMPLATE_MARK}{kept} #}}{{{{ {_literal(opening)} }}}}{body}"
 
 
-def _wrapping(template: str, eos: str) -> str:
+def _wrapping(template: str, eos: str, sees: bool) -> str:
     head, _, tail = map(_literal, template.partition("{prompt}"))
     return (
         "{% for message in messages %}\n"
+        f"{_PARTS_AS_TEXT * sees}"
         "{% if message['role'] == 'user' %}\n"
         f"{{{{ {head} + message['content'] + {tail} -}}}}\n"
         "{% elif message['role'] == 'assistant' %}\n"

@@ -40,8 +40,8 @@ class Session:
     def generate(self, prompts: Sequence[list[int]], adapters: Sequence[Adapter]) -> list[Completion]:
         """Every call draws the same random numbers, so two adapters differ by their weights alone."""
         model, seeds = self.runtime.model, held_out_seeds(self.seed, len(prompts))
-        if model.images:  # another adapter's max_pixels makes other tokens of the same images
-            self.runtime.fitting(lambda _: model.images and model.images.add(prompts), sampling=True)
+        if images := model.images:  # another adapter's max_pixels makes other tokens of the same images
+            self.runtime.fitting(lambda _: images.add(prompts), sampling=True)
         completions = self.runtime.fitting(
             lambda plan: generate(model, adapters, prompts, seeds, self.sampling, plan), sampling=True
         )

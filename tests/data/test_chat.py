@@ -81,7 +81,7 @@ def test_messages_as_other_programs_save_them():
         ([{"from": "human", "value": "hi"}], "but has from, value"),
         ([{"role": "asistant", "content": "hi"}], "unknown role 'asistant'"),
         ([{"role": "user"}], "content must be text"),
-        ([{"role": "user", "content": [{"type": "image"}]}], "content must be text"),
+        ([{"role": "user", "content": [{"type": "video"}]}], "content must be text"),
     ],
 )
 def test_bad_messages_are_named(value, message):

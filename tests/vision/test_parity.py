@@ -323,3 +323,13 @@ def test_an_export_loads_in_transformers_and_resizes_as_training_did(family, old
     theirs = sides.their_model(merged)
     assert_same_logits(merged, theirs, [load_adapter(str(adapter), read_architecture(base))], ours=base)
     assert_same_logits(merged, theirs)
+
+
+@pytest.mark.parametrize("settings", [{"prompt_template": "Q: {prompt}\nA:"}, {"system_prompt": "Look."}])
+def test_an_exports_chat_template_places_images_as_training_did(qwen25, settings, tmp_path):
+    adapter = tiny.write_adapter(tmp_path / "adapter", qwen25)
+    (adapter / STAGE_FILE).write_text(json.dumps(settings))
+    merged = export(ExportConfig(sft_model_path=str(adapter), output_dir=str(tmp_path / "merged")))
+    (example,) = sides.examples(adapter, [{**ROWS[0], "prompt": "Where is it?", "completion": "Here."}])
+    wanted = sides.padded(example.ids[: example.trained.index(True)])
+    assert sides.their_inputs(merged, ROWS[:1], prompts=True)["input_ids"][0].tolist() == wanted

@@ -102,5 +102,6 @@ def prepare(options: argparse.Namespace, argv: Sequence[str]) -> Prepared:
     output_dir = Path(config.output_dir).expanduser().absolute()
     results.require_nothing_to_lose(output_dir)
     require_same_run(job, results.identity(output_dir), output_dir)
-    bundle = stage_job(sent, extra=options.copy)
-    return Prepared(job, bundle, output_dir, extra_packages(config) + options.pip)
+    images = bool(job.workload(1, 1).image_tokens)
+    bundle = stage_job(sent, extra=options.copy, images=images)
+    return Prepared(job, bundle, output_dir, extra_packages(bundle.config, images) + options.pip)

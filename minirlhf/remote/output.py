@@ -14,6 +14,7 @@ _LEFT_TO_TRAINING = (
     "model_name",
     "sft_model_path",
     "dataset_path",
+    "episodes_path",
     "batch_size",
     "gradient_accumulation_steps",
 )

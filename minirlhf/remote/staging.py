@@ -7,6 +7,7 @@ requirements.txt   its dependencies
 config.yaml        with paths relative to the folder
 data/train.jsonl   inputs from below the working directory keep their place,
 inputs/1a2b3c4d/   and the others go here
+inputs/rewritten/  episodes, and rows that name image files, with paths that hold in this folder
 output/            results: never part of a bundle, so no copy can overwrite them
 launch/            free for the launcher's own scripts and logs
 """
@@ -20,7 +21,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,14 @@ from minirlhf.config import DataConfig
 from minirlhf.config_file import dump_config
 from minirlhf.errors import UserError
 from minirlhf.files import read_json
+from minirlhf.remote.images import portable_episodes, portable_rows
 from minirlhf.remote.rsync import push
 from minirlhf.remote.ssh import Host
 
 CONFIG, OUTPUT, LAUNCH = "config.yaml", "output", "launch"
 PACKAGE = Path(__file__).resolve().parents[1]
 _RESERVED = ("minirlhf", "requirements.txt", "inputs", CONFIG, OUTPUT, LAUNCH)
+_DATA_KEYS = ("dataset_path", "episodes_path", "eval_dataset_path")
 _MODEL_SUFFIXES = (".json", ".safetensors", ".model", ".jinja", ".txt")
 
 
@@ -42,10 +45,14 @@ class Bundle:
     config: DataConfig  # as the other machine reads it
     files: dict[str, Path]  # place in the folder: file here
     hub_names: list[str]  # to download there: python -m minirlhf.remote.fetch NAME ...
+    rewritten: dict[str, bytes] = field(default_factory=dict)  # place in the folder: content
 
     def write(self, folder: Path, link: bool = False) -> None:
         """Lay the bundle out in an empty folder. Links save copying a model twice."""
         _lay_out(self.files, folder, link)
+        for place, content in self.rewritten.items():
+            (folder / place).parent.mkdir(parents=True, exist_ok=True)
+            (folder / place).write_bytes(content)
         (folder / CONFIG).write_text(dump_config(self.config), encoding="utf-8")
 
     def send(self, host: Host, folder: str) -> None:
@@ -54,22 +61,32 @@ class Bundle:
             push(host, Path(scratch), folder)
 
     def size(self) -> int:
-        return sum(file.stat().st_size for file in self.files.values())
+        return sum(file.stat().st_size for file in self.files.values()) + sum(
+            map(len, self.rewritten.values())
+        )
 
 
 def stage_job(
-    config: DataConfig, *, extra: Sequence[str] = (), there: Mapping[str, str] | None = None
+    config: DataConfig,
+    *,
+    extra: Sequence[str] = (),
+    there: Mapping[str, str] | None = None,
+    images: bool = False,
 ) -> Bundle:
     """The bundle of a training or evaluation config.
 
     `extra` lists more files and folders, such as a table that a reward function opens. `there` maps
     paths, as the config spells them, that are not to be copied to where the other machine has them.
+    `images` says that the rows have some, so the files that they name go along.
     """
     inputs = _Inputs(there or {})
     changes: dict[str, Any] = {"output_dir": OUTPUT}
-    for key in ("dataset_path", "eval_dataset_path", "fgsea_dir"):
+    add_data = inputs.add_episodes if _has_episodes(config) else inputs.add_image_rows if images else None
+    for key in _DATA_KEYS:
         if path := getattr(config, key, None):
-            changes[key] = inputs.add(path)
+            changes[key] = add_data(path, key) if add_data else inputs.add(path)
+    if path := getattr(config, "fgsea_dir", None):
+        changes["fgsea_dir"] = inputs.add(path)
     if rewards := getattr(config, "reward_funcs", None):
         changes["reward_funcs"] = [inputs.add_reward(name) for name in rewards]
 
@@ -89,7 +106,12 @@ def stage_job(
 
     for path in extra:
         inputs.add(path)
-    return Bundle(dataclasses.replace(config, **changes), code_files() | inputs.files, inputs.hub_names)
+    sent = dataclasses.replace(config, **changes)
+    return Bundle(sent, code_files() | inputs.files, inputs.hub_names, inputs.rewritten)
+
+
+def _has_episodes(config: DataConfig) -> bool:
+    return bool(getattr(config, "episodes_path", None))
 
 
 def code_files() -> dict[str, Path]:
@@ -110,11 +132,15 @@ def _lay_out(files: Mapping[str, Path], folder: Path, link: bool) -> None:
     (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in requirements()))
 
 
-def extra_packages(config: DataConfig) -> list[str]:
-    """The optional dependencies that this job imports."""
-    tables = [Path(name) for name in (config.dataset_path, config.eval_dataset_path) if name]
-    suffixes = {file.suffix.lower() for table in tables for file in (table, *table.glob("*"))}
+def extra_packages(config: DataConfig, images: bool = False) -> list[str]:
+    """The optional dependencies that a job imports, given the config that it will read."""
+    paths = [_absolute(name) for key in _DATA_KEYS if (name := getattr(config, key, None))]
+    # A capture's video lies beside its database, and either the folder or the database may be named.
+    paths += [path.parent for path in paths if path.suffix == ".db"]
+    suffixes = {file.suffix.lower() for path in paths for file in (path, *_walk(path))}
     packages = ["pyarrow"] if suffixes & {".parquet", ".pq", ".arrow"} else []
+    packages += ["pillow"] if images or _has_episodes(config) else []
+    packages += ["av"] if ".mp4" in suffixes else []
     return packages + (["wandb"] if getattr(config, "use_wandb", False) else [])
 
 
@@ -137,6 +163,7 @@ class _Inputs:
         self.there = there
         self.files: dict[str, Path] = {}
         self.hub_names: list[str] = []
+        self.rewritten: dict[str, bytes] = {}
 
     def add(self, name: str) -> str:
         if name in self.there:
@@ -145,6 +172,22 @@ class _Inputs:
         if not (path.is_file() or path.is_dir()):
             raise UserError(f"{name}: no such file or folder, so it cannot be copied with the job.")
         return self._record(path, list(_walk(path)) if path.is_dir() else [path])
+
+    def add_episodes(self, name: str, key: str) -> str:
+        place = f"inputs/rewritten/{key}.parquet"
+        self.rewritten[place] = portable_episodes(name, place, self._add_image)
+        return place
+
+    def add_image_rows(self, name: str, key: str) -> str:
+        place = f"inputs/rewritten/{key}.jsonl"
+        if not (content := portable_rows(name, place, self._add_image)):
+            return self.add(name)
+        self.rewritten[place] = content
+        return place
+
+    def _add_image(self, path: Path) -> str:
+        path = path.parent.resolve() / path.name  # `..` after a link does not lead back
+        return self._record(path, [path])
 
     def add_model(self, name: str) -> str:
         """Only what a loader reads: an earlier run's folder also holds its checkpoints and logs."""

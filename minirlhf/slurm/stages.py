@@ -12,6 +12,7 @@ from minirlhf.config import EvalConfig, GRPOConfig, TrainConfig
 from minirlhf.config_file import make_config, read_settings
 from minirlhf.config_settings import COMMAND_LINE, Settings
 from minirlhf.config_types import field_types
+from minirlhf.data.image_tokens import largest_image
 from minirlhf.data.source import Source
 from minirlhf.errors import UserError
 from minirlhf.evaluation.candidates import find_candidates
@@ -26,6 +27,7 @@ STAGES = (*check.CONFIGS, "eval")
 _EVAL_ONLY = set(field_types(EvalConfig)) - set(field_types(GRPOConfig))
 _TRAINING_ONLY = {key for cls in check.CONFIGS.values() for key in field_types(cls)}
 _TRAINING_ONLY -= set(field_types(EvalConfig))
+_INHERITED = ("use_4bit", "prompt_template", "use_chat_template", "system_prompt", "min_pixels", "max_pixels")
 # Estimates, not measurements: a process with CUDA's libraries loaded, and a token in Python lists.
 _GPU_PROCESS_BYTES, _TOKEN_BYTES = 6 * 2**30, 64
 
@@ -40,6 +42,7 @@ class Stage:
     source: Source
     job: Job[Any] | None  # none for eval
     tokens: int  # in all its rows
+    image_tokens: int  # of its largest image
 
     @property
     def output_dir(self) -> Path:
@@ -49,7 +52,10 @@ class Stage:
         if self.job:
             return check.planner(self.job, hardware, processes)
         config = self.stand_in
-        work = Workload(self.source.nf4, config.max_prompt_length or 512, config.max_completion_length, 1, 64)
+        prompt = config.max_prompt_length or 512 + self.image_tokens
+        work = Workload(
+            self.source.nf4, prompt, config.max_completion_length, 1, 64, image_tokens=self.image_tokens
+        )
         return Planner(self.source.shape, work, hardware)
 
     def need(self, site: Site, wishes: Wishes) -> Request:
@@ -100,16 +106,23 @@ def _read(path: str, settings: Settings, name: str, earlier: list[Stage]) -> Sta
     }
     stand_in: Any = _without(awaited, config) if awaited else config
     if name == "eval":
+        if stand_in.episodes_path:
+            from minirlhf.evaluation.episodes import settle
+
+            stand_in = settle(stand_in, with_run=False, splits=not stand_in.eval_dataset_path)
         task = load_task(stand_in)
         first = find_candidates(stand_in, task.held_out)[0]
         tokens = sum(len(prompt.ids) for prompt in first.prompts)
-        return Stage(name, path, config, stand_in, awaited, first.source, None, tokens)
+        largest = largest_image(prompt.ids for prompt in first.prompts)
+        return Stage(name, path, config, stand_in, awaited, first.source, None, tokens, largest)
     job: Job[Any] = (
         grpo_job(stand_in)[0] if name == "grpo" else (sft_job if name == "sft" else dpo_job)(stand_in)
     )
     parts = ("ids", "prompt", "chosen", "rejected")
     tokens = sum(len(getattr(item, part, ())) for item in (*job.train, *job.held_out) for part in parts)
-    return Stage(name, path, config, stand_in, awaited, job.source, job, tokens)
+    return Stage(
+        name, path, config, stand_in, awaited, job.source, job, tokens, job.workload(1, 1).image_tokens
+    )
 
 
 def _values(adapters: list[str] | dict[str, str]) -> list[str]:
@@ -136,10 +149,10 @@ def _without(awaited: dict[str, tuple[Stage, Path]], config: Any) -> Any:
     """The config on what its earlier stage starts from, with the settings that it would inherit."""
     before = next(iter(awaited.values()))[0]
     changes: dict[str, Any] = {
-        key: getattr(before.stand_in, key)
-        for key in ("use_4bit", "prompt_template", "use_chat_template", "system_prompt")
-        if getattr(config, key) is None
+        key: getattr(before.stand_in, key) for key in _INHERITED if getattr(config, key) is None
     }
+    if getattr(config, "episodes_path", None) and config.use_som is None and before.job:
+        changes["use_som"] = before.job.format.settings().get("use_som")
     if not config.model_name or config.model_name in awaited:
         changes["model_name"] = before.source.base
     if config.sft_model_path in awaited:

@@ -64,7 +64,8 @@ def submit(
                 f"Give this one another output_dir, or run: minirlhf slurm cancel {job_id}"
             )
         _check_output(site, stage)
-    check_environment(site, sorted({name for stage in stages for name in extra_packages(stage.config)}))
+    extras = (extra_packages(each.bundle.config, bool(each.stage.image_tokens)) for each in submissions)
+    check_environment(site, sorted({name for names in extras for name in names}))
     for submission in submissions:
         _send(site, submission)
     previous = None
@@ -103,7 +104,8 @@ def _bundle(site: Site, stage: Stage, extra: Sequence[str]) -> Bundle:
             path: posixpath.normpath(f"../{_key(before)}/{OUTPUT}/{place.as_posix()}")
             for path, (before, place) in stage.awaited.items()
         }
-        bundle = stage_job(_with_named_adapters(stage.config), extra=extra, there=there)
+        config = _with_named_adapters(stage.config)
+        bundle = stage_job(config, extra=extra, there=there, images=bool(stage.image_tokens))
     else:  # the inputs stay where they are; code and config are frozen, as the job may wait for days
         if extra:
             notice("--copy has no effect: without a host, the job runs in this folder.")

@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
+
 from minirlhf.cloud import lambda_api, lambda_rental, lambda_run, results
 from minirlhf.remote import rsync
 from minirlhf.remote.ssh import Unreachable
@@ -316,3 +318,27 @@ def test_whole_run_with_the_real_trainer(cloud, lambda_cloud, job, tmp_path):
 
     adapter = load_file(job / "adapter_model.safetensors")
     assert all(abs(tensor).max() > 0 for name, tensor in adapter.items() if "lora_B" in name) and adapter
+
+
+def test_images_and_what_reads_them_reach_the_instance(cloud, lambda_cloud, job, until, tmp_path):
+    pytest.importorskip("PIL")
+    from tests.tiny_vision import write_image, write_vision_model
+
+    write_vision_model(tmp_path / "seeing")
+    image = Path(write_image(tmp_path / "shots/one.png"))
+    (tmp_path / "seen.jsonl").write_text(
+        json.dumps({"prompt": "a", "completion": "b", "images": [str(image)]})
+    )
+    lambda_cloud.script(hold_at=1)
+
+    def look():
+        try:
+            until((lambda_cloud.home / "holding").exists)
+            (rows,) = lambda_cloud.home.glob("minirlhf-*/job/inputs/rewritten/*")
+            there = (rows.parent / json.loads(rows.read_text())["images"][0]).resolve()
+            assert there.is_relative_to(lambda_cloud.home) and there.read_bytes() == image.read_bytes()
+        finally:
+            (lambda_cloud.home / "go").touch()
+
+    assert cloud(f"{RUN} model_name=seeing dataset_path=seen.jsonl", look).code == 0
+    assert "pillow" in (lambda_cloud.home / "pip.txt").read_text().split()

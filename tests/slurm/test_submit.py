@@ -146,3 +146,29 @@ def test_status_logs_and_cancel(desk):
     assert "already ended" in desk.run("cancel").stdout and desk.calls("scancel") == ["101"]
     with pytest.raises(UserError, match="Did you mean 'grpo'"):
         desk.run("cancel", "grp")
+
+
+def test_a_chain_on_episodes_takes_its_screenshots_and_needs_no_torch(laptop):
+    pytest.importorskip("pyarrow")
+    from minirlhf.gui import Action, load_episodes, write_parquet
+    from tests.gui.login import login
+    from tests.tiny_vision import write_vision_model
+
+    write_vision_model(laptop.work / "seeing")
+    by_mark_alone = [Action("click", mark=2), Action("done")]  # so the later stages must inherit use_som
+    write_parquet([login(laptop.work.parent, actions=by_mark_alone)], laptop.work / "marks.parquet")
+    own = {"sft": {"model_name": "seeing", "use_som": True}, "eval": {"adapters": ["runs/grpo"]}}
+    own["grpo"] = {"sft_model_path": "runs/sft", "num_generations": 2}
+    for stage, settings in own.items():
+        settings |= {"episodes_path": "marks.parquet", "output_dir": f"runs/{stage}"}
+        (laptop.work / f"{stage}.yaml").write_text(yaml.safe_dump(settings))
+    program = "import sys; sys.modules['torch'] = None; from minirlhf.__main__ import main; main()"
+    argv = ["slurm", "submit", "sft.yaml", "grpo.yaml", "eval.yaml", "--site", "site.yaml"]
+    done = subprocess.run([sys.executable, "-c", program, *argv], capture_output=True, text=True)
+    assert done.returncode == 0 and len(laptop.calls("sbatch")) == 3, done.stderr
+    jobs = list(laptop.home.glob("*/minirlhf/jobs/*"))
+    assert len(jobs) == 3
+    for job in jobs:
+        (episode,) = load_episodes(job / yaml.safe_load((job / "config.yaml").read_text())["episodes_path"])
+        assert [step.action for step in episode.steps] == by_mark_alone
+        assert all(step.screenshot.resolve().is_relative_to(job.resolve()) for step in episode.steps)

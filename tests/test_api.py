@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from minirlhf import config, errors
+from minirlhf import config, errors, gui
 from minirlhf.__main__ import COMMANDS, dispatch
 from minirlhf.config_file import load_config, make_config
 from minirlhf.config_synonyms import NEUTRAL, NO_MEANING, SYNONYMS
@@ -30,6 +30,7 @@ MODULES = {
 CLASSES = {command: getattr(config, name) for command, (name, _) in MODULES.items()}
 SUBCOMMANDS = {
     "bio": "questions score",
+    "gui": "show export",
     "slurm": "templates setup advise submit status logs cancel pull shell",
     "cloud lambda": "list launch run status attach ssh terminate",
     "cloud azure": "setup quota run status logs pull cancel teardown",
@@ -150,11 +151,12 @@ def test_other_names_and_exit_codes():
         "Verifiers(active=None, weights=None)",
         "score(self, row, completion)",
     ]
+    assert gui.__all__ == ["Action", "Episode", "Step", "load_episodes", "write_parquet"]
     assert (errors.EXIT_ERROR, errors.EXIT_STOPPED, errors.EXIT_INTERRUPTED) == (2, 75, 130)
 
 
 def test_commands():
-    pinned = {*MODULES, "quickstart", "check", "bio", "slurm", "cloud", "doctor"}
+    pinned = {*MODULES, "quickstart", "check", "bio", "gui", "slurm", "cloud", "doctor"}
     assert (
         set(COMMANDS) == pinned == {row[0].strip("`") for row in table("api.md", "Command", "Does", "Page")}
     )

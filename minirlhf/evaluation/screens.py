@@ -5,7 +5,9 @@ import io
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from minirlhf.errors import require
+from minirlhf.data.images import pictures
+from minirlhf.data.row import Row
+from minirlhf.errors import UserError
 from minirlhf.evaluation.markup import Html, note, tag
 
 MAX_SCREENS = 60
@@ -95,14 +97,13 @@ def _brief(text: str) -> str:
 def _screen(path: str, drawn: Sequence[Html]) -> Html:
     try:
         source = f"data:image/jpeg;base64,{base64.b64encode(_thumbnail(path)).decode()}"
-    except OSError as error:  # the answers took long to make, and a lost picture must not cost them
-        return note(f"{path} cannot be shown: {error.strerror or error}")
+    except UserError as error:  # the answers took long to make, and a lost picture must not cost them
+        return note(str(error))
     return tag("div", tag("img", src=source, alt="Screenshot"), *drawn, class_="screen")
 
 
 def _thumbnail(path: str) -> bytes:
-    with require("PIL.Image", "vision", "Drawing screenshots").open(path) as file:
-        image = file.convert("RGB")
+    image = pictures(Row({"images": [path]}, "This step"))[0].rgb()  # as the model saw it
     side = MAX_SIDE
     while True:
         image.thumbnail((side, side))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from minirlhf.data.row import Row
-from minirlhf.errors import UserError
+from minirlhf.errors import UserError, warn
 from minirlhf.gui.actions import NoMark, Unwritable, format_action, format_reply
 from minirlhf.gui.episode import Action, Episode
 
@@ -41,7 +41,7 @@ def step_rows(
 ) -> list[Row]:
     """`episode` counts from 0, as ids repeat across files. A step with no screenshot is only history."""
     system = grammar(use_som) if system_prompt is None else system_prompt
-    rows = []
+    rows, unseen = [], []
     for number, episode in enumerate(episodes):
         history: list[str] = []
         shown = sum(step.screenshot is not None for step in episode.steps)
@@ -51,6 +51,7 @@ def step_rows(
             before = "\n".join(["Actions so far:", *history]) if history else "No actions so far."
             history.append(f"{position + 1}. {_written(step.action, use_som, where)}")
             if step.screenshot is None:
+                unseen.append(where)
                 continue
             question = {"role": "user", "content": f"Goal: {episode.goal}\n{before}"}
             answer = format_reply(step.action, use_som, step.reasoning)
@@ -68,6 +69,9 @@ def step_rows(
             rows.append(Row(values, where))
     if not rows:
         raise UserError(f"{episodes[0].source}: no step has a screenshot. Give each a screenshot_path.")
+    if unseen:
+        places = "; ".join(unseen[:3] + ["..."] * (len(unseen) > 3))
+        warn(f"{len(unseen)} step(s) have no screenshot, so they serve only as history: {places}.")
     return rows
 
 

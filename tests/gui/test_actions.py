@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -57,6 +60,12 @@ def test_each_action_has_its_own_text(text):
     action, use_som = {**BY_PLACE, **BY_MARK}[text], text in BY_MARK
     assert format_action(action, use_som) == text == as_written(action, use_som)
     assert parse_reply(f"Thought: so.\nAction: {text}") == parse_reply(text) == action
+
+
+def test_the_manuals_examples_are_what_is_written():
+    page = (Path(__file__).resolve().parents[2] / "docs/gui.md").read_text(encoding="utf-8")
+    examples = re.findall(r"`([A-Z_]+\(.*?\))`", page)
+    assert len(examples) > 15 and [as_written(parse_reply(text), False) for text in examples] == examples
 
 
 def test_every_type_is_written_and_in_the_grammar():

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -102,6 +103,13 @@ def test_flags_and_the_default_model(flag):
     assert (config.episodes_path, config.use_som, config.model_name) == ("data", True, EPISODE_MODEL)
     assert load_config(GRPOConfig, [flag, "data", "--adapter", "sft"]).model_name == ""
     assert settle(SFTConfig()).model_name == EPISODE_MODEL
+
+
+def test_the_shipped_config_is_a_job(tmp_path, model):
+    path = parquet(tmp_path / "e.parquet", [login(tmp_path, n, name=f"login {n}") for n in range(5)])
+    config = Path(__file__).resolve().parents[2] / "configs/gui-sft.yaml"
+    job = check.load_job([str(config), "--parquet", path, "--model", model])
+    assert (job.stage, len(job.train), len(job.held_out)) == ("sft", 28, 7)
 
 
 def test_a_large_screenshot_is_not_too_long_unless_a_limit_is_set():

@@ -16,6 +16,7 @@ from torch import Tensor
 from minirlhf.config import SFTConfig
 from minirlhf.config_file import load_config
 from minirlhf.data.examples import Example
+from minirlhf.data.image_tokens import shared_lengths
 from minirlhf.job import Rows, sft_job
 from minirlhf.model.layout import Sample
 from minirlhf.training.order import step_rows
@@ -56,10 +57,11 @@ def objective(examples: Sequence[Example]) -> Terms[Sample]:
 
 
 def as_samples(examples: Sequence[Example]) -> list[Sample]:
-    """Sorted, so that rows with the same prompt are neighbours and share it."""
+    """Sorted, so that rows with the same prompt, or the same text before their images, share it."""
     samples = []
-    for example in examples:
-        ids, start = example.ids, example.trained.index(True)
+    starts = shared_lengths([example.ids[: example.trained.index(True)] for example in examples])
+    for example, start in zip(examples, starts):
+        ids = example.ids
         samples.append(Sample(ids[:start], [ids[start:]], example.row.where, example.trained[start:]))
     return sorted(samples, key=lambda sample: sample.prompt)
 

@@ -7,6 +7,7 @@ sequence's positions follow from its ids alone, and no text and no sampled token
 import math
 import re
 import secrets
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -97,6 +98,15 @@ def images_in(sequences: Iterable[Sequence[int]]) -> list[ImageToken]:
 def largest_image(sequences: Iterable[Sequence[int]]) -> int:
     """In tokens."""
     return max((math.prod(grid_of(token)) for token in images_in(sequences)), default=0)
+
+
+def shared_lengths(prompts: Sequence[list[int]]) -> list[int]:
+    """How much of each prompt others may share: all, or if its images set it apart, the text before them."""
+    counts = Counter(tuple(ids) for ids in prompts if min(ids) < 0)
+    return [
+        next(at for at, token in enumerate(ids) if token < 0) if counts[tuple(ids)] == 1 else len(ids)
+        for ids in prompts
+    ]
 
 
 def places(ids: Sequence[int]) -> list[Place]:

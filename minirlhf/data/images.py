@@ -76,7 +76,11 @@ def image_columns(row: Row) -> list[str]:
     for name, value in row.items():
         if name.lower() in ("image", "images") and not _is_empty(value):
             ordinary = name.lower() == "image" and isinstance(value, str | int | float)
-            if not ordinary or str(value).lower().endswith(SUFFIXES) or os.path.isfile(_path(value, row)):
+            if (
+                not ordinary
+                or str(value).strip().lower().endswith(SUFFIXES)
+                or os.path.isfile(_path(value, row))
+            ):
                 found.append(name)
     return found
 
@@ -104,7 +108,9 @@ def with_digests(row: Row) -> dict[str, Any]:
 def _is_empty(value: Any) -> bool:
     if isinstance(value, float):
         return value != value  # pandas' empty cell
-    return value is None or (isinstance(value, str | list | tuple) and not value)
+    if isinstance(value, str):
+        return value.strip() in ("", "[]")
+    return value is None or (isinstance(value, list | tuple) and not value)
 
 
 def _is_pil(value: Any) -> bool:
@@ -112,16 +118,19 @@ def _is_pil(value: Any) -> bool:
 
 
 def _as_list(value: Any) -> list[Any]:
-    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):  # a table's cell
+    if isinstance(value, str) and re.fullmatch(r"\s*\[.*\]\s*", value):  # a table's cell
         with suppress(ValueError, SyntaxError, RecursionError):
-            value = ast.literal_eval(value)
+            value = ast.literal_eval(value.strip())
     if getattr(value, "ndim", None) == 1:  # pandas' list
         value = value.tolist()
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _path(name: Any, row: Row) -> str:
-    return os.path.join(row.folder, os.path.expanduser(str(name).removeprefix("file://")))
+    """As written, or else without a cell's padding and Windows' backslashes."""
+    spellings = (str(name), str(name).strip().replace("\\", "/"))
+    paths = [os.path.join(row.folder, os.path.expanduser(each.removeprefix("file://"))) for each in spellings]
+    return next(filter(os.path.exists, paths), paths[0])
 
 
 def _picture(value: Any, row: Row, where: str) -> Picture:

@@ -64,19 +64,20 @@ class Decoder:
         project: Project,
         recompute: int = 0,
         seen: "Seen | None" = None,
+        wanted: Tensor | None = None,
     ) -> Tensor:
         """[T] ids -> [T, width]. The first `recompute` layers save only their inputs for the gradient.
 
-        `positions` is [T], or for M-RoPE [T, D/2]: each frequency's own.
+        `positions` is [T], or for M-RoPE [T, D/2]: each frequency's own. Given `wanted`, [N] indices,
+        the result is [N, width], and the last layer stops at its attention for the other tokens.
         """
-        angles = (
-            positions.view(len(tokens), -1).float() * self.frequencies
-        )  # fp32: bf16 cannot count past 256
-        context = (angles.cos(), angles.sin(), attend, project)
+        angles = positions.view(len(tokens), -1).float() * self.frequencies  # bf16 cannot count past 256
+        shared = (angles.cos(), angles.sin(), attend, project)
         x, residual = self.embed_tokens[tokens].to(self.dtype), None
         if seen:
             x.index_copy_(0, seen.at, seen.features[0])
         for layer in self.layers:
+            context = (*shared, wanted if layer is self.layers[-1] else None)
             if layer.index < recompute and torch.is_grad_enabled():
                 # Not reentrant: with frozen embeddings that kind gives the adapter no gradient.
                 x, residual = checkpoint(
@@ -103,6 +104,7 @@ class Decoder:
         sin: Tensor,
         attend: Attend,
         project: Project,
+        wanted: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """A block's output is added to the residual stream by the norm that follows it."""
         ops, shape, eps = self.ops, self.shape, self.shape.norm_eps
@@ -121,7 +123,10 @@ class Decoder:
             q = ops.add_rms_norm(q, None, layer.q_norm, eps)[0]
             k = ops.add_rms_norm(k, None, layer.k_norm, eps)[0]
         q, k = ops.rope(q, k, cos, sin)
-        x = project(layer.o, attend(layer.index, q, k, v).flatten(1), None)
+        x = attend(layer.index, q, k, v).flatten(1)
+        if wanted is not None:
+            x, residual = x.index_select(0, wanted), residual.index_select(0, wanted)
+        x = project(layer.o, x, None)
         gate_up, residual = norm_and_project(layer.gate_up, layer.post_attention_layernorm, x, residual)
         return project(layer.down, ops.swiglu(gate_up), Recipe(ops.swiglu, gate_up)), residual
 

@@ -19,18 +19,20 @@ ODD = 0x2545F491  # any odd number with mixed bits; below 2^31, so no product le
 
 class Dropout:
     def __init__(self, model: Decoder, rate: float, seed: int) -> None:
-        self.rate = rate
+        self.rate, self.last_layer = rate, model.shape.layers - 1
         widest = max(width for _, width in model.shape.projections().values())
         draws = torch.rand(STARTS + widest, generator=torch.Generator().manual_seed(seed))
         self.kept = (draws >= rate).to(model.device, model.dtype)
 
-    def masks(self, row_keys: Tensor, positions: Tensor) -> Masks:
-        """row_keys: [T] numbers below 2^32 that tell the tokens' rows apart."""
+    def masks(self, row_keys: Tensor, positions: Tensor, wanted: Tensor | None = None) -> Masks:
+        """row_keys: [T] numbers below 2^32 that tell the tokens' rows apart. `wanted`: the decoder's."""
         token_keys = _mix(_mix(row_keys) + positions)
 
         def mask(projection: Projection, width: int) -> Tensor:
             site = projection.layer * len(FUSED) + list(FUSED).index(projection.kind)
-            return self.kept.unfold(0, width, 1).index_select(0, _mix(token_keys + site) % STARTS)
+            narrowed = wanted is not None and projection.layer == self.last_layer and projection.kind != "qkv"
+            keys = token_keys[wanted] if narrowed else token_keys
+            return self.kept.unfold(0, width, 1).index_select(0, _mix(keys + site) % STARTS)
 
         return mask
 

@@ -74,7 +74,7 @@ class Scorer:
         for prompt in prompts:
             packed.add_prompt(prompt)
         if packed.tokens:
-            self._hidden(packed)
+            self._hidden(packed, [0])
         packed.kept = None  # a recomputed layer must not store its keys again
         return kept
 
@@ -82,7 +82,7 @@ class Scorer:
         packed = Packed(self.model, past=past)
         for group in groups:
             packed.add_group(group)
-        hidden = self._hidden(packed).index_select(0, packed.tensor(packed.scored))  # [N, width]
+        hidden = self._hidden(packed, packed.scored)  # [N, width]
         head, targets, ops = self.model.lm_head, packed.tensor(packed.targets), self.model.ops
         logprobs = token_logprobs(
             hidden, head, targets, self.temperature, self.plan.logit_chunk, ops.pick_logprobs, ops.matmul
@@ -90,11 +90,15 @@ class Scorer:
         each = iter(logprobs.split(packed.counts))
         return [(sample, [next(each) for _ in sample.answers]) for group in groups for sample in group]
 
-    def _hidden(self, packed: Packed) -> Tensor:
-        positions = packed.tensor(packed.positions)
+    def _hidden(self, packed: Packed, indices: list[int]) -> Tensor:
+        """The decoder's output at these tokens."""
+        model, vision = self.model, self.model.shape.vision
+        positions, at = packed.tensor(packed.positions), packed.tensor(indices)
+        # Most of a pass with images predicts nothing. DeepStack may still add to it after the last layer.
+        wanted = at if vision and len(vision.deepstack) < model.shape.layers else None
         masks, rate = None, 0.0
         if self.dropout:
-            masks = self.dropout.masks(packed.tensor(packed.row_keys) ^ self.dropout_key, positions)
+            masks = self.dropout.masks(packed.tensor(packed.row_keys) ^ self.dropout_key, positions, wanted)
             rate = self.dropout.rate
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -103,13 +107,15 @@ class Scorer:
                 q.register_hook(lambda _: self.poll())  # and in the backward pass
             return packed.attend(layer, q, k, v)
 
-        project = with_adapters(self.model, self.adapters, masks, rate)
-        tokens, seen, model = packed.tokens, None, self.model
+        project = with_adapters(model, self.adapters, masks, rate)
+        tokens, seen = packed.tokens, None
         if model.images and (seen := model.images.seen(tokens, packed.places)):
             tokens = [max(token, 0) for token in tokens]
-        if model.shape.vision:  # text after an image has moved too, even if an earlier pass held the image
-            positions = torch.tensor(packed.places, device=model.device)[:, list(model.shape.vision.axes)]
-        return model(packed.tensor(tokens), positions, attend, project, self.plan.recompute_layers, seen)
+        if vision:  # text after an image has moved too, even if an earlier pass held the image
+            positions = torch.tensor(packed.places, device=model.device)[:, list(vision.axes)]
+        recompute = self.plan.recompute_layers
+        hidden = model(packed.tensor(tokens), positions, attend, project, recompute, seen, wanted)
+        return hidden.index_select(0, at) if wanted is None else hidden
 
 
 def _leaf(x: Tensor) -> Tensor:

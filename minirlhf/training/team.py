@@ -71,7 +71,8 @@ class Team:
     def share(self, samples: Sequence[S]) -> list[S]:
         """This process's samples, in order: whole groups where there are enough, and about equal tokens."""
         units = by_prompt(samples)
-        if len(units) < self.size:
+        # SFT's rows, which say what is scored, may all share no more than a system turn.
+        if len(units) < self.size or any(sample.scored for sample in samples):
             units = [[sample] for sample in samples]
         loads, mine = [0] * self.size, []
         for index in sorted(range(len(units)), key=lambda index: -group_tokens(units[index])):

@@ -56,7 +56,8 @@ def our_logits(model, sequences, adapters=()):
     packed = Packed(model)
     for ids in sequences:
         packed.add_prompt(ids)
-    return (Scorer(model, adapters, Plan(1))._hidden(packed) @ model.lm_head.T).float().cpu()
+    hidden = Scorer(model, adapters, Plan(1))._hidden(packed, [*range(len(packed.tokens))])
+    return (hidden.float() @ model.lm_head.float().T).cpu()
 
 
 def their_model(folder, **options):

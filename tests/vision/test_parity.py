@@ -261,6 +261,25 @@ def test_lora_gradients_of_a_group_too_large_for_one_pass(base, again, tmp_path)
     assert_same_gradients(base, adapter, rows, examples, tmp_path)
 
 
+@pytest.mark.parametrize(
+    "plan", [Plan(4096), Plan(4), Plan(4, recompute_prompts=True)], ids=["one", "kept", "again"]
+)
+def test_lora_gradients_of_rows_that_share_the_text_before_their_images(base, plan, tmp_path):
+    rows = [{**ROWS[2], "images": ROWS[2]["images"][::step]} for step in (1, -1)]
+    examples, adapter = sides.examples(base, rows), tiny.random_adapter(read_architecture(base)).factors
+    first, second = as_samples(examples)
+    assert first.prompt == second.prompt and first.answers[0][0] < 0
+    model = sides.our_model(base, [example.ids for example in examples])
+    for batch in Scorer(model, [adapter], plan).micro_batches([first, second]):
+        sum(logprobs.sum() for _, (logprobs,) in batch).backward()
+    assert_same_gradients(base, adapter, rows, examples, tmp_path)
+
+
+def test_logits_when_deepstack_reaches_the_last_layer(tmp_path):
+    folder = tiny_vision.write_vision_model(tmp_path, "qwen3_vl", text={"num_hidden_layers": 2})
+    assert_same_logits(folder, sides.their_model(folder))
+
+
 def test_an_uneven_adapter_loads_in_peft(base, tmp_path):
     shape = read_architecture(base)
     adapter = tiny.random_adapter(shape, targets=["up_proj", "q_proj"]).factors

@@ -52,7 +52,9 @@ def test_every_way_to_give_an_image_gives_the_same_ids(qwen25, shot, tmp_path, m
     assert pickle.loads(pickle.dumps(wanted)) == json.loads(json.dumps(wanted)) == wanted
 
 
-@pytest.mark.parametrize("cell", ["shots/a b.png", '["shots/a b.png"]', "['shots/a b.png']"])
+@pytest.mark.parametrize(
+    "cell", ["shots/a b.png", " shots\\a b.png ", ' ["shots/a b.png"]', "['shots/a b.png']"]
+)
 def test_a_tables_paths_start_at_its_folder(qwen25, shot, cell, tmp_path):
     with open(tmp_path / "rows.csv", "w", newline="") as file:
         csv.writer(file).writerows(

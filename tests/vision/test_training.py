@@ -28,6 +28,7 @@ from minirlhf.model.scoring import Scorer
 from minirlhf.model.tower import Tower
 from minirlhf.rollout import engine
 from minirlhf.rollout.sampling import Sampling
+from minirlhf.training.team import Team
 from tests import tiny
 from tests.tiny_vision import IMAGE_PAD, random_image, write_image
 from tests.training.faults import gradients, relative_gap, stopped_after
@@ -170,6 +171,13 @@ def test_two_processes_share_the_encoding_and_train_alike(qwen25, data, tmp_path
     assert len(one) == 2 and two == pytest.approx(one, rel=1e-4)
 
 
+def test_rows_that_share_a_system_turn_are_still_spread_evenly(qwen25):
+    rows = [{"prompt": "?", "completion": "!", "images": [random_image(seed=seed)]} for seed in range(7)]
+    team = Team(gpu=False)
+    team.size = 2
+    assert len(team.share(sft.as_samples(sides.examples(qwen25, [*rows, {**rows[0], "images": []}])))) == 4
+
+
 def test_eval_shows_each_adapter_images_at_its_own_size(base, data, looks, tmp_path):
     adapters = [
         str(train("sft", base, data, tmp_path / str(n), max_steps=1, max_pixels=n)) for n in (5000, 20000)
@@ -205,7 +213,7 @@ def test_dropout_differs_between_images_and_between_the_cells_of_one(qwen25):
     for ids in sequences:
         packed.add_prompt(ids)
     with mock.patch.object(dropout, "masks", wraps=dropout.masks) as masks:
-        Scorer(model, [], Plan(64), dropout=dropout)._hidden(packed)
+        Scorer(model, [], Plan(64), dropout=dropout)._hidden(packed, [0])
     drawn = dropout.masks(*masks.call_args.args)(model.layers[0].qkv, 64)
     assert len(drawn.unique(dim=0)) == len(packed.tokens)
 

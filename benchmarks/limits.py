@@ -47,7 +47,7 @@ def main() -> None:
     step = Graphs(batch, cuda_capture()).step if gpu else batch.step
     decode_operations = ROWS * (2 * (linear + lora + head) + per_key * (PROMPT + ANSWER / 2))
     cached = 2 * shape.layers * shape.kv_heads * shape.head_size * (PROMPT + ROWS * ANSWER / 2)
-    decode_bytes = model.dtype.itemsize * (linear + lora + head + cached)
+    decode_bytes = model.lm_head.itemsize * (linear + head) + model.dtype.itemsize * (lora + cached)
 
     @torch.inference_mode()
     def decode() -> float:

@@ -1,7 +1,8 @@
 """Sampling 16 completions of one prompt, against transformers.generate and llama.cpp's batched benchmark.
 
-Every side computes the prompt and the same number of new tokens, with no adapter. llama.cpp gets
-weights and a cache in our dtype; it does not sample, which is to its advantage.
+Every side computes the prompt and the same number of new tokens, with no adapter. llama.cpp does not
+sample, which is to its advantage. It runs in our dtype, and beside fp32 also in bf16: there its weights
+are as small as ours, but it rounds activations and the cache too.
 """
 
 import json
@@ -10,11 +11,12 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from statistics import median
 
 from benchmarks import harness
 from benchmarks.harness import Job, Result
 
-ROWS, PROMPT = 16, 96
+ROWS, PROMPT, ROUNDS = 16, 96, 3
 LLAMA_NAMES = {
     "model.layers.": "blk.",
     "model.embed_tokens": "token_embd",
@@ -41,7 +43,8 @@ def ours(job: Job) -> Result:
         generate(runtime.model, [], [list(range(100, 100 + PROMPT))], [0], sampling, runtime.plan)
 
     sample(2)
-    return {"cost": seconds(lambda: sample(job["tokens"])), "dtype": str(runtime.model.dtype)}
+    cost = median(seconds(lambda: sample(job["tokens"])) for _ in range(ROUNDS))
+    return {"cost": cost, "dtype": str(runtime.model.dtype)}
 
 
 def peer(job: Job) -> Result:
@@ -58,7 +61,8 @@ def peer(job: Job) -> Result:
         model.generate(ids, do_sample=True, top_k=0, top_p=1.0, num_return_sequences=ROWS, **lengths)
 
     sample(2, 2)
-    return {"cost": seconds(lambda: sample(job.get("prompt", PROMPT), job["tokens"]))}
+    rounds = range(job.get("rounds", ROUNDS))
+    return {"cost": median(seconds(lambda: sample(job.get("prompt", PROMPT), job["tokens"])) for _ in rounds)}
 
 
 def write_gguf(model: str, path: Path, fp32: bool) -> None:
@@ -101,7 +105,8 @@ def llama_cpp(program: str, job: Job, fp32: bool) -> float:
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(job["model"], path := Path(folder, "model.gguf"), fp32)
         cache = "f32" if fp32 else "f16"
-        command = f"-npp {PROMPT} -ntg {job['tokens']} -npl {ROWS} -pps -kvu -ngl 999 -t {os.cpu_count()} "
+        command = f"-npp {PROMPT} -ntg {job['tokens']} -npl {','.join([str(ROWS)] * ROUNDS)} "
+        command += f"-pps -kvu -ngl 999 -t {os.cpu_count()} "
         command += f"-c {PROMPT + ROWS * job['tokens'] + 256} -ctk {cache} -ctv {cache} --output-format jsonl"
         outputs = [
             subprocess.run(
@@ -109,10 +114,13 @@ def llama_cpp(program: str, job: Job, fp32: bool) -> float:
             )
             for flash in ("on", "off")
         ]
-    lines = [line for output in outputs for line in output.stdout.splitlines() if line.startswith("{")]
-    if not lines:
+    times = [
+        [json.loads(line)["t"] for line in output.stdout.splitlines() if line.startswith("{")]
+        for output in outputs
+    ]
+    if not any(times):
         raise SystemExit(f"{program} failed:\n{outputs[0].stderr[-2000:]}")
-    return min(json.loads(line)["t"] for line in lines)
+    return min(map(median, filter(None, times)))
 
 
 def main() -> None:
@@ -124,11 +132,13 @@ def main() -> None:
     mine = harness.must_measure("benchmarks.sampling:ours", job)
     sides = {f"ours, {mine['dtype']}": mine["cost"]}
     if options.llama_cpp:
-        sides["llama.cpp"] = llama_cpp(options.llama_cpp, job, fp32=mine["dtype"] == "torch.float32")
+        if mine["dtype"] == "torch.float32":
+            sides["llama.cpp, fp32"] = llama_cpp(options.llama_cpp, job, fp32=True)
+        sides["llama.cpp, bf16"] = llama_cpp(options.llama_cpp, job, fp32=False)
     if options.only != "ours":
         choices, trial = (
             {"dtype": harness.dtypes(), "attention": ["sdpa", "eager"]},
-            {"prompt": 8, "tokens": 8},
+            {"prompt": 8, "tokens": 8, "rounds": 1},
         )
         name = f"sampling | {options.model}"
         best = harness.tuned(name, "benchmarks.sampling:peer", choices, job | trial, options.tune)

@@ -39,9 +39,7 @@ def render(results: dict[str, Any], samples: Sequence[Sample], curves: Mapping[s
             missing.append(str(error))
             return note(str(error))
 
-    body = [*_scores(results)]
-    if "episodes" in results:
-        body += screens.section(samples, list(results["models"]))
+    body = [*_scores(results, samples)]
     if calibration := tables.calibration(results):
         diagram = picture(charts.reliability_diagram, results["models"], "Reliability diagram")
         body += [
@@ -71,7 +69,7 @@ def render(results: dict[str, Any], samples: Sequence[Sample], curves: Mapping[s
     )
 
 
-def _scores(results: dict[str, Any]) -> Iterator[Html]:
+def _scores(results: dict[str, Any], samples: Sequence[Sample]) -> Iterator[Html]:
     settings = results["settings"]
     drawn = f"at temperature {settings['temperature']:g}" if settings["temperature"] else "greedy"
     yield tag("h1", "Evaluation")
@@ -81,6 +79,7 @@ def _scores(results: dict[str, Any]) -> Iterator[Html]:
     yield from (tag("p", flag, class_="flag") for flag in results["flags"])
     if actions := tables.actions(results):
         yield from (tag("h2", "Actions"), note(tables.episodes(results)), _table(actions))
+        yield from screens.section(samples, list(results["models"]))
     unit = "episode" if actions else "question"
     yield tag("h2", "Scores")
     yield note(

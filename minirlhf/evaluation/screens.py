@@ -61,7 +61,7 @@ def _card(answers: Sequence[Sample], models: Sequence[str]) -> Html:
                 "div",
                 tag("span", label, class_="dot", style=colour),
                 f" {answer['model']} ",
-                tag("code", _brief(given["predicted_text"] or answer["completion"])),
+                tag("code", _brief(given["predicted_text"] or "")),
                 " ",
                 tag("span", verdict[1], class_=f"mark {verdict[0]}"),
             )

@@ -59,25 +59,21 @@ class _Limit:
     def __init__(self, config: object, key: str) -> None:
         self.key = key
         self.tokens: int | None = getattr(config, key)
-        # The default was chosen for text, and one screenshot can exceed it.
-        self.spares_images = self.tokens == getattr(type(config), key)
         self.left_out: list[Row] = []
-        self.longest = self.spared = 0
+        self.longest = 0
 
     def admits(self, row: Row, ids: list[int]) -> bool:
-        if self.tokens is None or len(ids) <= self.tokens:
-            return True
-        if self.spares_images and sum(token >= 0 for token in ids) <= self.tokens:
-            self.spared = max(self.spared, len(ids))
+        length = sum(token >= 0 for token in ids)  # of the text: max_pixels limits the images
+        if self.tokens is None or length <= self.tokens:
             return True
         self.left_out.append(row)
-        self.longest = max(self.longest, len(ids))
+        self.longest = max(self.longest, length)
         return False
 
     def report(self, total: int) -> str:
         return (
             f"{len(self.left_out)} of {total} rows left out, longer than {self.key}={self.tokens} tokens: "
-            f"{places(self.left_out)}. Set {self.key} to {max(self.longest, self.spared)} to keep them."
+            f"{places(self.left_out)}. Set {self.key} to {self.longest} to keep them."
         )
 
 

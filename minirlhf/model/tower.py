@@ -36,9 +36,7 @@ class Tower:
         self.tensors = {}
         for name in shape.tensors():
             tensor = weights[name]
-            if name.endswith(
-                "patch_embed.proj.weight"
-            ):  # a still image's frames are alike: add their weights
+            if name.endswith("patch_embed.proj.weight"):  # a still's frames are alike: add their weights
                 tensor = tensor.float().sum(2).flatten(1)
             self.tensors[name.removeprefix("visual.")] = tensor.to(device, dtype, copy=True)
 

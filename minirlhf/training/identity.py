@@ -37,7 +37,8 @@ def identity(job: Job[Any]) -> dict[str, Any]:
     settings["dataset_path"] = f"{len(job.train)} training rows, checksum {fingerprint(job.train)[:12]}"
     if "reward_funcs" in settings:  # not their code: fixing a reward that raised must not cost the run
         settings["reward_funcs"] = [entry.rpartition(":")[2] for entry in settings["reward_funcs"]]
-    kept = {key: value for key, value in settings.items() if key not in (*HARMLESS, "fgsea_dir")}
+    left_out = (*HARMLESS, "fgsea_dir", "episodes_path")  # the rows' checksum stands for those two
+    kept = {key: value for key, value in settings.items() if key not in left_out}
     return json.loads(json.dumps({"stage": job.stage, **kept}))
 
 

@@ -117,18 +117,16 @@ def test_rows_are_the_same_question_only_if_their_images_are_the_same(qwen25, tm
     )
 
 
-def test_only_a_max_length_that_was_set_counts_image_tokens(qwen25, shot, capsys):
-    rows = [{**QUESTION, "images": [image]} for image in (random_image(1280, 800), shot)]
-    longest = len(ids(qwen25, rows[0]))
-    assert longest > SFTConfig.max_length and len(examples(qwen25, rows)) == 2
-    assert len(examples(qwen25, rows, max_length=longest - 1)) == 1
-    assert f"Set max_length to {longest} to keep" in capsys.readouterr().err
-    assert len(examples(qwen25, [*rows, {**rows[1], "prompt": "?" * 1024}])) == 2
-    assert f"Set max_length to {longest} to keep" in capsys.readouterr().err
-    with pytest.raises(UserError, match="max_prompt_length=1000"):
-        grpo_job(
-            GRPOConfig(model_name=str(qwen25), max_prompt_length=1000), rows[:1], [lambda completions: [0]]
-        )
+def test_length_limits_count_the_text_alone(qwen25, capsys):
+    rows = [{**QUESTION, "images": [random_image(1280, 800)]}]
+    rows.append({**rows[0], "prompt": rows[0]["prompt"] + "?"})
+    whole = ids(qwen25, rows[0])
+    text = sum(token >= 0 for token in whole)
+    assert len(whole) > SFTConfig.max_length and len(examples(qwen25, rows)) == 2
+    assert len(examples(qwen25, rows, max_length=text)) == 1
+    assert f"Set max_length to {text + 1} to keep" in capsys.readouterr().err
+    config = GRPOConfig(model_name=str(qwen25), max_prompt_length=text)
+    assert len(grpo_job(config, rows[:1], [lambda completions: [0]])[0].train) == 1
 
 
 def test_pixel_limits_come_from_the_config_then_the_adapter_then_the_model(tmp_path):

@@ -98,13 +98,13 @@ def write_model(folder: Path, family: str, tokenizer: Tokenizer, seed: int) -> s
 
 
 def measure(
-    folder: Path, family: str, seed: int, screens: int, held_out: int, epochs: float
+    folder: Path, family: str, seed: int, screens: int, held_out: int, epochs: float, side: int
 ) -> dict[str, Any]:
     """The action metrics of the trained model on the held-out screens, as they are and shuffled."""
-    episodes = generate_screens(folder, screens + held_out, SIDES[family], seed)
+    episodes = generate_screens(folder, screens + held_out, side, seed)
     model = write_model(folder / "model", family, learn_tokenizer(episodes[-1]), seed)
     common = {"model_name": model, "seed": seed, "device": "cpu", "bf16": False}
-    recipe = RECIPE | {"num_epochs": epochs, "micro_batch_tokens": 2048}
+    recipe = RECIPE | {"num_epochs": epochs, "micro_batch_tokens": 2048, "logging_steps": 50}
     adapter = train(SFTConfig(**common, **recipe, output_dir=str(folder / "run")), episodes[held_out:])
     found = {}
     for name, shown in (("true", episodes[:held_out]), ("shuffled", shuffled(episodes[:held_out]))):
@@ -127,8 +127,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        sizes = options.screens, options.held_out
-        found = measure(folder, options.family, options.seed, *sizes, options.epochs)
+        sizes = options.screens, options.held_out, options.epochs, SIDES[options.family]
+        found = measure(folder, options.family, options.seed, *sizes)
     print("| Model, screenshots | Click hit rate | Inside the button |\n|---|---|---|")
     for name, title in (
         ("untrained", "Untrained, true"),

@@ -32,6 +32,7 @@ def ours(job: Job) -> Result:
         "cost": step["seconds"] - warm_up["seconds"],
         "tokens": tokens,
         "planned_bytes": step["memory/planned"],
+        "step_bytes": step["memory/peak"],
     }
 
 
@@ -42,10 +43,10 @@ def main() -> None:
         job = {"model": options.model, "size": size, "prompt": prompt, "completion": completion}
         return harness.must_measure("benchmarks.growth:ours", {**job, "ours": harness.overrides(options)})
 
-    rows, first, fixed = [], None, measure(2, 8, 1)["peak_bytes"]
+    rows, first, fixed = [], None, measure(2, 8, 1)["step_bytes"]
     for size, prompt, completion in CASES:
         result = measure(*(case := (size, PROMPT * prompt, COMPLETION * completion)))
-        result["added_bytes"] = result["peak_bytes"] - fixed
+        result["added_bytes"] = max(result["step_bytes"] - fixed, 1)
         first = first or result
         growth = [f"{result[key] / first[key]:.1f}x" for key in ("tokens", "cost", "added_bytes")]
         memory = [gib(result["peak_bytes"]), gib(result["planned_bytes"])]

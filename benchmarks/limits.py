@@ -18,7 +18,7 @@ from minirlhf.rollout.batch import Batch
 from minirlhf.rollout.graphs import Graphs, cuda_capture
 from minirlhf.rollout.sampling import Sampling
 
-ROWS, PROMPT, ANSWER, RANK, ROUNDS, STEPS = 16, 96, 128, 32, 5, 10
+ROWS, PROMPT, ANSWER, RANK, ROUNDS, STEPS = 16, 96, 128, 32, 9, 10
 
 
 def main() -> None:
@@ -60,10 +60,14 @@ def main() -> None:
     size = 8192 if gpu else 2048
     left, right, product = torch.randn(3, size, size, device=model.device).to(model.dtype)
     far = torch.ones(2**27, device=model.device)  # far larger than any cache
+    products = [  # the faster counts
+        lambda: torch.mm(left, right.T, out=product),
+        lambda: model.ops.matmul(left, right, True, product, False),
+    ]
     train(), decode()
     rounds = []
     for _ in range(ROUNDS):
-        rate = 2 * size**3 / median(seconds(lambda: torch.mm(left, right.T, out=product)) for _ in range(5))
+        rate = 2 * size**3 / min(median(seconds(way) for _ in range(5)) for way in products)
         bandwidth = far.nbytes / median(seconds(far.sum) for _ in range(5))
         bound, taken = max(decode_operations / rate, decode_bytes / bandwidth), decode()
         reached = training_operations / seconds(train)

@@ -1,7 +1,7 @@
 """Sampling 16 completions of one prompt, against transformers.generate and llama.cpp's batched benchmark.
 
 Every side computes the prompt and the same number of new tokens, with no adapter. llama.cpp does not
-sample, which is to its advantage. It runs in our dtype, and beside fp32 also in bf16: there its weights
+sample, which is to its advantage. It runs in our dtype, and beside fp32 also in fp16: there its weights
 are as small as ours, but it rounds activations and the cache too.
 """
 
@@ -44,7 +44,7 @@ def ours(job: Job) -> Result:
 
     sample(2)
     cost = median(seconds(lambda: sample(job["tokens"])) for _ in range(ROUNDS))
-    return {"cost": cost, "dtype": str(runtime.model.dtype)}
+    return {"cost": cost, "dtype": str(runtime.model.dtype).removeprefix("torch.")}
 
 
 def peer(job: Job) -> Result:
@@ -65,7 +65,7 @@ def peer(job: Job) -> Result:
     return {"cost": median(seconds(lambda: sample(job.get("prompt", PROMPT), job["tokens"])) for _ in rounds)}
 
 
-def write_gguf(model: str, path: Path, fp32: bool) -> None:
+def write_gguf(model: str, path: Path, dtype: str) -> None:
     """Enough of a conversion to time it: no vocabulary, and RoPE's pairs are left in our order."""
     import gguf
     import torch
@@ -89,8 +89,10 @@ def write_gguf(model: str, path: Path, fp32: bool) -> None:
         tensor = weights[name]
         for old, new in LLAMA_NAMES.items():
             name = name.replace(old, new)
-        if fp32 or tensor.dim() == 1:
+        if dtype == "float32" or tensor.dim() == 1:
             writer.add_tensor(name, tensor.float().numpy())
+        elif dtype == "float16":
+            writer.add_tensor(name, tensor.half().numpy())
         else:
             bits = tensor.bfloat16().view(torch.uint8).numpy()
             writer.add_tensor(name, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
@@ -100,13 +102,13 @@ def write_gguf(model: str, path: Path, fp32: bool) -> None:
     writer.close()
 
 
-def llama_cpp(program: str, job: Job, fp32: bool) -> float:
+def llama_cpp(program: str, job: Job, dtype: str) -> float:
     """The best of flash attention on and off."""
     with tempfile.TemporaryDirectory() as folder:
-        write_gguf(job["model"], path := Path(folder, "model.gguf"), fp32)
-        cache = "f32" if fp32 else "f16"
+        write_gguf(job["model"], path := Path(folder, "model.gguf"), dtype)
+        cache = "f32" if dtype == "float32" else "f16"
         command = f"-npp {PROMPT} -ntg {job['tokens']} -npl {','.join([str(ROWS)] * ROUNDS)} "
-        command += f"-pps -kvu -ngl 999 -t {os.cpu_count()} "
+        command += f"-pps -kvu -ngl 999 -t {len(os.sched_getaffinity(0))} "
         command += f"-c {PROMPT + ROWS * job['tokens'] + 256} -ctk {cache} -ctv {cache} --output-format jsonl"
         outputs = [
             subprocess.run(
@@ -132,9 +134,8 @@ def main() -> None:
     mine = harness.must_measure("benchmarks.sampling:ours", job)
     sides = {f"ours, {mine['dtype']}": mine["cost"]}
     if options.llama_cpp:
-        if mine["dtype"] == "torch.float32":
-            sides["llama.cpp, fp32"] = llama_cpp(options.llama_cpp, job, fp32=True)
-        sides["llama.cpp, bf16"] = llama_cpp(options.llama_cpp, job, fp32=False)
+        for dtype in [mine["dtype"], *["float16"] * (mine["dtype"] == "float32")]:
+            sides[f"llama.cpp, {dtype}"] = llama_cpp(options.llama_cpp, job, dtype)
     if options.only != "ours":
         choices, trial = (
             {"dtype": harness.dtypes(), "attention": ["sdpa", "eager"]},

@@ -13,6 +13,12 @@
 namespace {
 
 constexpr size_t SMALLEST = 16384, HEADER = 64, HUGE_PAGE = 1 << 21;  // the header holds a block's size
+constexpr size_t LARGE = 1 << 28;  // goes back to the system once it is freed; smaller blocks wait for `trim`
+
+void release(char* at, size_t bytes) {
+  uintptr_t from = ((uintptr_t)at + HUGE_PAGE - 1) & -HUGE_PAGE, to = ((uintptr_t)at + bytes) & -HUGE_PAGE;
+  if (from < to) madvise((void*)from, to - from, MADV_DONTNEED);
+}
 
 struct Arena final : c10::Allocator {
   c10::Allocator* usual = c10::GetCPUAllocator();
@@ -35,6 +41,7 @@ struct Arena final : c10::Allocator {
   }
 
   void give_back(char* at) {
+    if (*(size_t*)at >= LARGE) release(at + HEADER, *(size_t*)at - HEADER);
     std::lock_guard lock(mutex);
     auto join_next = [&](auto hole) {
       auto next = std::next(hole);
@@ -67,6 +74,7 @@ c10::DeleterFnPtr Arena::raw_deleter() const {
 
 // False where the system refuses the range, or the allocator in use cannot be stood in for.
 extern "C" bool install() {
+  if (arena) return arena->start != MAP_FAILED;
   if (!c10::GetCPUAllocator()->raw_deleter() || (arena = new Arena)->start == MAP_FAILED) return false;
   madvise(arena->start, arena->size, MADV_HUGEPAGE);
   auto unlock = [] { arena->mutex.unlock(); };
@@ -78,8 +86,5 @@ extern "C" bool install() {
 // Hands the holes' pages back to the system.
 extern "C" void trim() {
   std::lock_guard lock(arena->mutex);
-  for (auto [at, room] : arena->holes) {
-    uintptr_t from = ((uintptr_t)at + HUGE_PAGE - 1) & -HUGE_PAGE, to = ((uintptr_t)at + room) & -HUGE_PAGE;
-    if (from < to) madvise((void*)from, to - from, MADV_DONTNEED);
-  }
+  for (auto [at, room] : arena->holes) release(at, room);
 }

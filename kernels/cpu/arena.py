@@ -14,17 +14,24 @@ _installed: list[ctypes.CDLL] = []
 
 
 def install() -> bool:
-    """Until the process ends. False if it cannot be built, or under `ulimit -v`, which counts unused room."""
-    if not _installed and resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
+    """Until the process ends. False where it cannot be built, or its unused room would count."""
+    if not _installed and not _reserving_costs():
         with contextlib.suppress(OSError):
             root, abi = Path(torch.__file__).parent, int(torch.compiled_with_cxx11_abi())
             flags = ["-O2", "-std=c++20", f"-D_GLIBCXX_USE_CXX11_ABI={abi}", f"-I{root / 'include'}"]
-            flags += [f"-L{root / 'lib'}", "-lc10", f"-DBUILT_FOR={torch.version.git_version}"]
+            flags += [f"-L{root / 'lib'}", "-lc10", f"-DFOR={torch.__version__}-{torch.version.git_version}"]
             library = compiled(["arena.cc"], flags)
             library.install.restype = ctypes.c_bool
             if library.install():
                 _installed.append(library)
     return installed()
+
+
+def _reserving_costs() -> bool:
+    """Under `ulimit -v`, or where the system does not overcommit."""
+    policy = Path("/proc/sys/vm/overcommit_memory")
+    strict = policy.exists() and policy.read_text().strip() == "2"
+    return strict or resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
 
 
 def installed() -> bool:

@@ -147,7 +147,9 @@ def _decode_linear(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
     weight, a = (draw.normal(rows, shape.width, scale=shape.width**-0.5) for rows in (out, rank))
     term = LowRank(a, draw.normal(out, rank, scale=0.3))
     results = {"the product": op(x, weight, None, None), "the sum": op(x, weight, draw.normal(out), term)}
-    results["bf16 weights"] = op(x, draw.bf16(out, shape.width), None, None)
+    results["many rows, bf16 weights"] = op(
+        draw.normal(70, shape.width), draw.bf16(out, shape.width), None, term
+    )
     return results | {"NF4": op(draw.normal(shape.tokens, 3 * BLOCK), draw.nf4(out, 3 * BLOCK), None, None)}
 
 

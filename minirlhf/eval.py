@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from minirlhf import __version__
-from minirlhf.config import DPOConfig, EvalConfig, GRPOConfig, SFTConfig, TrainConfig
-from minirlhf.config_file import load_config, make_config, read_settings
-from minirlhf.config_settings import COMMAND_LINE
+from minirlhf.config import EvalConfig, TrainConfig
+from minirlhf.config_file import load_config, read_settings
 from minirlhf.config_types import field_types
 from minirlhf.errors import UserError, notice, run_command, warn
 from minirlhf.evaluation import charts, report, tables
 from minirlhf.evaluation.candidates import Candidate, find_candidates, trained_adapter
 from minirlhf.evaluation.results import Answers, Comparison
+from minirlhf.evaluation.settings import eval_config
 from minirlhf.evaluation.summary import constant_scores
 from minirlhf.files import read_json, write_atomically
 from minirlhf.rewards.task import Rewards, has_episodes, load_task, rereadable
@@ -29,7 +29,6 @@ USAGE = """usage: minirlhf eval config.yaml [key=value ...]
 
 Scores the base and each of `adapters` on the held-out prompts, and writes results.json, samples.jsonl
 and report.html. Given a training config, it compares the base, sft_model_path and that run's adapter."""
-_TRAINING = (SFTConfig, DPOConfig, GRPOConfig)
 _RUN_FILES = ("run.json", "metrics.jsonl", "adapter_config.json", "config.json", ".lock")
 _RECORDED = (
     "num_generations",
@@ -170,15 +169,8 @@ def main(argv: Sequence[str]) -> None:
         return  # under torchrun, the first process evaluates alone
     if "-h" in argv or "--help" in argv:
         load_config(EvalConfig, argv, usage=USAGE)
-    settings = read_settings(argv)
-    training_only = {key for cls in _TRAINING for key in field_types(cls)} - set(field_types(EvalConfig))
-    in_file = {key for key in settings if not settings.place(key).startswith(COMMAND_LINE)}
-    if of_run := bool(training_only & in_file) and "adapters" not in in_file:
-        # The file's values are for rollouts. Sample as the run's own evaluations do, unless told otherwise.
-        for key, value in (("num_generations", "1"), ("temperature", settings.pop("eval_temperature", "0"))):
-            if not settings.place(key).startswith(COMMAND_LINE):
-                settings[key] = value
-    print(tables.terminal(_evaluate(make_config(EvalConfig, settings, also=_TRAINING), None, None, of_run)))
+    config, of_run = eval_config(read_settings(argv))
+    print(tables.terminal(_evaluate(config, None, None, of_run)))
 
 
 if __name__ == "__main__":

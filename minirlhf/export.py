@@ -79,6 +79,7 @@ def export(config: ExportConfig) -> Path:
             "minirlhf": __version__,
             "stage": "export",
             "use_4bit": False,
+            **source.handed_on,
             **format.settings(),
             "merged_into": "nf4" if nf4 else "original",
             "logit_gap": {"rounding": vars(merge.rounding), "adapter": vars(merge.update)},

@@ -26,7 +26,8 @@ from minirlhf.training.run import Run, run_job
 __all__ = ["SFTConfig", "train"]
 
 USAGE = """usage: minirlhf sft config.yaml [key=value ...]
-       minirlhf sft --model NAME --dataset FILE --output DIR [--epochs N]"""
+       minirlhf sft --model NAME --dataset FILE --output DIR [--epochs N]
+       minirlhf sft --parquet FILE | --capture DIR --output DIR [--model NAME] [--epochs N] [--use-som]"""
 
 
 def train(config: SFTConfig, rows: Rows | None = None) -> Path:

@@ -15,6 +15,7 @@ from tests.tiny_tokenizer import write_tokenizer
 FOLDER = Path(__file__).resolve().parents[1] / "configs"
 MISTRAL = {
     "model_type": "mistral",
+    "torch_dtype": "bfloat16",
     "vocab_size": 32768,
     "hidden_size": 4096,
     "intermediate_size": 14336,

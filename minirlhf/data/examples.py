@@ -63,8 +63,9 @@ class _Limit:
         self.longest = 0
 
     def admits(self, row: Row, ids: list[int]) -> bool:
-        length = sum(token >= 0 for token in ids)  # of the text: max_pixels limits the images
-        if self.tokens is None or length <= self.tokens:
+        if self.tokens is None or len(ids) <= self.tokens:
+            return True
+        if (length := sum(token >= 0 for token in ids)) <= self.tokens:  # max_pixels limits the images
             return True
         self.left_out.append(row)
         self.longest = max(self.longest, length)

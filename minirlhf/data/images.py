@@ -105,6 +105,16 @@ def with_digests(row: Row) -> dict[str, Any]:
     return {**row, image_columns(row)[0]: [picture.digest for picture in pictures(row)]}
 
 
+def with_full_paths(row: Row, column: str) -> Any:
+    """A column's value for a user's function, which could not tell where a relative path starts."""
+    value = row.get(column)
+    if not row.pictures or column.lower() != image_columns(row)[0].lower():
+        return value
+    given = _as_list(value)
+    found = [str(new.source) if isinstance(old, str) else old for old, new in zip(given, row.pictures)]
+    return found[0] if given[0] is value else found
+
+
 def _is_empty(value: Any) -> bool:
     if isinstance(value, float):
         return value != value  # pandas' empty cell
@@ -162,5 +172,5 @@ def _read(path: Path, where: str) -> bytes:
     except (OSError, ValueError) as error:
         raise UserError(
             f"{where}: cannot read {path}: {getattr(error, 'strerror', error)}. Correct the path; "
-            "a relative one starts at the data file's folder."
+            "a relative one starts at the data file's folder. To train on text alone, rename the column."
         ) from None

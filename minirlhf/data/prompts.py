@@ -102,7 +102,7 @@ class PromptFormat:
         if not self.tokenizer.imaging:
             raise UserError(
                 f"{row.where} has images, but this model reads text alone. Set model_name to a Qwen2.5-VL "
-                "or Qwen3-VL model, or take the images out of the rows."
+                "or Qwen3-VL model, or rename the column that holds them."
             )
         images = pictures(row)
         if parts not in (0, len(images)):

@@ -27,6 +27,11 @@ class Source:
     adapter_rank: int  # 0 without one
     nf4: bool
 
+    @property
+    def handed_on(self) -> dict[str, Any]:
+        """What a stage that has no use for it still saves for the next: the action mode of GUI episodes."""
+        return {key: self.inherited[key] for key in ("use_som",) if key in self.inherited}
+
     def check_ids(self, sequences: Iterable[Sequence[int]], where: str = "a prompt or eos_token_ids") -> None:
         if (largest := max(max(ids, default=0) for ids in sequences)) >= self.shape.vocab:
             raise UserError(

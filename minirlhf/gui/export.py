@@ -28,9 +28,9 @@ def write_parquet(episodes: Any, path: AnyPath) -> None:
     episodes = checked_episodes(episodes)
     shared = [_episode_columns(episode, name) for episode, name in zip(episodes, _unique_ids(episodes))]
     rows = [
-        {**columns, "step_index": index, **_step_columns(step, target)}
+        {**columns, "step_index": place if step.index is None else step.index, **_step_columns(step, target)}
         for episode, columns in zip(episodes, shared)
-        for index, step in enumerate(episode.steps)
+        for place, step in enumerate(episode.steps)
     ]
     types = dict.fromkeys(rows[0], arrow.string())
     types |= dict.fromkeys(NUMBERS, arrow.float64()) | dict.fromkeys(WHOLE_NUMBERS, arrow.int64())

@@ -11,6 +11,7 @@ from minirlhf.files import write_atomically
 
 Size = tuple[int, int]  # width and height, in pixels
 
+_ORIENTATION = 0x0112  # EXIF's tag
 _SUFFIXES = {b"\x89PNG": ".png", b"\xff\xd8": ".jpg", b"RIFF": ".webp"}
 
 
@@ -43,10 +44,7 @@ class ImageChecker:
     """Reads each file through once, and keeps only its size."""
 
     def __init__(self) -> None:
-        try:
-            self._pillow = require("PIL.Image", "gui", "Reading screenshots")
-        except UserError as error:  # pip knows it by another name
-            raise UserError(str(error).replace("PIL", "pillow")) from None
+        self._pillow = require("PIL.Image", "gui", "Reading screenshots")
         self._sizes: dict[Path, Size] = {}
 
     def size(self, path: Path) -> Size:
@@ -65,6 +63,8 @@ class ImageChecker:
                     if image.format == "PNG":
                         image.verify()  # its checksums find damage without the cost of decoding
                     else:
+                        if image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):  # the model sees it upright
+                            size = size[::-1]
                         image.draft(None, (1, 1))
                         image.load()
         except Exception as error:  # Pillow's decoders raise many kinds

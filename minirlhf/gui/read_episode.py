@@ -100,7 +100,7 @@ def _step(
         )
         return Step(None, UNREADABLE, index=index)
     with noting(faults, f"{episode}, step {place}"):
-        given = whole_number(record, "step_index")
+        given = record.index if isinstance(record, Step) else whole_number(record, "step_index")
         index = place if given is None else given
     where, seen = f"{episode}, step {index}", _observation(record)
 

@@ -16,12 +16,14 @@ _GRAMMAR = """You operate a computer. From a screenshot, a goal and the actions 
 {places}
 CLICK({target}), DOUBLE_CLICK({target}), RIGHT_CLICK({target})
 DRAG({target}, end_x=X, end_y=Y)
-SCROLL(direction="up|down|left|right", amount=N)
+SCROLL({scroll}), with the target left out if any will do
 {typing}
 KEY(key="..."), HOTKEY(keys="...+...")
 WAIT(), DONE() once the goal is reached, FAIL() if it cannot be
+For keys held during a click, drag or scroll, end with hold="...+...".
 In text, put a backslash before each quote and backslash.
 You may start with a line "Thought: ...". End with a line "Action: ..."."""
+_SCROLL = 'direction="up|down|left|right", amount=N'
 _PLACES = "X and Y are fractions of the screen's width and height from its top left, with two decimals."
 
 
@@ -29,8 +31,10 @@ def grammar(use_som: bool) -> str:
     """The system prompt. It has placeholders and no examples, which could be some task's answers."""
     if use_som:
         places = f"[N] is the number drawn above an element. {_PLACES}"
-        return _GRAMMAR.format(places=places, target="[N]", typing='TYPE([N], "..."), TYPE("...")')
-    return _GRAMMAR.format(places=_PLACES, target="x=X, y=Y", typing='TYPE(text="...")')
+        typing = 'TYPE([N], "..."), TYPE("...")'
+        return _GRAMMAR.format(places=places, target="[N]", typing=typing, scroll=f"[N], {_SCROLL}")
+    scroll = f"{_SCROLL}, x=X, y=Y"
+    return _GRAMMAR.format(places=_PLACES, target="x=X, y=Y", typing='TYPE(text="...")', scroll=scroll)
 
 
 def step_rows(

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from minirlhf import gui
 from minirlhf.config import EPISODE_MODEL, EpisodeConfig, EvalConfig, ModelConfig, SFTConfig, TaskConfig
 from minirlhf.data.hub import model_folder
+from minirlhf.data.images import pictures
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.row import Row
 from minirlhf.data.source import STAGE_FILE, Source
@@ -17,7 +18,7 @@ from minirlhf.files import read_json
 from minirlhf.gui.rows import step_rows
 
 Config = TypeVar("Config", bound=EpisodeConfig)
-MAX_LENGTH = 32768  # one screenshot can take more tokens than SFT's usual limit for a whole row
+MAX_LENGTH = 32768  # a long episode's history outgrows SFT's usual limit
 MODES = {False: "coordinates", True: "Set-of-Marks"}
 
 
@@ -51,7 +52,7 @@ def stage_settings(name: str) -> Mapping[str, Any]:
 
 def warn_of_other_split(config: EpisodeConfig, adapter: str) -> None:
     """test_size and seed pick the held-out episodes, so other values pick some that the adapter saw."""
-    folder = Path(adapter)
+    folder = Path(adapter).expanduser()
     status = next((run for place in (folder, folder.parent) if (run := place / "run.json").is_file()), None)
     trained = (read_json(status) if status else {}).get("identity") or {}
     for key in ("test_size", "seed") if config.test_size else ():
@@ -103,10 +104,15 @@ def episode_rows(config: SFTConfig | TaskConfig, given: Iterable[Any] | None) ->
     rows = rows_of(config.episodes_path if given is None else given)
     if not held_out:
         return _split(rows, config)
-    seen = {row["images"][0] for row in rows}
-    if leaked := [row for row in held_out if row["images"][0] in seen]:
+    seen = set(map(_screenshot, rows))
+    if leaked := [row for row in held_out if _screenshot(row) in seen]:
         warn(f"{len(leaked)} held-out screenshots are also trained on, such as that of {leaked[0].where}.")
     return rows, held_out
+
+
+def _screenshot(row: Row) -> str:
+    """Its checksum, which a copy of the file shares."""
+    return pictures(row)[0].digest
 
 
 def _split(rows: list[Row], config: EpisodeConfig) -> tuple[list[Row], list[Row]]:
@@ -115,7 +121,7 @@ def _split(rows: list[Row], config: EpisodeConfig) -> tuple[list[Row], list[Row]
     # Not by id, which repeats across files. An episode that is in the data twice stays on one side.
     contents: dict[int, list[str]] = {}
     for row in rows:
-        contents.setdefault(row["episode"], [row["goal"]]).append(row["images"][0])
+        contents.setdefault(row["episode"], [row["goal"]]).append(_screenshot(row))
     keys = {episode: "\n".join(content) for episode, content in contents.items()}
     if len(set(keys.values())) < 2:
         raise UserError(

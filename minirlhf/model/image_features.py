@@ -5,6 +5,7 @@ so it goes with the process however that ends.
 """
 
 import math
+import os
 import shutil
 import tempfile
 import weakref
@@ -51,6 +52,7 @@ class ImageFeatures:
         if not (new := [image for image in images_in(sequences) if image not in self.offsets]):
             return
         folder, size = tempfile.gettempdir(), sum(map(self._bytes, new))
+        size *= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # each process keeps a whole file
         if 0 < (free := shutil.disk_usage(folder).free) < size:  # some network mounts report 0
             raise UserError(
                 f"the features of {len(new):,} images take {size_text(size)}, but {folder} has "

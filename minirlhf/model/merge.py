@@ -10,10 +10,12 @@ from minirlhf.architecture import FUSED, Architecture, module_name
 from minirlhf.errors import UserError
 from minirlhf.kernels.attention import Segment
 from minirlhf.kernels.backend import Backend
+from minirlhf.kernels.stored import BLOCK, expand
 from minirlhf.model.decoder import Decoder, Layer
 from minirlhf.model.loader import Weights
 from minirlhf.model.lora import Adapter
 from minirlhf.model.projection import Nf4Weight, Projection
+from minirlhf.model.quantise import quantise
 
 EMBEDDING, NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 Tensors = Mapping[str, Tensor]
@@ -71,7 +73,9 @@ class Merge:
         if not name.endswith("_proj.weight"):
             return weight
         if self.nf4:  # every projection, also those that the adapter leaves alone
-            weight = Nf4Weight([weight], torch.float32).expand()
+            ragged = weight.shape[1] % BLOCK
+            stored = Nf4Weight([weight], torch.float32).expand() if ragged else quantise([weight])
+            weight = expand(stored, torch.float32)
         if factors := self.adapter.get(name.removesuffix(".weight")):
             weight = torch.addmm(weight.float(), factors.b, factors.a, alpha=factors.scale)
         return weight

@@ -19,6 +19,7 @@ from types import ModuleType
 from typing import Any
 
 from minirlhf.data.examples import Prompt
+from minirlhf.data.images import with_full_paths
 from minirlhf.data.rows import Row, column
 from minirlhf.errors import UserError, suggest, warn
 from minirlhf.files import read_text
@@ -159,7 +160,9 @@ class UserFunction:
         }
         result = self.function(
             **{key: ours[key] for key in self.arguments},
-            **{key: [_copied(prompt.row.get(key)) for prompt in prompts] for key in self.columns},
+            **{
+                key: [_copied(with_full_paths(prompt.row, key)) for prompt in prompts] for key in self.columns
+            },
         )
         values = _as_list(self._wait(result) if inspect.isawaitable(result) else result, len(texts))
         for key, logged in extras.items():

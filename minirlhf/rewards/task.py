@@ -48,7 +48,16 @@ def has_episodes(config: EpisodeConfig, rows: Iterable[Any] | None) -> bool:
 
 
 def _is_episode(value: object) -> bool:
-    return hasattr(value, "steps") and hasattr(value, "goal")  # no isinstance: text jobs never import gui/
+    """Whether it has steps with actions. No isinstance: text jobs never import gui/."""
+    if not isinstance(value, Mapping):
+        return hasattr(value, "steps")
+    steps = value.get("steps")
+    is_row = any(key in value for key in ("prompt", "messages", "text", "completion", "output"))
+    return (
+        not is_row
+        and isinstance(steps, list)
+        and any(isinstance(s, Mapping) and "action" in s for s in steps)
+    )
 
 
 def load_task(

@@ -10,12 +10,13 @@ from typing import Any
 from minirlhf import check
 from minirlhf.config import EvalConfig, GRPOConfig, TrainConfig
 from minirlhf.config_file import make_config, read_settings
-from minirlhf.config_settings import COMMAND_LINE, Settings
+from minirlhf.config_settings import Settings
 from minirlhf.config_types import field_types
 from minirlhf.data.image_tokens import largest_image
 from minirlhf.data.source import Source
 from minirlhf.errors import UserError
 from minirlhf.evaluation.candidates import find_candidates
+from minirlhf.evaluation.settings import eval_config
 from minirlhf.job import Job, dpo_job, grpo_job, sft_job
 from minirlhf.memory import Hardware, Planner, Workload, capped, gpu_hardware
 from minirlhf.rewards.task import load_task
@@ -25,8 +26,6 @@ from minirlhf.slurm.sizing import Wishes, whole_gib
 
 STAGES = (*check.CONFIGS, "eval")
 _EVAL_ONLY = set(field_types(EvalConfig)) - set(field_types(GRPOConfig))
-_TRAINING_ONLY = {key for cls in check.CONFIGS.values() for key in field_types(cls)}
-_TRAINING_ONLY -= set(field_types(EvalConfig))
 _INHERITED = ("use_4bit", "prompt_template", "use_chat_template", "system_prompt", "min_pixels", "max_pixels")
 # Estimates, not measurements: a process with CUDA's libraries loaded, and a token in Python lists.
 _GPU_PROCESS_BYTES, _TOKEN_BYTES = 6 * 2**30, 64
@@ -52,7 +51,7 @@ class Stage:
         if self.job:
             return check.planner(self.job, hardware, processes)
         config = self.stand_in
-        prompt = config.max_prompt_length or 512 + self.image_tokens
+        prompt = (config.max_prompt_length or 512) + self.image_tokens
         work = Workload(
             self.source.nf4, prompt, config.max_completion_length, 1, 64, image_tokens=self.image_tokens
         )
@@ -131,11 +130,7 @@ def _values(adapters: list[str] | dict[str, str]) -> list[str]:
 
 def _eval_config(settings: Settings) -> EvalConfig:
     """Of a training config, it spells out what `minirlhf eval` would find: the run's own adapter."""
-    in_file = {key for key in settings if not settings.place(key).startswith(COMMAND_LINE)}
-    if of_run := bool(_TRAINING_ONLY & in_file) and "adapters" not in in_file:
-        greedy = {"num_generations": "1", "temperature": settings.pop("eval_temperature", "0")}
-        settings.update({key: greedy[key] for key in greedy if key in in_file or key not in settings})
-    config = make_config(EvalConfig, settings, also=list(check.CONFIGS.values()))
+    config, of_run = eval_config(settings)
     if not of_run:
         return config
     return dataclasses.replace(

@@ -129,6 +129,7 @@ class Recorder:
         stage |= {
             "step": self.progress.step,
             "use_4bit": source.nf4,
+            **source.handed_on,
             **job.format.settings(),
             **(notes or {}),
         }

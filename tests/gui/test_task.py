@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from minirlhf.errors import UserError
 from minirlhf.gui import Action, load_episodes, write_parquet
 from minirlhf.gui.rows import grammar
 from minirlhf.gui.task import episode_rows, settle
-from minirlhf.job import grpo_job, sft_job
+from minirlhf.job import fingerprint, grpo_job, sft_job
 from minirlhf.rewards.task import load_task
 from tests.gui.login import ACTIONS, login
 from tests.tiny_vision import write_vision_model
@@ -112,7 +113,7 @@ def test_the_shipped_config_is_a_job(tmp_path, model):
     assert (job.stage, len(job.train), len(job.held_out)) == ("sft", 28, 7)
 
 
-def test_a_large_screenshot_is_not_too_long_unless_a_limit_is_set():
+def test_a_long_history_is_not_too_long_unless_a_limit_is_set():
     assert [settle(SFTConfig(**keys)).max_length for keys in ({}, {"max_length": 900})] == [32768, 900]
 
 
@@ -173,3 +174,29 @@ def test_check_describes_the_episodes(tmp_path, model, capsys, keys, stage):
     out = capsys.readouterr().out
     assert f"Stage: {stage}" in out and "Set-of-Marks" in out
     assert "Episodes: 3, and 1 held out\nActions: click 3, type 3" in out
+
+
+def test_step_numbers_with_gaps_survive_python_and_an_export(tmp_path, model):
+    episode = login(tmp_path, actions=ACTIONS[:3])
+    episode = replace(episode, steps=[replace(step, index=n) for step, n in zip(episode.steps, (1, 2, 5))])
+    given = sft_job(SFTConfig(model_name=model), [episode])
+    exported = sft_job(SFTConfig(model_name=model, episodes_path=parquet(tmp_path / "e.parquet", [episode])))
+    assert [example.row["step"] for example in exported.train] == [1, 2, 5]
+    assert fingerprint(given.train) == fingerprint(exported.train)
+
+
+def test_a_copied_screenshot_counts_as_trained_on(tmp_path, capsys):
+    (first := tmp_path / "first").mkdir()
+    data = parquet(first / "e.parquet", [login(first)])
+    copy = shutil.copytree(first, tmp_path / "copy") / "e.parquet"
+    episode_rows(SFTConfig(episodes_path=data, eval_dataset_path=str(copy)), None)
+    assert f"{len(ACTIONS)} held-out screenshots are also trained on" in capsys.readouterr().err
+
+
+def test_episodes_may_be_dicts_but_a_row_with_steps_is_still_a_row(tmp_path, model):
+    step = {"screenshot_path": str(login(tmp_path).steps[0].screenshot), "action": {"type": "done"}}
+    episode = {"episode_id": "e", "instruction": "Log in", "steps": [step]}
+    (example,) = sft_job(SFTConfig(model_name=model), [episode]).train
+    assert example.row["completion"][0]["content"] == "Action: DONE()"
+    (example,) = sft_job(SFTConfig(model_name=model), [{**episode, "prompt": "Hi", "completion": "Ho"}]).train
+    assert example.row["completion"] == "Ho"

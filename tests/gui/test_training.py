@@ -1,11 +1,12 @@
 """Episodes through the real commands, on tiny models."""
 
 import json
+import shutil
 
 import pytest
 
 from minirlhf import eval as evaluation
-from minirlhf import grpo, sft
+from minirlhf import export, grpo, sft
 from minirlhf.gui import Action, write_parquet
 from tests.gui.login import login
 from tests.tiny_vision import FAMILIES, write_vision_model
@@ -45,3 +46,16 @@ def test_sft_on_a_sample_capture(tmp_path, shared, capture):
     sft.main([*data, *SMALL, "--model", str(model), "--output", str(tmp_path / "out"), "--epochs", "3"])
     losses = [line["loss"] for line in logged(tmp_path / "out")]
     assert len(losses) == 3 and losses[-1] < losses[0]
+
+
+def test_a_run_goes_on_with_moved_episodes_and_its_export_keeps_the_action_mode(tmp_path):
+    model, run = write_vision_model(tmp_path / "model"), tmp_path / "run"
+    (data := tmp_path / "data").mkdir()
+    write_parquet([login(data, 0, STEPS)], data / "e.parquet")
+    common = [*SMALL, "--model", str(model), "--output", str(run), "--use-som"]
+    sft.main([*common, "--parquet", str(data / "e.parquet"), "max_steps=1"])
+    moved = shutil.move(data, tmp_path / "moved")
+    sft.main([*common, "--parquet", f"{moved}/e.parquet", "max_steps=2"])
+    assert [line["step"] for line in logged(run)] == [1, 2]
+    export.main(["--adapter", str(run), "--output", str(tmp_path / "merged"), "dtype=float32"])
+    assert json.loads((tmp_path / "merged/minirlhf.json").read_text())["use_som"] is True

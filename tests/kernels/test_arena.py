@@ -1,6 +1,8 @@
 """The allocator of CPU tensors."""
 
+import os
 import random
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,7 +16,10 @@ from tests.model.plain import native
 def installed():
     native(torch.float32)  # skips where nothing can be compiled
     earlier = torch.ones(10**5)
-    assert arena.install()
+    if not arena.install():
+        compiler = subprocess.run(["c++", "-std=c++20", "-E", "-xc++", os.devnull], capture_output=True)
+        assert arena._reserving_costs() or compiler.returncode
+        pytest.skip("no C++20 compiler, or address space is limited")
     assert earlier.resize_(10**6)[: 10**5].sum() == 10**5
 
 
@@ -47,3 +52,8 @@ def test_freed_neighbours_join_into_room_for_a_larger_tensor():
 def test_an_impossible_tensor_is_still_reported_as_a_lack_of_memory():
     with pytest.raises(RuntimeError, match=r"can't allocate memory|not enough memory"):
         torch.empty(2**50, dtype=torch.uint8)
+
+
+def test_installing_again_changes_nothing(monkeypatch):
+    monkeypatch.setattr(arena, "_installed", [])  # as after reloading the module
+    assert arena.install() and churn(0)

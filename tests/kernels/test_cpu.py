@@ -1,5 +1,6 @@
 """The native CPU kernels against their formulas. Without bf16 instructions, the bf16 build emulates them."""
 
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from minirlhf.kernels import cpu
 from minirlhf.kernels.attention import Segment
 from minirlhf.kernels.backend import Backend
+from minirlhf.kernels.cpu import build
 from minirlhf.kernels.linear import LowRank
 from minirlhf.kernels.self_check import TRIALS, Shape, compare
 from tests.model.plain import native, relative_error
@@ -98,3 +100,11 @@ def test_expanding_in_pieces_for_pytorchs_product(shape, dtype, monkeypatch):
     """What AVX-512 uses, whichever CPU this is."""
     monkeypatch.setattr(cpu, "MOST_EXPANDED", 400)
     compare("matmul", replace(native(dtype), matmul=cpu._expand_and_matmul), "cpu", dtype, SHAPES[shape])
+
+
+@pytest.mark.parametrize("extra", ["", "-DVALUE_IS_BF16 -mavx512bf16"], ids=["fp32", "bf16"])
+def test_the_avx512_builds_compile_on_any_cpu(extra):
+    native(torch.float32)  # skips without a compiler for x86
+    flags = [*build.FLAGS.split(), *extra.split(), *(f"-m{name}" for name in build.NEEDS["AVX-512"].split())]
+    done = subprocess.run(["c++", "-fsyntax-only", *flags, *build.HERE.glob("*.cpp")], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()

@@ -223,3 +223,17 @@ def test_a_model_that_cannot_be_run_is_refused(family, file, changes, message, t
     tiny.edit_json(path, **changes) if changes else path.unlink()
     with pytest.raises(UserError, match=message):
         find_source(str(tmp_path), None)
+
+
+def test_a_reward_function_gets_paths_that_it_can_open(qwen25, shot, tmp_path):
+    rows = [{"prompt": "Where?", "images": value} for value in ([Path(shot).name], Path(shot).name)]
+    (data := tmp_path / "rows.json").write_text(json.dumps(rows))
+    seen = []
+
+    def reward(images, **_):
+        seen.extend(images)
+        return [0.0] * len(images)
+
+    job, task = grpo_job(GRPOConfig(model_name=str(qwen25), dataset_path=str(data)), None, [reward])
+    task.rewards.score(job.train, ["a", "b"], [[1], [2]])
+    assert seen[-2:] == [[str(shot)], str(shot)]

@@ -1,0 +1,20 @@
+"""An evaluation's config, from its own file or from a training run's."""
+
+from minirlhf.config import DPOConfig, EvalConfig, GRPOConfig, SFTConfig
+from minirlhf.config_file import make_config
+from minirlhf.config_settings import COMMAND_LINE, Settings
+from minirlhf.config_types import field_types
+
+_TRAINING = (SFTConfig, DPOConfig, GRPOConfig)
+_TRAINING_ONLY = {key for cls in _TRAINING for key in field_types(cls)} - set(field_types(EvalConfig))
+
+
+def eval_config(settings: Settings) -> tuple[EvalConfig, bool]:
+    """Also tells whether the file is a training config, whose run is then what is evaluated."""
+    in_file = {key for key in settings if not settings.place(key).startswith(COMMAND_LINE)}
+    if of_run := bool(_TRAINING_ONLY & in_file) and "adapters" not in in_file:
+        # The file's values are for rollouts. Sample as the run's own evaluations do, unless told otherwise.
+        for key, value in (("num_generations", "1"), ("temperature", settings.pop("eval_temperature", "0"))):
+            if not settings.place(key).startswith(COMMAND_LINE):
+                settings[key] = value
+    return make_config(EvalConfig, settings, also=_TRAINING), of_run

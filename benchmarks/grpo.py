@@ -205,7 +205,7 @@ def other_peers(name: str, job: Job) -> list[str]:
 
 
 def each(result: Result) -> str:
-    return " / ".join(f"{cost:.2f}" for cost in result["costs"]) + " s"
+    return " / ".join(f"{cost:.2f}" for cost in result["costs"]) + f" s, {result['tokens']:,} tokens"
 
 
 def main() -> None:

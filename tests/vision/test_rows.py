@@ -226,7 +226,7 @@ def test_a_model_that_cannot_be_run_is_refused(family, file, changes, message, t
 
 
 def test_a_reward_function_gets_paths_that_it_can_open(qwen25, shot, tmp_path):
-    rows = [{"prompt": "Where?", "images": value} for value in ([Path(shot).name], Path(shot).name)]
+    rows = [{"prompt": "Where?", "images": value} for value in (["shots/a b.png"], "shots/a b.png")]
     (data := tmp_path / "rows.json").write_text(json.dumps(rows))
     seen = []
 

@@ -19,16 +19,22 @@ CHAT_TEMPLATE = (
 )
 
 
+def byte_level(special):
+    """These special tokens first, then every byte, then the merges."""
+    merges = [tuple(merge.split()) for merge in MERGES.split(",")]
+    pieces = special + sorted(pre_tokenizers.ByteLevel.alphabet()) + ["".join(merge) for merge in merges]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
+    tokenizer.add_special_tokens(special)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
 def write_tokenizer(folder, chat=True):
     """Write the tokenizer's files and return its vocabulary size. BOS is 1; EOS and pad are 2."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    merges = [tuple(merge.split()) for merge in MERGES.split(",")]
-    pieces = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()) + ["".join(merge) for merge in merges]
-    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
-    tokenizer.add_special_tokens(SPECIAL)
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer = byte_level(SPECIAL)
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {
@@ -42,4 +48,4 @@ def write_tokenizer(folder, chat=True):
     if chat:
         config["chat_template"] = CHAT_TEMPLATE
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
-    return len(pieces)
+    return tokenizer.get_vocab_size()

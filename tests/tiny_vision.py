@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy
 import torch
 from safetensors.torch import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from minirlhf.architecture import read_architecture
-from tests.tiny_tokenizer import MERGES
+from tests.tiny_tokenizer import byte_level
 
 FAMILIES = ("qwen2_5_vl", "qwen3_vl")
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -114,12 +113,7 @@ def write_weights(folder, seed=0, old=False):
 def write_tokenizer(folder, template):
     """Byte-level, with ChatML's tokens and no BOS. Returns its size."""
     folder.mkdir(parents=True, exist_ok=True)
-    merges = [tuple(merge.split()) for merge in MERGES.split(",")]
-    pieces = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()) + ["".join(merge) for merge in merges]
-    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
-    tokenizer.add_special_tokens(SPECIAL)
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer = byte_level(SPECIAL)
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -129,7 +123,7 @@ def write_tokenizer(folder, template):
         "chat_template": template,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
-    return len(pieces)
+    return tokenizer.get_vocab_size()
 
 
 def random_image(width=140, height=84, seed=0):

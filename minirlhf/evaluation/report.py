@@ -7,7 +7,7 @@ from importlib import resources
 from typing import Any
 
 from minirlhf.errors import UserError, notice
-from minirlhf.evaluation import charts, screens, tables
+from minirlhf.evaluation import charts, tables
 from minirlhf.evaluation.markup import Html, note, tag
 from minirlhf.evaluation.tables import number
 
@@ -78,6 +78,8 @@ def _scores(results: dict[str, Any], samples: Sequence[Sample]) -> Iterator[Html
     )
     yield from (tag("p", flag, class_="flag") for flag in results["flags"])
     if actions := tables.actions(results):
+        from minirlhf.evaluation import screens  # a text job loads nothing of gui/
+
         yield from (tag("h2", "Actions"), note(tables.episodes(results)), _table(actions))
         yield from screens.section(samples, list(results["models"]))
     unit = "episode" if actions else "question"

@@ -9,6 +9,7 @@ from minirlhf.data.images import pictures
 from minirlhf.data.row import Row
 from minirlhf.errors import UserError
 from minirlhf.evaluation.markup import Html, note, tag
+from minirlhf.gui.episode import centre
 
 MAX_SCREENS = 60
 MAX_SIDE = 720  # pixels
@@ -45,6 +46,7 @@ def _has_place(step: Mapping[str, Any]) -> bool:
 def _card(answers: Sequence[Sample], models: Sequence[str]) -> Html:
     step = answers[0]["step"]
     true = step["true"]
+    true_point = true["point"] or (true["box"] and centre(true["box"]))
     drawn = [_frame(true["box"])] if true["box"] else []
     drawn += _dots(true["point"], true["end"], "true", "", "")
     lines = [tag("div", tag("span", class_="dot true"), " true ", tag("code", _brief(step["true_text"])))]
@@ -53,7 +55,7 @@ def _card(answers: Sequence[Sample], models: Sequence[str]) -> Html:
         label, colour = str(number + 1), f"background:{COLOURS[number % len(COLOURS)]}"
         if predicted := given["predicted"]:
             same_mark = predicted["mark"] is not None and predicted["mark"] == true["mark"]
-            point = true["point"] or _middle(true["box"]) if same_mark else predicted["point"]
+            point = true_point if same_mark else predicted["point"]
             drawn += _dots(point, predicted["end"], "", label, colour)
         verdict = ("wrong", f"✗ {given['mistake']}") if given["mistake"] else ("right", "✓")
         lines.append(
@@ -68,10 +70,6 @@ def _card(answers: Sequence[Sample], models: Sequence[str]) -> Html:
         )
     heading = f"{_brief(step['episode_id'])}, step {step['index']}: {_brief(step['goal'])}"
     return tag("figure", _screen(step["screenshot"], drawn), tag("figcaption", note(heading), *lines))
-
-
-def _middle(box: Sequence[float] | None) -> Sequence[float] | None:
-    return box and ((box[0] + box[2]) / 2, (box[1] + box[3]) / 2)
 
 
 def _dots(

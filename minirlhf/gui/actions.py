@@ -6,7 +6,7 @@ By place: CLICK(x=0.42, y=0.73). By Set-of-Marks number: CLICK([3]). The parser 
 import re
 from dataclasses import replace
 
-from minirlhf.gui.episode import ACTION_TYPES, CLICKS, DIRECTIONS, Action, Point
+from minirlhf.gui.episode import ACTION_TYPES, CLICKS, DIRECTIONS, Action, Point, centre
 
 BARE = ("wait", "done", "fail")
 
@@ -93,8 +93,7 @@ def chord(action: Action) -> list[str]:
 
 def _place(action: Action, point: Point | None, prefix: str = "") -> list[str]:
     if point is None and not prefix and action.box:
-        left, top, right, bottom = action.box
-        point = (left + right) / 2, (top + bottom) / 2
+        point = centre(action.box)
     if point is None:
         remedy = ", only a mark number, which needs --use-som" if action.mark and not prefix else ""
         raise Unwritable(f"the {action.type} has no {'end point' if prefix else 'point'}{remedy}")

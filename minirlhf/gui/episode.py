@@ -47,3 +47,8 @@ class Episode:
     metadata: dict[str, Any] = field(default_factory=dict)
     task_id: str | None = None
     success: bool | None = None
+
+
+def centre(box: Box) -> Point:
+    left, top, right, bottom = box
+    return (left + right) / 2, (top + bottom) / 2

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from minirlhf.errors import UserError, suggest
-from minirlhf.gui.episode import ACTION_TYPES, CLICKS, DIRECTIONS, Action, Box, Point
+from minirlhf.gui.episode import ACTION_TYPES, CLICKS, DIRECTIONS, Action, Box, Point, centre
 from minirlhf.gui.fields import first, is_list, label, number, shown, text, vector, whole_number
 
 SYNONYMS = {"key_press": "key", "keypress": "key", "left_click": "click", "doubleclick": "double_click"}
@@ -39,8 +39,7 @@ def read_action(record: Any, screen: Screen) -> Action:
         box=_box(record, screen),
     )
     if kind in CLICKS and action.point is None and action.box:
-        left, top, right, bottom = action.box
-        action = replace(action, point=((left + right) / 2, (top + bottom) / 2))
+        action = replace(action, point=centre(action.box))
     if lack := _lack(action):
         raise UserError(f"the {kind} action has no {lack}")
     return action

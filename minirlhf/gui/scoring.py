@@ -9,13 +9,13 @@ from typing import Any
 
 from minirlhf.gui.actions import format_action, parse_reply
 from minirlhf.gui.episode import CLICKS, Action, Box, Point
+from minirlhf.gui.read_action import KEY_SYNONYMS
 
 HIT_RADIUS = 0.05  # in fractions of the screen
 TYPE_CREDIT = 0.25  # the reward for the right type with a wrong target, text or key
 _SAME_KEY = {
-    **dict.fromkeys(("command", "meta", "super", "win"), "cmd"),
-    "control": "ctrl",
-    "option": "alt",
+    **KEY_SYNONYMS,
+    **dict.fromkeys(("meta", "super", "win"), "cmd"),
     "return": "enter",
     "escape": "esc",
     "del": "delete",

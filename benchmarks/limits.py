@@ -12,7 +12,7 @@ from benchmarks import harness
 from benchmarks.loaded import load, seconds
 from minirlhf.config import PROJECTIONS
 from minirlhf.model.layout import Sample
-from minirlhf.model.lora import TrainedAdapter, for_decoding
+from minirlhf.model.lora import Decoding, TrainedAdapter
 from minirlhf.model.scoring import Scorer
 from minirlhf.rollout.batch import Batch
 from minirlhf.rollout.graphs import Graphs, cuda_capture
@@ -43,7 +43,7 @@ def main() -> None:
 
     with torch.inference_mode():
         sampling = Sampling(source.tokenizer, ROWS, ANSWER)
-        batch = Batch(model, for_decoding(model, [adapter.factors]), sampling, ROWS, 1, PROMPT)
+        batch = Batch(model, Decoding(model, [adapter.factors]), sampling, ROWS, 1, PROMPT)
     step = Graphs(batch, cuda_capture()).step if gpu else batch.step
     decode_operations = ROWS * (2 * (linear + lora + head) + per_key * (PROMPT + ANSWER / 2))
     cached = 2 * shape.layers * shape.kv_heads * shape.head_size * (PROMPT + ROWS * ANSWER / 2)

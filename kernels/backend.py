@@ -4,7 +4,7 @@ from __future__ import annotations  # a field hides the module of its name
 
 from dataclasses import dataclass
 
-from . import attention, decode_attention, linear, logprobs, norm, rope, stored, swiglu
+from . import attention, decode_attention, draw, linear, logprobs, norm, rope, stored, swiglu
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,9 @@ class Backend:
     decode_attention: decode_attention.DecodeAttention = decode_attention.decode_attention
     decode_linear: linear.DecodeLinear = linear.decode_linear
     matmul: stored.Matmul = stored.matmul
+    adapted_linear: linear.AdaptedLinear = linear.adapted_linear
+    draw: draw.Draw = draw.draw
+    one_call_layers: bool = False  # cpu/layers.py may stand in for these ops in a decoding step
 
     @property
     def reads_nf4(self) -> bool:

@@ -116,10 +116,38 @@ class _LoraLinear(torch.autograd.Function):
         return ctx.add_base(dx, dy, False) if wants_dx else None, None, None, None, None, *d_factors
 
 
+class Update(NamedTuple):
+    """An adapter's own tensors for one of the fused projections, with no copy made of them."""
+
+    a: Tensor  # [rank, in]
+    b: Tensor  # [that projection's out, rank]
+    scale: float
+    start: int  # its first column of y
+
+
+AdaptedLinear = Callable[
+    [Tensor, Callable[[], Stored], Tensor | None, Sequence[Update], Recipe | None], Tensor
+]
+
+
+def adapted_linear(
+    x: Tensor,
+    weight: Callable[[], Stored],
+    bias: Tensor | None,
+    updates: Sequence[Update],
+    recipe: Recipe | None,
+) -> Tensor:
+    """The formula for a backend that does the whole layer in one call. Others use `lora_linear`."""
+    y = F.linear(x, expand(weight(), x.dtype), bias)
+    for a, b, scale, start in updates:
+        y = y + F.pad(scale * x @ a.T @ b.T, (start, y.shape[1] - start - len(b)))
+    return y
+
+
 DecodeLinear = Callable[[Tensor, Stored, Tensor | None, LowRank | None], Tensor]
 
 
 def decode_linear(x: Tensor, weight: Stored, bias: Tensor | None, term: LowRank | None) -> Tensor:
-    """The same layer for a few rows and no gradient, with every adapter joined into one term of one part."""
-    y = _add_product(None if term is None else x @ term.a.T @ term.b.T, x, expand(weight, x.dtype).T)
+    """The same layer for a few rows and no gradient, with every adapter joined into one term."""
+    y = _add_product(None if term is None else x @ term.a.T @ term.whole_b().T, x, expand(weight, x.dtype).T)
     return y if bias is None else y.add_(bias)

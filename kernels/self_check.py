@@ -15,8 +15,8 @@ from torch import Tensor
 from .attention import Segment
 from .backend import Backend
 from .decode_attention import LayerCache, Rows
-from .linear import LowRank
-from .stored import BLOCK, Nf4
+from .linear import LowRank, Update
+from .stored import BLOCK, Nf4, Stored
 
 # The error allowed in an element, as a share of its size plus that of its neighbours.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
@@ -143,23 +143,67 @@ def _decode_attention(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]
 
 
 def _decode_linear(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
-    x, out, rank = draw.normal(shape.tokens, shape.width), 3 * shape.head_size + 1, 6
-    weight, a = (draw.normal(rows, shape.width, scale=shape.width**-0.5) for rows in (out, rank))
-    term = LowRank(a, draw.normal(out, rank, scale=0.3))
-    results = {"the product": op(x, weight, None, None), "the sum": op(x, weight, draw.normal(out), term)}
-    results["many rows, bf16 weights"] = op(
-        draw.normal(70, shape.width), draw.bf16(out, shape.width), None, term
-    )
-    return results | {"NF4": op(draw.normal(shape.tokens, 3 * BLOCK), draw.nf4(out, 3 * BLOCK), None, None)}
+    out, rank, parts = 3 * shape.head_size + 1, 6, (shape.head_size + 1, shape.head_size, shape.head_size)
+    results: dict[str, Tensor] = {}
+    for kind, weight, width in _weights(draw, out, shape.width):
+        a, b = draw.normal(3 * rank, width, scale=width**-0.5), draw.normal(out, rank, scale=0.3)
+        for rows in (shape.tokens, 3, 70):  # kernels differ by the number of rows
+            x = draw.normal(rows, width)
+            products = {
+                "the product": op(x, weight, None, None),
+                "the sum": op(x, weight, draw.normal(out), LowRank(a[:rank], b)),
+                "the sum in parts": op(x, weight, None, LowRank(a, b, parts=parts)),
+            }
+            results |= _under(f"{kind} weights, {rows} rows", products)
+    return results
+
+
+def _weights(draw: _Inputs, out: int, width: int) -> list[tuple[str, Stored, int]]:
+    """Each way to store one, with its width."""
+    return [
+        ("plain", draw.normal(out, width, scale=width**-0.5), width),
+        ("bf16", draw.bf16(out, width), width),
+        ("NF4", draw.nf4(out, 13 * BLOCK), 13 * BLOCK),
+    ]
+
+
+def _adapted_linear(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
+    size = shape.head_size
+    results: dict[str, Tensor] = {}
+    for kind, weight, width in _weights(draw, 3 * size + 1, shape.width):
+        bias, a = draw.normal(3 * size + 1), draw.normal(61, width, scale=width**-0.5)
+        frozen = Update(a[:5], draw.normal(size, 5), 0.5, 2 * size + 1)
+
+        def layer(x: Tensor, *factors: Tensor, weight: Stored = weight, rest: Any = (bias, frozen)) -> Tensor:
+            trained = [
+                Update(factors[0], factors[1], 2.0, 0),
+                Update(factors[2], factors[3], 0.3, 2 * size + 1),
+            ]
+            return op(x, lambda: weight, rest[0], [*trained, rest[1]], None)
+
+        inputs = {
+            "x": draw.normal(shape.tokens, width),
+            "A": a[5:45],
+            "B": draw.normal(size + 1, 40, scale=0.1),
+        }
+        inputs |= {"another A": a[45:], "another B": draw.normal(size, 16)}
+        results |= _under(f"{kind} weights", draw.differentiate(layer, **inputs))
+    return results
+
+
+def _draw(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
+    """Each uniform number lies in the middle of a likely token's share, where no rounding can move it out."""
+    logits = draw.normal(shape.tokens, shape.vocabulary, scale=2)
+    chances = (logits.cpu().double() / 0.7).softmax(-1)
+    likely = chances.topk(min(3, shape.vocabulary)).indices[:, -1:]
+    uniform = (chances.cumsum(-1) - chances / 2).gather(1, likely).float().to(draw.device)
+    tokens, logprobs = op(logits, uniform, 0.7, 0, 1.0)
+    return {"the fp32 count of tokens off": (tokens.cpu() - likely).float(), "fp32 log-probs": logprobs}
 
 
 def _matmul(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
-    rows, width, results = 3 * shape.head_size + 1, shape.width, {}
-    for kind, weight, columns in [
-        ("plain", draw.normal(rows, width, scale=width**-0.5), width),
-        ("bf16", draw.bf16(rows, width), width),
-        ("NF4", draw.nf4(rows, 13 * BLOCK), 13 * BLOCK),
-    ]:
+    rows, results = 3 * shape.head_size + 1, {}
+    for kind, weight, columns in _weights(draw, rows, shape.width):
         for transposed, add in product((True, False), repeat=2):
             x, out = (draw.normal(shape.tokens, size) for size in (columns, rows)[:: 1 if transposed else -1])
             op(x, weight, transposed, out if add else out.fill_(torch.nan), add)
@@ -176,6 +220,8 @@ TRIALS: dict[str, Callable[[Any, _Inputs, Shape], dict[str, Tensor]]] = {
     "decode_attention": _decode_attention,
     "decode_linear": _decode_linear,
     "matmul": _matmul,
+    "adapted_linear": _adapted_linear,
+    "draw": _draw,
 }
 
 
@@ -228,5 +274,5 @@ def verified(
             # A compiler's message quotes the source first and gives the cause last.
             cause = (str(error).strip().splitlines() or ["no message"])[-1].strip()
             failures.append(f"{name}: {type(error).__name__}: {cause}")
-            backend = replace(backend, **{name: formula})
+            backend = replace(backend, one_call_layers=False, **{name: formula})
     return backend, failures

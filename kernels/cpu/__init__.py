@@ -1,6 +1,5 @@
 """Native kernels for CPUs with AVX2 or AVX-512, in fp32 and bf16. The wrappers only pass pointers."""
 
-import threading
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -8,23 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import attention, linear, norm, rope, stored, swiglu
+from .. import attention, draw, linear, norm, rope, swiglu
 from ..attention import Segment
 from ..backend import Backend
 from ..decode_attention import LayerCache, Rows
-from ..linear import LowRank
-from ..stored import Nf4, Stored
+from . import products
 from .build import instruction_set, library
-
-NO_WINDOW = 2**31 - 1
-MOST_DECODE_ROWS = 192  # more would not stay in the cache
-MOST_EXPANDED = 2**21  # values
-_scratch = threading.local()
+from .call import NO_WINDOW, call
 
 
 def backend(dtype: torch.dtype) -> Backend:
     """Raises OSError where the kernels cannot be built."""
-    library(dtype == torch.bfloat16)
+    fp32 = dtype == torch.float32
+    library(not fp32)
     return Backend(
         name=f"native {instruction_set()} kernels",
         add_rms_norm=norm.tuned(_add_rms_norm, _add_rms_norm_backward),
@@ -33,16 +28,12 @@ def backend(dtype: torch.dtype) -> Backend:
         pick_logprobs=_pick_logprobs,
         segment_attention=_segment_attention,
         decode_attention=_decode_attention,
-        decode_linear=_decode_linear,
-        # Ours is the faster as measured on AVX2. It has not been timed on AVX-512.
-        matmul=_matmul if (dtype, instruction_set()) == (torch.float32, "AVX2") else _expand_and_matmul,
+        decode_linear=products.decode_linear,
+        matmul=products.matmul if fp32 else products.expand_and_matmul,
+        adapted_linear=products.adapted_linear if fp32 else linear.adapted_linear,
+        draw=_draw,
+        one_call_layers=True,
     )
-
-
-def _call(name: str, first: Tensor, *arguments: Tensor | float | None) -> None:
-    """The first tensor picks the build. The arguments keep temporary copies alive until the call returns."""
-    function = getattr(library(first.dtype is torch.bfloat16), name)
-    function(first.data_ptr(), *[x.data_ptr() if isinstance(x, Tensor) else x for x in arguments])
 
 
 def _dense_heads(x: Tensor) -> Tensor:
@@ -54,93 +45,50 @@ def _add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     x, width = x.contiguous(), x.shape[-1]
     y, total = torch.empty_like(x), x if residual is None else torch.empty_like(x)
     residual = None if residual is None else residual.contiguous()
-    _call("add_rms_norm", x, residual, weight, y, total, x.numel() // width, width, eps)
+    call("add_rms_norm", x, residual, weight, y, total, x.numel() // width, width, eps)
     return y, total
 
 
 def _add_rms_norm_backward(dy: Tensor, ds: Tensor, total: Tensor, weight: Tensor, eps: float) -> Tensor:
     dx, width = torch.empty_like(total), total.shape[-1]
     inputs = dy.contiguous(), ds.contiguous(), total, weight
-    _call("add_rms_norm_backward", *inputs, dx, total.numel() // width, width, eps)
+    call("add_rms_norm_backward", *inputs, dx, total.numel() // width, width, eps)
     return dx
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     x, y = _dense_heads(x), x.new_empty(x.shape)
-    _call("rope", x, x.stride(0), cos.contiguous(), sin.contiguous(), y, *x.shape)
+    call("rope", x, x.stride(0), cos.contiguous(), sin.contiguous(), y, *x.shape)
     return y
 
 
 def _swiglu(gate_up: Tensor) -> Tensor:
     y = gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
-    _call("swiglu", gate_up.contiguous(), y, *y.shape)
+    call("swiglu", gate_up.contiguous(), y, *y.shape)
     return y
 
 
 def _swiglu_backward(dy: Tensor, gate_up: Tensor) -> Tensor:
     dx = gate_up.new_empty(gate_up.shape)
-    _call("swiglu_backward", dy.contiguous(), gate_up.contiguous(), dx, *dy.shape)
+    call("swiglu_backward", dy.contiguous(), gate_up.contiguous(), dx, *dy.shape)
     return dx
 
 
 def _pick_logprobs(logits: Tensor, targets: Tensor, temperature: float, slope: bool) -> Tensor:
     assert logits.is_contiguous()
     logprobs = logits.new_empty(len(logits), dtype=torch.float32)
-    _call("pick_logprobs", logits, targets.contiguous(), logprobs, *logits.shape, slope, temperature)
+    call("pick_logprobs", logits, targets.contiguous(), logprobs, *logits.shape, slope, temperature)
     return logprobs
 
 
-def _stored(weight: Stored) -> tuple[Tensor, int, Tensor | None, Tensor | None]:
-    """The C++ `Stored`."""
-    if isinstance(weight, Nf4):
-        return weight.codes, 4, weight.scales, weight.table
-    return weight, 8 * weight.itemsize, None, None
-
-
-def _expand(weight: Stored, dtype: torch.dtype) -> Tensor:
-    """Valid until this thread's next call. A new tensor each time would leave the heap full of gaps."""
-    data, bits, *nf4 = _stored(weight)
-    if data.dtype == dtype:
-        return data
-    size = data.nbytes * 8 // bits * dtype.itemsize
-    if len(getattr(_scratch, "bytes", ())) < size:
-        with torch.inference_mode(False):  # training uses it too
-            _scratch.bytes = torch.empty(size, dtype=torch.uint8)
-    dense = _scratch.bytes[:size].view(dtype).view(len(data), -1)
-    _call("expand", dense, data, bits, *nf4, dense.numel())
-    return dense
-
-
-def _matmul(x: Tensor, weight: Stored, transposed: bool, out: Tensor, add: bool) -> Tensor:
-    assert out.is_contiguous() and x.dtype == out.dtype == torch.float32
-    _call("matmul", x.contiguous(), *_stored(weight), out, *x.shape, out.shape[1], transposed, add)
-    return out
-
-
-def _expand_and_matmul(x: Tensor, weight: Stored, transposed: bool, out: Tensor, add: bool) -> Tensor:
-    """PyTorch's product. A head that is stored in fewer bits is too large to expand at once."""
-    if isinstance(weight, Nf4) or weight.dtype == x.dtype:
-        return stored.matmul(x, _expand(weight, x.dtype), transposed, out, add)
-    step = max(1, MOST_EXPANDED // weight.shape[1])
-    for at in range(0, len(weight), step):
-        dense = _expand(weight[at : at + step], x.dtype)
-        if transposed:
-            stored.matmul(x, dense, True, out[:, at : at + step], add)
-        else:
-            stored.matmul(x[:, at : at + step], dense, False, out, add or at > 0)
-    return out
-
-
-def _decode_linear(x: Tensor, weight: Stored, bias: Tensor | None, term: LowRank | None) -> Tensor:
-    (rows, width), out = x.shape, stored.shape(weight)[0]
-    a, b, rank = (term.a, term.b, term.a.shape[0]) if term else (None, None, 0)
-    if x.dtype is torch.bfloat16 and (width % 2 or rank % 2):  # not whole packs
-        return linear.decode_linear(x, _expand(weight, x.dtype), bias, term)
-    if rows > MOST_DECODE_ROWS:
-        return torch.cat([_decode_linear(part, weight, bias, term) for part in x.split(MOST_DECODE_ROWS)])
-    y = x.new_empty(rows, out)
-    _call("decode_linear", x.contiguous(), *_stored(weight), bias, a, b, y, rows, width, out, rank)
-    return y
+def _draw(
+    logits: Tensor, uniform: Tensor, temperature: float, top_k: int, top_p: float
+) -> tuple[Tensor, Tensor]:
+    if temperature == 0 or top_k or top_p < 1:
+        return draw.draw(logits, uniform, temperature, top_k, top_p)
+    tokens, logprobs = uniform.new_empty(uniform.shape, dtype=torch.long), uniform.new_empty(uniform.shape)
+    call("draw", logits.contiguous(), uniform.contiguous(), tokens, logprobs, *logits.shape, temperature)
+    return tokens, logprobs
 
 
 def _decode_attention(q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, rows: Rows) -> Tensor:
@@ -156,7 +104,7 @@ def _decode_attention(q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, rows: 
         rows.prompt_length,
         rows.length,
     )
-    _call("decode_attention", *inputs, out, *sizes, rows.window or NO_WINDOW)
+    call("decode_attention", *inputs, out, *sizes, rows.window or NO_WINDOW)
     return out
 
 
@@ -181,7 +129,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, table: Tensor, shape: Tensor) -> Tensor:
         out, log_mass = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
-        _call("attention", q, k, v, out, log_mass, table, shape)
+        call("attention", q, k, v, out, log_mass, table, shape)
         ctx.save_for_backward(q, k, v, out, log_mass, table, shape)
         return out
 
@@ -190,7 +138,7 @@ class _Attention(torch.autograd.Function):
         q, k, v, out, log_mass, table, shape = ctx.saved_tensors
         threads, (keys, kv_heads, size) = torch.get_num_threads(), k.shape
         dq, sums = torch.empty_like(q), k.new_zeros(threads, 2, kv_heads, keys, size, dtype=torch.float32)
-        _call(
+        call(
             "attention_backward", q, k, v, out, log_mass, d_out.contiguous(), dq, sums, table, shape, threads
         )
         dk, dv = sums.sum(0).transpose(1, 2).to(k.dtype, memory_format=torch.contiguous_format)

@@ -4,6 +4,8 @@
 constexpr i64 W = 8;
 constexpr int tile_rows(int vectors) { return vectors == 1 ? 8 : 12 / vectors; }  // 16 registers hold 12 sums
 constexpr i64 STRIP = 48;
+constexpr int PANEL_VECTORS = 2;
+constexpr i64 MOST_DOT_ROWS = 16, MOST_NF4_DOT_ROWS = 4;
 typedef __m256 Floats;
 typedef __m256i Packs;
 typedef __m128i Halves;
@@ -18,7 +20,6 @@ template <class Join> inline float across(Floats x, Join join) {
 }
 inline float sum(Floats x) { return across(x, [](Floats a, Floats b) { return a + b; }); }
 inline float highest(Floats x) { return across(x, [](Floats a, Floats b) { return _mm256_max_ps(a, b); }); }
-inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
 inline Mask first(i64 left) { return _mm256_cmpgt_epi32(splat_pack(left), _mm256_set_epi32(7, 6, 5, 4, 3, 2, 1, 0)); }
 inline Floats keep(Mask where, Floats x) { return _mm256_and_ps((Floats)where, x); }
@@ -73,6 +74,11 @@ inline void transpose(Packs (&rows)[W]) {
   }
 }
 
+inline Floats every_other(Floats a, Floats b, int odd) {
+  Floats picked = odd ? _mm256_shuffle_ps(a, b, 0xDD) : _mm256_shuffle_ps(a, b, 0x88);
+  return (Floats)_mm256_permute4x64_pd((__m256d)picked, 0xD8);
+}
+
 inline Floats sum_each(Floats (&x)[W]) {
   auto pairs = [](Floats a, Floats b) { return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD); };
   Floats low = pairs(pairs(x[0], x[1]), pairs(x[2], x[3])), high = pairs(pairs(x[4], x[5]), pairs(x[6], x[7]));
@@ -81,13 +87,23 @@ inline Floats sum_each(Floats (&x)[W]) {
 
 // AVX2 looks up 16 bytes, not 16 floats. So each of a float's four bytes has a table of its own.
 struct Table {
-  Packs planes[4];
+  Packs planes[4] = {};
+  Floats low = {}, high = {};  // or the floats have two
   explicit Table(const float* table) {
+    if (!table) return;
+    low = load(table), high = load(table + 8);
     for (int plane = 0; plane < 4; plane++) {
       uint8_t bytes[32];
       for (int i = 0; i < 32; i++) bytes[i] = ((const uint8_t*)(table + i % 16))[plane];
       memcpy(&planes[plane], bytes, 32);
     }
+  }
+
+  Floats every_other(const uint8_t* codes, float scale, int odd) const {
+    Packs bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const Halves*)codes));
+    Packs code = odd ? bytes : _mm256_srli_epi32(bytes, 4);
+    Floats is_high = (Floats)_mm256_slli_epi32(code, 28);
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(low, code), _mm256_permutevar8x32_ps(high, code), is_high) * scale;
   }
 
   template <class Put> void look_up(const uint8_t* codes, float scale, Put put) const {

@@ -4,6 +4,8 @@
 constexpr i64 W = 16;  // lanes in a vector
 constexpr int tile_rows(int vectors) { return 8; }  // 32 registers hold 8 x 3 sums
 constexpr i64 STRIP = 32;                           // whole tiles of any width
+constexpr int PANEL_VECTORS = 4;                    // panels.h: 6 x 4 sums
+constexpr i64 MOST_DOT_ROWS = 40, MOST_NF4_DOT_ROWS = 24;  // dots.h
 typedef __m512 Floats;
 typedef __m512i Packs;
 typedef __m256i Halves;  // W values of bf16
@@ -13,7 +15,6 @@ inline Floats splat(float x) { return _mm512_set1_ps(x); }
 inline Packs splat_pack(int32_t x) { return _mm512_set1_epi32(x); }
 inline float sum(Floats x) { return _mm512_reduce_add_ps(x); }
 inline float highest(Floats x) { return _mm512_reduce_max_ps(x); }
-inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
 inline Mask first(i64 left) { return left >= 16 ? 0xFFFF : left <= 0 ? 0 : (1u << left) - 1; }
 inline Floats keep(Mask where, Floats x) { return _mm512_maskz_mov_ps(where, x); }
@@ -58,22 +59,31 @@ inline void transpose(Packs (&rows)[W]) {
   }
 }
 
+// The even, or the odd, of the 2 W values in a and b.
+inline Floats every_other(Floats a, Floats b, int odd) {
+  const Packs even = _mm512_set_epi32(30, 28, 26, 24, 22, 20, 18, 16, 14, 12, 10, 8, 6, 4, 2, 0);
+  return _mm512_permutex2var_ps(a, _mm512_add_epi32(even, splat_pack(odd)), b);
+}
+
 // The sums of W vectors, one in each lane.
 inline Floats sum_each(Floats (&x)[W]) {
-  const Packs even = _mm512_set_epi32(30, 28, 26, 24, 22, 20, 18, 16, 14, 12, 10, 8, 6, 4, 2, 0);
-  const Packs odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
 #pragma GCC unroll 4
   for (int count = 8; count; count /= 2)
 #pragma GCC unroll 8
-    for (int i = 0; i < count; i++)
-      x[i] = _mm512_permutex2var_ps(x[2 * i], even, x[2 * i + 1]) + _mm512_permutex2var_ps(x[2 * i], odd, x[2 * i + 1]);
+    for (int i = 0; i < count; i++) x[i] = every_other(x[2 * i], x[2 * i + 1], 0) + every_other(x[2 * i], x[2 * i + 1], 1);
   return x[0];
 }
 
 // NF4's 16 values fill one vector, so a lookup is one instruction.
 struct Table {
   Floats values;
-  explicit Table(const float* table) : values(load(table)) {}
+  explicit Table(const float* table) : values(table ? load(table) : Floats{}) {}
+
+  // The even, or the odd, of a run of 2 W codes
+  Floats every_other(const uint8_t* codes, float scale, int odd) const {
+    Packs bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)codes));
+    return _mm512_permutexvar_ps(odd ? bytes : _mm512_srli_epi32(bytes, 4), values * scale);
+  }
 
   // put(i, W scaled values from the i-th on) over a run of 32 codes
   template <class Put> void look_up(const uint8_t* codes, float scale, Put put) const {

@@ -19,13 +19,18 @@ SIGNATURES = {
     "swiglu": "ppii",
     "swiglu_backward": "pppii",
     "pick_logprobs": "pppiiid",
-    "expand": "ppippi",
-    "matmul": "ppipppiiiii",
-    "decode_linear": "ppippppppiiii",
+    "draw": "ppppiid",
+    "expand": "ppi",
+    "matmul": "pppiiiii",
+    "adapted_linear": "pppippiii",
+    "adapted_linear_backward": "ppppipppiii",
+    "decode_linear": "pppi",
+    "decode_layers": "pppppppppppiiiiiiid",
     "decode_attention": "pppippppppppiiiiiii",
     "attention": "ppppppp",
     "attention_backward": "ppppppppppi",
 }
+FP32_ONLY = ("matmul", "adapted_linear", "adapted_linear_backward")
 
 
 @functools.cache
@@ -54,6 +59,8 @@ def library(bf16: bool) -> ctypes.CDLL:
     loaded = compiled(sorted(path.name for path in HERE.glob("*.cpp")), flags.split())
     types = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
     for name, signature in SIGNATURES.items():
+        if bf16 and name in FP32_ONLY:
+            continue
         function = getattr(loaded, name)
         function.argtypes, function.restype = [types[letter] for letter in signature], None
     return loaded

@@ -1,5 +1,8 @@
 // Expanding a stored weight, and a decoding step's linear layers. Formulas: stored.py and linear.py.
-#include "stored.h"
+#include "decoding.h"
+#ifndef VALUE_IS_BF16
+#include "dots.h"
+#endif
 
 namespace {
 
@@ -15,51 +18,61 @@ void multiply(const Stored& matrix, i64 n, i64 count, i64 in, const Packs* lanes
   }
 }
 
-}  // namespace
-
-extern "C" {
-
-void expand(Value* out, const void* data, i64 bits, const float* scales, const float* table, i64 count) {
-  const Stored weight(data, bits, scales, table);
-#pragma omp parallel for schedule(static)
-  for (i64 at = 0; at < count; at += 16384) weight.expand(at, min<i64>(16384, count - at), out + at);
-}
-
-// y[rows, out] = x W^T + (x A^T) B^T + bias. The batch lies in the lanes; `in` and `rank` are whole packs.
-void decode_linear(const Value* x, const void* data, i64 bits, const float* scales, const float* table,
-                   const Value* bias, const Value* a, const Value* b, Value* y, i64 rows, i64 in, i64 out, i64 rank) {
-  i64 vectors = ceil_div(rows, W), tall = whole_tiles(vectors);
-  const Stored weight(data, bits, scales, table);
-  static thread_local std::vector<Floats> shared;
-  shared.resize(max<size_t>(shared.size(), rank / PACK * vectors));
-  Packs* narrow_lanes = (Packs*)shared.data();
+// The batch lies in the lanes; `in` and `rank` are whole packs.
+void with_rows_in_lanes(const Value* x, const Linear& linear, Value* y, i64 rows) {
+  const i64 in = linear.in, out = linear.out, rank = linear.rank, ranks = linear.parts * rank;
+  const i64 vectors = ceil_div(rows, W), tall = whole_tiles(vectors);
+  const Stored weight(linear.weight);
+  Packs narrow[ranks / PACK * vectors + 1];
 #pragma omp parallel
   {
-    static thread_local std::vector<Floats> own;  // a copy a thread: reading another core's cache is slower
-    own.resize(max<size_t>(own.size(), in / PACK * vectors));
-    Packs* lanes = (Packs*)own.data();
+    Packs* lanes = (Packs*)own_room(in / PACK * vectors);
     rows_to_lanes([&](i64 r) { return x + r * in; }, rows, in, lanes, vectors);
     Floats block[STRIP * vectors];
-    if (rank) {
+    if (ranks) {
 #pragma omp for schedule(static)
-      for (i64 n = 0; n < rank; n += tall) {
-        i64 count = min(tall, rank - n);
-        gemm(a + n * in, in, count, in / PACK, lanes, block, vectors, false, a + (n + tall) * in, in * sizeof(Value));
+      for (i64 n = 0; n < ranks; n += tall) {
+        i64 count = min(tall, ranks - n);
+        const Value* a = linear.a + n * in;
+        gemm(a, in, count, in / PACK, lanes, block, vectors, false, a + tall * in, in * sizeof(Value));
         for (i64 i = 0; i < count; i += PACK)
           for (i64 v = 0; v < vectors; v++)
-            narrow_lanes[(n + i) / PACK * vectors + v] = pack([&](i64 j) { return block[j * vectors + v]; }, i);
+            narrow[(n + i) / PACK * vectors + v] = pack([&](i64 j) { return block[j * vectors + v]; }, i);
       }
     }
 #pragma omp for schedule(static) nowait
     for (i64 n = 0; n < out; n += STRIP) {
       i64 count = min(STRIP, out - n);
       multiply(weight, n, count, in, lanes, block, vectors);
-      if (rank)
-        gemm(b + n * rank, rank, count, rank / PACK, narrow_lanes, block, vectors, true, b + (n + STRIP) * rank,
-             rank * sizeof(Value));
-      for (i64 i = 0; bias && i < count * vectors; i++) block[i] += load(bias + n + i / vectors, 1)[0];
+      for (i64 at = n, end; ranks && at < n + count; at = end) {
+        i64 part = linear.part_of(at);
+        const Value* b = linear.b + at * rank;
+        end = min(n + count, linear.ends[part]);
+        gemm(b, rank, end - at, rank / PACK, narrow + part * rank / PACK * vectors, block + (at - n) * vectors, vectors,
+             true, b + STRIP * rank, rank * sizeof(Value));
+      }
+      for (i64 i = 0; linear.bias && i < count * vectors; i++) block[i] += load(linear.bias + n + i / vectors, 1)[0];
       lanes_to_rows(block, vectors, count, [&](i64 r) { return y + r * out + n; }, rows);
     }
   }
+}
+
+}  // namespace
+
+extern "C" {
+
+void expand(Value* out, const Weight* given, i64 count) {
+  const Stored weight(*given);
+#pragma omp parallel for schedule(static)
+  for (i64 at = 0; at < count; at += 16384) weight.expand(at, min<i64>(16384, count - at), out + at);
+}
+
+void decode_linear(const Value* x, const Linear* linear, Value* y, i64 rows) {
+  constexpr i64 MOST_ROWS = 192;  // more would not stay in the cache
+#ifndef VALUE_IS_BF16
+  if (dots::suit(*linear, rows)) return dots::decode_linear(x, *linear, y, rows);
+#endif
+  for (i64 r = 0; r < rows; r += MOST_ROWS)
+    with_rows_in_lanes(x + r * linear->in, *linear, y + r * linear->out, min(MOST_ROWS, rows - r));
 }
 }

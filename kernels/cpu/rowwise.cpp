@@ -1,5 +1,5 @@
 // The ops that pass over each token once. Each has its formula in the Python file of its name.
-#include "vector.h"
+#include "decoding.h"
 
 constexpr i64 WORTH_THREADS = 16384;  // values
 
@@ -83,16 +83,44 @@ void swiglu_backward(const Value* dy, const Value* gate_up, Value* dx, i64 rows,
     }
 }
 
+// The mass is summed in runs, so that only the run which holds the token is gone through one by one.
+void draw(const Value* logits, const float* uniform, i64* tokens, float* logprobs, i64 rows, i64 vocab,
+          double temperature) {
+  constexpr i64 RUN = 256;
+  float scale = LOG2E / temperature;
+#pragma omp parallel for if (rows * vocab > WORTH_THREADS)
+  for (i64 r = 0; r < rows; r++) {
+    const Value* row = logits + r * vocab;
+    float top = largest(row, vocab);
+    auto weight = [&](i64 i) { return keep(first(vocab - i), exp2((load(row + i, vocab - i) - top) * scale)); };
+    double before[ceil_div(vocab, RUN) + 1], total = 0;
+    for (i64 start = 0; start < vocab; start += RUN) {
+      Floats mass = {};
+      for (i64 i = start; i < min(start + RUN, vocab); i += W) mass += weight(i);
+      before[start / RUN] = total, total += sum(mass);
+    }
+    double wanted = uniform[r] * total;
+    i64 run = 0;
+    while ((run + 1) * RUN < vocab && before[run + 1] <= wanted) run++;
+    double mass = before[run];
+    tokens[r] = 0;  // for NaN logits, which are reported later, by their log-probs
+    for (i64 i = run * RUN; i < min((run + 1) * RUN, vocab) && mass <= wanted; i += W) {
+      Floats weights = weight(i);
+      for (i64 j = 0; j < W && mass <= wanted; j++)
+        if (weights[j] > 0) mass += weights[j], tokens[r] = i + j;
+    }
+    logprobs[r] = (load(row + tokens[r], 1)[0] - top) / temperature - log(total);
+  }
+}
+
 void pick_logprobs(Value* logits, const i64* targets, float* logprobs, i64 rows, i64 vocab, i64 slope,
                    double temperature) {
   float scale = LOG2E / temperature;
 #pragma omp parallel for if (rows * vocab > WORTH_THREADS)
   for (i64 r = 0; r < rows; r++) {
     Value* row = logits + r * vocab;
-    Floats tops = splat(-INFINITY), mass = {};
-    for (i64 i = 0; i < vocab; i += W)
-      tops = max_where(first(vocab - i), tops, load(row + i, vocab - i));
-    float top = highest(tops);
+    Floats mass = {};
+    float top = largest(row, vocab);
     auto weight = [&](i64 i) { return exp2((load(row + i, vocab - i) - top) * scale); };
     for (i64 i = 0; i < vocab; i += W) mass += keep(first(vocab - i), weight(i));
     float total = sum(mass);

@@ -4,15 +4,17 @@
 
 constexpr i64 PIECE = 32;  // values that are expanded at once: half a block of NF4
 
+struct Weight { const void* data; i64 bits; const float *scales, *table; };  // as Python passes it
+
 struct Stored {
   const uint8_t* data;
   i64 bits;
   const float* scales;
   Table table;
 
-  Stored(const void* data, i64 bits, const float* scales, const float* table)
-      : data((const uint8_t*)data), bits(bits), scales(scales), table(table ? table : NO_TABLE) {}
-  static constexpr float NO_TABLE[16] = {};
+  Stored(const Weight& given)
+      : data((const uint8_t*)given.data), bits(given.bits), scales(given.scales), table(given.table) {}
+  Stored(const Value* values) : Stored(Weight{values, 8 * sizeof(Value)}) {}
 
   bool plain() const { return bits == 8 * sizeof(Value); }
   const uint8_t* from(size_t at) const { return data + at * bits / 8; }
@@ -23,6 +25,15 @@ struct Stored {
 #pragma GCC unroll 4
     for (int i = 0; i < PIECE; i += W)
       put(i, bits == 16 ? load((const Bf16*)data + at + i, left - i) : load((const float*)data + at + i, left - i));
+  }
+
+  // Half of the 2 W values from `at` on, picked in the cheapest way: the first or the last W of fp32,
+  // the even or the odd ones of the others.
+  template <int BITS> __attribute__((always_inline)) Floats half(size_t at, int which) const {
+    if (BITS == 32) return load((const float*)data + at + W * which);
+    if (BITS == 4) return table.every_other(data + at / 2, scales[at / 64], which);
+    Bits pairs = (Bits)load((const float*)(data + 2 * at));
+    return (Floats)(which ? pairs & 0xFFFF0000 : pairs << 16);
   }
 
   void expand(i64 at, i64 count, Value* __restrict out) const {

@@ -30,7 +30,22 @@ typedef uint16_t Bf16;
 typedef uint32_t Bits __attribute__((vector_size(4 * W)));
 constexpr float LOG2E = 1.4426950408889634f;
 
+// total += a b. Spelt out, because a compiler that is short of registers copies the sums from one to another.
+inline void accumulate(Floats& total, Floats a, Floats b) {
+  Floats sum = total;  // with `total` itself as the operand, it would stay in memory
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  total = sum;
+}
+
 inline i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+
+// Scratch that is valid until this thread's next call. Each has its own: reading another core's cache is slower.
+inline Floats* own_room(size_t vectors) {
+  static thread_local std::vector<Floats> room;
+  if (room.size() < vectors) room.resize(vectors);
+  return room.data();
+}
+
 inline Floats widen(Halves x) { return (Floats)((Bits)extend(x) << 16); }
 inline Floats load(const Bf16* p, i64 left = W) { return widen(load_halves(p, left)); }
 
@@ -40,7 +55,7 @@ constexpr i64 PACK = 1;
 inline Floats rounded(Floats x) { return x; }
 inline Packs load_packs(const Value* p, i64 left) { return (Packs)load(p, left); }
 inline void store_packs(Value* p, Packs x, i64 left) { store(p, (Floats)x, left); }
-inline Floats dot_packs(Floats total, Packs a, Packs b) { return multiply_add((Floats)a, (Floats)b, total); }
+inline Floats dot_packs(Floats total, Packs a, Packs b) { return (Floats)a * (Floats)b + total; }
 // Lane i takes lane i of part(start) and, for bf16, of part(start + 1).
 template <class Part> inline Packs pack(Part part, i64 start) { return (Packs)part(start); }
 
@@ -75,6 +90,24 @@ inline Floats exp2(Floats x) {
   Floats whole = nearest_whole(x), t = (x - whole) * (1 / LOG2E);
   Floats series = 1 + t * (1 + t * (1 / 2.f + t * (1 / 6.f + t * (1 / 24.f + t * (1 / 120.f + t * (1 / 720.f))))));
   return times_power_of_two(series, whole);
+}
+
+template <class T> inline float largest(const T* row, i64 count) {
+  Floats tops = splat(-INFINITY);
+  for (i64 i = 0; i < count; i += W) tops = max_where(first(count - i), tops, load(row + i, count - i));
+  return highest(tops);
+}
+
+// The sums of up to 3 x GROUP vectors, which is as many as the registers hold, in that order in `out`.
+constexpr int GROUP = W / 2;
+template <int N> __attribute__((always_inline)) inline void sum_tile(Floats (&x)[N][GROUP], Floats (&out)[2]) {
+#pragma GCC unroll 2
+  for (int n = 0; n < N; n += 2) {
+    Floats two[W];
+#pragma GCC unroll 8
+    for (int j = 0; j < GROUP; j++) two[j] = x[n][j], two[GROUP + j] = x[min(n + 1, N - 1)][j];
+    out[n / 2] = sum_each(two);
+  }
 }
 
 // row(i)[0 .. width) for i < count  ->  out[width / PACK][vectors], row i in lane i. Spare lanes are zero.

@@ -71,9 +71,8 @@ class Decoder:
         `positions` is [T], or for M-RoPE [T, D/2]: each frequency's own. Given `wanted`, [N] indices,
         the result is [N, width], and the last layer stops at its attention for the other tokens.
         """
-        angles = positions.view(len(tokens), -1).float() * self.frequencies  # bf16 cannot count past 256
-        shared = (angles.cos(), angles.sin(), attend, project)
-        x, residual = self.embed_tokens[tokens].to(self.dtype), None
+        x, cos, sin = self.embed(tokens, positions)
+        shared, residual = (cos, sin, attend, project), None
         if seen:
             x.index_copy_(0, seen.at, seen.features[0])
         for layer in self.layers:
@@ -94,6 +93,11 @@ class Decoder:
             if seen and layer.index + 1 < len(seen.features):  # DeepStack
                 x = x.index_add(0, seen.at, seen.features[layer.index + 1])
         return self.ops.add_rms_norm(x, residual, self.norm, self.shape.norm_eps)[0]
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """[T, width], and the cosines and sines for RoPE, [T, D/2]."""
+        angles = positions.view(len(tokens), -1).float() * self.frequencies  # bf16 cannot count past 256
+        return self.embed_tokens[tokens].to(self.dtype), angles.cos(), angles.sin()
 
     def run_layer(
         self,

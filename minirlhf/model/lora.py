@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minirlhf.architecture import FUSED, Architecture, module_name
-from minirlhf.kernels.linear import LowRank, Recipe, lora_linear
+from minirlhf.kernels.linear import LowRank, Recipe, Update, adapted_linear, decode_linear, lora_linear
 from minirlhf.model.decoder import Decoder, Project
 from minirlhf.model.projection import Projection
 
@@ -95,12 +95,24 @@ def fuse(model: Decoder, adapter: Adapter, projection: Projection, boost: float 
     return LowRank(torch.cat(a), torch.cat(b), parts=tuple(map(len, b))) if a[1:] else LowRank(a[0], b[0])
 
 
+def _updates(model: Decoder, adapters: Sequence[Adapter], projection: Projection) -> list[Update]:
+    updates, start, sizes = [], 0, model.shape.projections()
+    for name in FUSED[projection.kind]:
+        module = module_name(projection.layer, name)
+        updates += [Update(*adapter[module], start) for adapter in adapters if module in adapter]
+        start += sizes[name][0]
+    return updates
+
+
 def with_adapters(
     model: Decoder, adapters: Sequence[Adapter], masks: Masks | None = None, dropout: float = 0.0
 ) -> Project:
     """How to apply a projection in one pass over many tokens. Dropout is for the first adapter."""
 
     def project(projection: Projection, x: Tensor, recipe: Recipe | None) -> Tensor:
+        if model.ops.adapted_linear is not adapted_linear and not masks:
+            updates = _updates(model, adapters, projection)
+            return model.ops.adapted_linear(x, projection.weight, projection.bias, updates, recipe)
         terms, width = [], x.shape[1]
         for index, adapter in enumerate(adapters):
             drop = masks if index == 0 else None
@@ -112,27 +124,24 @@ def with_adapters(
     return project
 
 
-@torch.no_grad()
-def for_decoding(model: Decoder, adapters: Sequence[Adapter]) -> Project:
+class Decoding:
     """How to apply a projection to a few rows, many times over: the adapters are prepared once."""
-    terms: dict[Projection, LowRank | None] = {}
-    for projection in model.projections():
-        parts = [term for adapter in adapters if (term := fuse(model, adapter, projection))]
-        terms[projection] = (
-            LowRank(
-                torch.cat([part.a for part in parts]), torch.cat([part.whole_b() for part in parts], dim=1)
-            )
-            if parts
-            else None
-        )
-    decode_linear = model.ops.decode_linear
 
-    def project(projection: Projection, x: Tensor, recipe: Recipe | None) -> Tensor:
-        term = terms[projection]
+    @torch.no_grad()
+    def __init__(self, model: Decoder, adapters: Sequence[Adapter]) -> None:
+        self.decode_linear, joined = model.ops.decode_linear, concatenate(adapters)
+        self.terms: dict[Projection, LowRank | None] = {}
+        for projection in model.projections():
+            term = fuse(model, joined, projection)
+            # The native kernel skips the zeros between the parts; for PyTorch one product is the cheaper.
+            if term and self.decode_linear is decode_linear:
+                term = LowRank(term.a, term.whole_b())
+            self.terms[projection] = term
+
+    def __call__(self, projection: Projection, x: Tensor, recipe: Recipe | None) -> Tensor:
+        term = self.terms[projection]
         if projection.ready is not None or projection.nf4 is None or not x.is_cuda:
-            return decode_linear(x, projection.weight(), projection.bias, term)
+            return self.decode_linear(x, projection.weight(), projection.bias, term)
         y = projection.nf4.multiply(x)
         y = y if projection.bias is None else y.add_(projection.bias)
         return y if term is None else y.addmm_(x @ term.a.T, term.b.T)
-
-    return project

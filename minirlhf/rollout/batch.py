@@ -11,14 +11,16 @@ from torch import Tensor
 
 from minirlhf.data.image_tokens import places
 from minirlhf.kernels.decode_attention import LayerCache, Rows
-from minirlhf.model.decoder import Decoder, Project
+from minirlhf.model.decoder import Decoder
 from minirlhf.model.layout import KeysValues
+from minirlhf.model.lora import Decoding
+from minirlhf.rollout.native import native_layers
 from minirlhf.rollout.sampling import Sampling
 
 
 class Batch:
     def __init__(
-        self, model: Decoder, project: Project, sampling: Sampling, rows: int, slots: int, prompt_span: int
+        self, model: Decoder, project: Decoding, sampling: Sampling, rows: int, slots: int, prompt_span: int
     ) -> None:
         self.model, self.project, self.sampling = model, project, sampling
         shape, span = model.shape, sampling.max_tokens
@@ -31,6 +33,7 @@ class Batch:
 
         self.prompt_cache, self.own_cache = cache(slots, max(prompt_span, 1)), cache(rows, span)
         self.layers = [LayerCache(*shared, *own) for shared, own in zip(self.prompt_cache, self.own_cache)]
+        self.native = native_layers(model, project, self.layers)
         self.idle = [0, 0, 0, 0, slots * sampling.count, 1]
         # [6, R]: the token to feed, the prompt's slot and length, tokens fed so far, the seat, and "ended".
         self.state = torch.tensor([self.idle] * rows, device=model.device).T.contiguous()
@@ -54,12 +57,16 @@ class Batch:
             return model.ops.decode_attention(q, k, v, self.layers[layer], rows[model.shape.windows[layer]])
 
         position = prompt_length + length
-        hidden = model(
-            token, position if self.lags is None else position - self.lags[slot], attend, self.project
-        )
+        position = position if self.lags is None else position - self.lags[slot]
+        if self.native:
+            x, residual = self.native(*model.embed(token, position), slot, prompt_length, length)
+            hidden = model.ops.add_rms_norm(x, residual, model.norm, model.shape.norm_eps)[0]
+        else:
+            hidden = model(token, position, attend, self.project)
         logits = model.ops.decode_linear(hidden, model.lm_head, None, None)  # [count, V]
         at, waiting = length[:, None], ended[:, None].bool()
-        drawn = sampling.draw(logits, self.uniforms[:count].gather(1, at))
+        uniform = self.uniforms[:count].gather(1, at)
+        drawn = model.ops.draw(logits, uniform, sampling.temperature, sampling.top_k, sampling.top_p)
         for kept, new in zip((self.tokens[:count], self.logprobs[:count]), drawn):
             kept.scatter_(1, at, torch.where(waiting, kept.gather(1, at), new))
         token.copy_(drawn[0][:, 0])

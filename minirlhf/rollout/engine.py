@@ -12,7 +12,7 @@ from torch import Tensor
 from minirlhf.memory import Plan, prompt_slots
 from minirlhf.model.decoder import Decoder
 from minirlhf.model.layout import fill
-from minirlhf.model.lora import Adapter, for_decoding
+from minirlhf.model.lora import Adapter, Decoding
 from minirlhf.model.scoring import Scorer
 from minirlhf.rollout.batch import Batch
 from minirlhf.rollout.graphs import Capture, Graphs, cuda_capture
@@ -71,7 +71,7 @@ class _Queue:
         self.scorer, self.prompts, self.seeds, self.sampling = scorer, prompts, seeds, sampling
         self.width = min(scorer.plan.decode_rows, len(prompts) * sampling.count)
         slots = min(prompt_slots(self.width, sampling.count), len(prompts))
-        project = for_decoding(scorer.model, scorer.adapters)
+        project = Decoding(scorer.model, scorer.adapters)
         self.batch = Batch(scorer.model, project, sampling, self.width, slots, max(map(len, prompts)) - 1)
         self.waiting = deque(_Row(p, number) for p in range(len(prompts)) for number in range(sampling.count))
         self.live: list[_Row] = []

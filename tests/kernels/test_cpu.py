@@ -1,12 +1,10 @@
 """The native CPU kernels against their formulas. Without bf16 instructions, the bf16 build emulates them."""
 
 import subprocess
-from dataclasses import replace
 
 import pytest
 import torch
 
-from minirlhf.kernels import cpu
 from minirlhf.kernels.attention import Segment
 from minirlhf.kernels.backend import Backend
 from minirlhf.kernels.cpu import build
@@ -42,6 +40,8 @@ def three_threads():
 @pytest.mark.parametrize("op", TRIALS)
 def test_each_op_agrees_with_its_formula(op, shape, dtype):
     backend = native(dtype)
+    if (op, dtype) == ("adapted_linear", torch.bfloat16):
+        pytest.skip("in bf16, lora_linear serves")
     assert getattr(backend, op) is not getattr(Backend(), op)
     compare(op, backend, "cpu", dtype, SHAPES[shape])
 
@@ -93,13 +93,6 @@ def test_decode_linear_at_any_rank_and_batch(rows, rank, dtype):
     got = native(dtype).decode_linear(*inputs[:3], LowRank(*inputs[3:]))
     x, weight, bias, a, b = (tensor.double() for tensor in inputs)
     assert relative_error(got, x @ (weight + b @ a).T + bias) < (1e-6 if dtype == torch.float32 else 6e-3)
-
-
-@pytest.mark.parametrize("shape", ["smollm2", "odd-width"])
-def test_expanding_in_pieces_for_pytorchs_product(shape, dtype, monkeypatch):
-    """What AVX-512 uses, whichever CPU this is."""
-    monkeypatch.setattr(cpu, "MOST_EXPANDED", 400)
-    compare("matmul", replace(native(dtype), matmul=cpu._expand_and_matmul), "cpu", dtype, SHAPES[shape])
 
 
 @pytest.mark.parametrize("extra", ["", "-DVALUE_IS_BF16 -mavx512bf16"], ids=["fp32", "bf16"])

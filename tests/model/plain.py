@@ -24,10 +24,14 @@ def native(dtype):
         pytest.skip(f"no native kernels: {error}")
 
 
+def ops_and_device(backend, dtype=torch.float32):
+    ops = native(dtype) if backend == "native" else cuda.backend() if backend == "cuda" else Backend()
+    return ops, torch.device("cuda" if backend == "cuda" else "cpu")
+
+
 def load(folder, backend="formula", dtype=torch.float32, nf4=False):
     """With no self-check, which would put a faulty kernel's formula in its place."""
-    shape, device = read_architecture(folder), torch.device("cuda" if backend == "cuda" else "cpu")
-    ops = native(dtype) if backend == "native" else cuda.backend() if backend == "cuda" else Backend()
+    shape, (ops, device) = read_architecture(folder), ops_and_device(backend, dtype)
     return load_decoder(Weights(folder, shape), shape, ops, device, dtype, nf4)
 
 

@@ -4,7 +4,7 @@ import torch
 from minirlhf.config import PROJECTIONS
 from minirlhf.kernels import stored
 from minirlhf.model.dropout import Dropout
-from minirlhf.model.lora import TrainedAdapter, for_decoding, with_adapters
+from minirlhf.model.lora import Decoding, TrainedAdapter, with_adapters
 from tests import tiny
 from tests.model import plain
 
@@ -35,7 +35,7 @@ def test_decoding_and_training_apply_the_same_projections(folder, backend, nf4):
         plain.on_device(tiny.random_adapter(model.shape, rank, seed=rank, targets=targets), model.device)
         for rank, targets in [(4, ["v_proj", "up_proj"]), (3, ["q_proj", "v_proj", "down_proj"])]
     ]
-    decode, train = for_decoding(model, adapters), with_adapters(model, adapters)
+    decode, train = Decoding(model, adapters), with_adapters(model, adapters)
     for projection in model.projections():
         width = stored.shape(projection.weight())[1]
         x = torch.randn(3, width, generator=torch.Generator().manual_seed(0))

@@ -88,19 +88,17 @@ def test_nf4_is_that_of_transformers_with_bitsandbytes(family, device, tmp_path)
     ("temperature", "top_k", "top_p"),
     [(0.7, 0, 1.0), (1.0, 5, 1.0), (1.5, 0, 0.8), (0.7, 9, 0.9), (1.0, 99, 0.01)],
 )
-@pytest.mark.parametrize("device", plain.DEVICES)
-def test_tokens_are_drawn_as_after_transformers_warpers(temperature, top_k, top_p, device):
-
+@pytest.mark.parametrize("backend", plain.BACKENDS)
+def test_tokens_are_drawn_as_after_transformers_warpers(temperature, top_k, top_p, backend):
+    ops, device = plain.ops_and_device(backend)
     logits, draws = torch.randn(1, 40, generator=torch.Generator().manual_seed(0)), 4000
     warped = TemperatureLogitsWarper(temperature)(None, logits)
     warped = TopKLogitsWarper(top_k)(None, warped) if top_k else warped
     wanted = TopPLogitsWarper(top_p)(None, warped).softmax(-1)[0]
     # Evenly spaced numbers in place of random ones, with the two extremes that torch.rand can give.
     uniform = torch.linspace(0, 1 - 2**-24, draws)[:, None]
-    sampling = Sampling(None, 1, 1, temperature, top_k, top_p)
-    tokens, logprobs = (
-        x.cpu() for x in sampling.draw(logits.expand(draws, -1).to(device), uniform.to(device))
-    )
+    drawn = ops.draw(logits.expand(draws, -1).to(device), uniform.to(device), temperature, top_k, top_p)
+    tokens, logprobs = (x.cpu() for x in drawn)
     shares = tokens[:, 0].bincount(minlength=40) / draws
     torch.testing.assert_close(shares, wanted, atol=2 / draws, rtol=0)
     assert not shares[wanted == 0].any()

@@ -1,0 +1,39 @@
+// Every layer of a decoding step in one call, since Python between the ops would take a quarter of the step.
+// Formula: `Decoder.run_layer`.
+#include "decoding.h"
+
+struct Layer {
+  const Value *input_norm, *q_norm, *k_norm, *post_attention_norm;
+  Linear qkv, o, gate_up, down;
+  Value *prompt_keys, *prompt_values, *keys, *values;
+  i64 window;
+};
+
+// x: [rows, width], the embeddings; it becomes the last block's output, which is yet to join `residual` (zeros).
+// The three buffers hold [rows, the widest projection's output].
+extern "C" void decode_layers(Value* x, Value* residual, Value* projected, Value* input, Value* rotated,
+                              const Layer* layers, const float* cos, const float* sin, const i64* slot,
+                              const i64* prompt_length, const i64* length, i64 count, i64 rows, i64 heads,
+                              i64 kv_heads, i64 size, i64 prompt_span, i64 own_span, double eps) {
+  for (const Layer* layer = layers; layer < layers + count; layer++) {
+    i64 width = layer->qkv.in, stride = layer->qkv.out;
+    Value *q = projected, *k = q + heads * size, *v = k + kv_heads * size, *rotated_k = rotated + rows * heads * size;
+
+    add_rms_norm(x, residual, layer->input_norm, input, residual, rows, width, eps);
+    decode_linear(input, &layer->qkv, projected, rows);
+    for (i64 at = 0; layer->q_norm && at < rows * stride; at += stride) {
+      add_rms_norm(q + at, nullptr, layer->q_norm, q + at, nullptr, heads, size, eps);
+      add_rms_norm(k + at, nullptr, layer->k_norm, k + at, nullptr, kv_heads, size, eps);
+    }
+    rope(q, stride, cos, sin, rotated, rows, heads, size);
+    rope(k, stride, cos, sin, rotated_k, rows, kv_heads, size);
+    decode_attention(rotated, rotated_k, v, stride, layer->prompt_keys, layer->prompt_values, layer->keys, layer->values,
+                     slot, prompt_length, length, input, rows, heads, kv_heads, size, prompt_span, own_span, layer->window);
+    decode_linear(input, &layer->o, x, rows);
+
+    add_rms_norm(x, residual, layer->post_attention_norm, input, residual, rows, width, eps);
+    decode_linear(input, &layer->gate_up, projected, rows);
+    swiglu(projected, input, rows, layer->down.in);
+    decode_linear(input, &layer->down, x, rows);
+  }
+}

@@ -23,7 +23,7 @@ ROWS, PROMPT, ANSWER, RANK, ROUNDS, STEPS = 16, 96, 128, 32, 9, 10
 
 def main() -> None:
     options = harness.parser(__doc__).parse_args()
-    runtime, source = load(options.model, PROMPT, ANSWER, ROWS)
+    runtime, source = load(options.model, PROMPT, ANSWER, ROWS, **harness.overrides(options))
     model, shape, gpu = runtime.model, source.shape, runtime.model.device.type == "cuda"
     adapter = TrainedAdapter(shape, PROJECTIONS, RANK, 2 * RANK, 0, model.device)
     linear = shape.layers * sum(map(math.prod, shape.projections().values()))

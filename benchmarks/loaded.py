@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -11,10 +13,11 @@ from minirlhf.memory import Workload
 from minirlhf.model.runtime import Runtime
 
 
-def load(model: str, prompt: int, answer: int, rows: int) -> tuple[Runtime, Source]:
-    source = find_source(model, None)
-    work = Workload(False, prompt, answer, group_size=rows, decode_rows=rows, step_samples=rows)
-    return Runtime(ModelConfig(model_name=model), source, work), source
+def load(model: str, prompt: int, answer: int, rows: int, **settings: Any) -> tuple[Runtime, Source]:
+    source = find_source(model, settings.get("use_4bit"))
+    work = Workload(source.nf4, prompt, answer, group_size=rows, decode_rows=rows, step_samples=rows)
+    work = replace(work, micro_batch_tokens=settings.pop("micro_batch_tokens", None))
+    return Runtime(ModelConfig(model_name=model, **settings), source, work), source
 
 
 def seconds(work: Callable[[], object]) -> float:

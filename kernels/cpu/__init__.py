@@ -12,14 +12,15 @@ from ..attention import Segment
 from ..backend import Backend
 from ..decode_attention import LayerCache, Rows
 from . import products
-from .build import instruction_set, library
+from .build import has_matrix_unit, instruction_set, library
 from .call import NO_WINDOW, call
 
 
 def backend(dtype: torch.dtype) -> Backend:
     """Raises OSError where the kernels cannot be built."""
-    fp32 = dtype == torch.float32
-    library(not fp32)
+    bf16 = dtype == torch.bfloat16
+    library(bf16)
+    amx = bf16 and has_matrix_unit()  # which PyTorch's product uses, and ours does not
     return Backend(
         name=f"native {instruction_set()} kernels",
         add_rms_norm=norm.tuned(_add_rms_norm, _add_rms_norm_backward),
@@ -29,8 +30,8 @@ def backend(dtype: torch.dtype) -> Backend:
         segment_attention=_segment_attention,
         decode_attention=_decode_attention,
         decode_linear=products.decode_linear,
-        matmul=products.matmul if fp32 else products.expand_and_matmul,
-        adapted_linear=products.adapted_linear if fp32 else linear.adapted_linear,
+        matmul=products.expand_and_matmul if amx else products.matmul,
+        adapted_linear=linear.adapted_linear if amx else products.adapted_linear,
         draw=_draw,
         one_call_layers=True,
     )

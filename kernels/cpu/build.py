@@ -30,7 +30,6 @@ SIGNATURES = {
     "attention": "ppppppp",
     "attention_backward": "ppppppppppi",
 }
-FP32_ONLY = ("matmul", "adapted_linear", "adapted_linear_backward")
 
 
 @functools.cache
@@ -41,6 +40,10 @@ def _features() -> set[str]:
 
 def has_bf16_instructions() -> bool:
     return "avx512_bf16" in _features()
+
+
+def has_matrix_unit() -> bool:
+    return "amx_bf16" in _features()
 
 
 @functools.cache
@@ -59,8 +62,6 @@ def library(bf16: bool) -> ctypes.CDLL:
     loaded = compiled(sorted(path.name for path in HERE.glob("*.cpp")), flags.split())
     types = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
     for name, signature in SIGNATURES.items():
-        if bf16 and name in FP32_ONLY:
-            continue
         function = getattr(loaded, name)
         function.argtypes, function.restype = [types[letter] for letter in signature], None
     return loaded

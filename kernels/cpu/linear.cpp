@@ -1,5 +1,6 @@
 // Expanding a stored weight, and a decoding step's linear layers. Formulas: stored.py and linear.py.
 #include "decoding.h"
+#include "team.h"
 #ifndef VALUE_IS_BF16
 #include "dots.h"
 #endif
@@ -24,6 +25,7 @@ void with_rows_in_lanes(const Value* x, const Linear& linear, Value* y, i64 rows
   const i64 vectors = ceil_div(rows, W), tall = whole_tiles(vectors);
   const Stored weight(linear.weight);
   Packs narrow[ranks / PACK * vectors + 1];
+  Team team;
 #pragma omp parallel
   {
     Packs* lanes = (Packs*)own_room(in / PACK * vectors);
@@ -40,20 +42,22 @@ void with_rows_in_lanes(const Value* x, const Linear& linear, Value* y, i64 rows
             narrow[(n + i) / PACK * vectors + v] = pack([&](i64 j) { return block[j * vectors + v]; }, i);
       }
     }
-#pragma omp for schedule(static) nowait
-    for (i64 n = 0; n < out; n += STRIP) {
-      i64 count = min(STRIP, out - n);
-      multiply(weight, n, count, in, lanes, block, vectors);
-      for (i64 at = n, end; ranks && at < n + count; at = end) {
-        i64 part = linear.part_of(at);
-        const Value* b = linear.b + at * rank;
-        end = min(n + count, linear.ends[part]);
-        gemm(b, rank, end - at, rank / PACK, narrow + part * rank / PACK * vectors, block + (at - n) * vectors, vectors,
-             true, b + STRIP * rank, rank * sizeof(Value));
+    const Share own = team.share(out, tall);
+    team.time(own, [&] {
+      for (i64 n = own.begin; n < own.end; n += STRIP) {
+        i64 count = min(STRIP, own.end - n);
+        multiply(weight, n, count, in, lanes, block, vectors);
+        for (i64 at = n, end; ranks && at < n + count; at = end) {
+          i64 part = linear.part_of(at);
+          const Value* b = linear.b + at * rank;
+          end = min(n + count, linear.ends[part]);
+          gemm(b, rank, end - at, rank / PACK, narrow + part * rank / PACK * vectors, block + (at - n) * vectors, vectors,
+               true, b + STRIP * rank, rank * sizeof(Value));
+        }
+        for (i64 i = 0; linear.bias && i < count * vectors; i++) block[i] += load(linear.bias + n + i / vectors, 1)[0];
+        lanes_to_rows(block, vectors, count, [&](i64 r) { return y + r * out + n; }, rows);
       }
-      for (i64 i = 0; linear.bias && i < count * vectors; i++) block[i] += load(linear.bias + n + i / vectors, 1)[0];
-      lanes_to_rows(block, vectors, count, [&](i64 r) { return y + r * out + n; }, rows);
-    }
+    });
   }
 }
 

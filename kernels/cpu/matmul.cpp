@@ -1,5 +1,4 @@
-// Many tokens times a stored weight, with or without adapters, in fp32. Formulas: stored.py and linear.py.
-#ifndef VALUE_IS_BF16
+// Many tokens times a stored weight, with or without adapters. Formulas: stored.py and linear.py.
 #include "panels.h"
 #include "team.h"
 
@@ -18,21 +17,47 @@ struct Updates {
   i64 ranks() const { return count ? list[count - 1].first + list[count - 1].rank : 0; }
 };
 
+// x[rows][width] as [width][rows], until this thread's next call.
+static Left turned(Left x, i64 rows, i64 width) {
+  const i64 vectors = ceil_div(rows, LINE);
+  Packs* out = (Packs*)own_room<Left>(ceil_div(width, W) * W * vectors);
+  for (i64 t = 0; t < rows; t += LINE)
+    for (i64 at = 0; at < width; at += W) {
+      auto token = [&](i64 i) { return t + i < rows ? load(x.data + (t + i) * x.stride + at, width - at) : Floats{}; };
+      Packs block[W];
+      for (int i = 0; i < W; i++) block[i] = pack(token, PACK * i);
+      transpose(block);
+      for (int i = 0; i < W; i++) out[(at + i) * vectors + t / LINE] = block[i];
+    }
+  return {(Value*)out, vectors * LINE};
+}
+
+// out[count][rank] = the transpose of in[rank][vectors]
+static void store_turned(const Floats* in, i64 vectors, i64 rank, float* out, i64 count) {
+  for (i64 v = 0; v < vectors; v++)
+    for (i64 at = 0; at < rank; at += W) {
+      Packs block[W];
+      for (int i = 0; i < W; i++) block[i] = (Packs)in[min(at + i, rank - 1) * vectors + v];
+      transpose(block);
+      for (int i = 0; i < W && v * W + i < count; i++) store(out + (v * W + i) * rank + at, (Floats)block[i], rank - at);
+    }
+}
+
 extern "C" {
 
 // y[rows, out] (+)= x[rows, in] W, where W is [in, out]; or x W^T, where it is [out, in].
-void matmul(const float* x, const Weight* weight, float* y, i64 rows, i64 in, i64 out, i64 transposed, i64 add) {
+void matmul(const Value* x, const Weight* weight, Value* y, i64 rows, i64 in, i64 out, i64 transposed, i64 add) {
   Team team;
 #pragma omp parallel
   {
     const Right w{*weight, transposed ? in : out, bool(transposed)};
     const Share own = team.share(out, PIECE);
-    team.time(own, [&] { multiply({x, in}, w, {y, out, bool(add)}, rows, in, own.begin, own.end); });
+    team.time(own, [&] { multiply<Value>({x, in}, w, {y, out, bool(add)}, rows, in, own.begin, own.end); });
   }
 }
 
 // narrow = scale x A^T;  y = x W^T + narrow B^T
-void adapted_linear(const float* x, const Weight* weight, const Update* list, i64 count, float* narrow, float* y,
+void adapted_linear(const Value* x, const Weight* weight, const Update* list, i64 count, Value* narrow, Value* y,
                     i64 rows, i64 in, i64 out) {
   const Updates updates{list, count};
   const i64 ranks = updates.ranks();
@@ -41,23 +66,24 @@ void adapted_linear(const float* x, const Weight* weight, const Update* list, i6
   {
     const Share tokens = team.share(rows, TALL), own = team.share(out, PIECE);
     for (const Update& u : updates) {
-      const Result scaled{narrow + tokens.begin * ranks + u.first, ranks, false, float(u.scale)};
+      const Result<Value> scaled{narrow + tokens.begin * ranks + u.first, ranks, false, float(u.scale)};
       multiply({x + tokens.begin * in, in}, {u.a, in, true}, scaled, tokens.end - tokens.begin, in, 0, u.rank);
     }
 #pragma omp barrier
-    auto add_updates = [&](i64 begin, i64 end) {
+    auto add_updates = [&](i64 first, i64 columns, float* sums) {
       for (const Update& u : updates)
-        multiply({narrow + u.first, ranks}, {u.b, u.rank, true}, {y + u.begin, out, true}, rows, u.rank,
-                 max(begin, u.begin) - u.begin, min(end, u.end) - u.begin);
+        if (i64 from = max(first, u.begin), to = min(first + columns, u.end); from < to)
+          sum_panel({narrow + u.first, ranks}, {u.b, u.rank, true}, rows, u.rank, from - u.begin, to - from,
+                    sums + from - first, true, to < u.end);
     };
     const Right w{*weight, in, true};
-    team.time(own, [&] { multiply({x, in}, w, {y, out, false}, rows, in, own.begin, own.end, add_updates); });
+    team.time(own, [&] { multiply<Value>({x, in}, w, {y, out}, rows, in, own.begin, own.end, add_updates); });
   }
 }
 
 // d_narrow = scale dy B;  dB = dy^T narrow;  dA = d_narrow^T x;  dx = dy W + d_narrow A, unless dx is null
-void adapted_linear_backward(const float* dy, const float* x, const Weight* weight, const Update* list, i64 count,
-                             const float* narrow, float* d_narrow, float* dx, i64 rows, i64 in, i64 out) {
+void adapted_linear_backward(const Value* dy, const Value* x, const Weight* weight, const Update* list, i64 count,
+                             const Value* narrow, Value* d_narrow, Value* dx, i64 rows, i64 in, i64 out) {
   const Updates updates{list, count};
   const i64 ranks = updates.ranks();
   Team team;
@@ -65,28 +91,28 @@ void adapted_linear_backward(const float* dy, const float* x, const Weight* weig
   {
     const Share tokens = team.share(rows, TALL), own = team.share(in, PIECE);
     for (const Update& u : updates) {
-      const Result scaled{d_narrow + tokens.begin * ranks + u.first, ranks, false, float(u.scale)};
+      const Result<Value> scaled{d_narrow + tokens.begin * ranks + u.first, ranks, false, float(u.scale)};
       multiply({dy + tokens.begin * out + u.begin, out}, {u.b, u.rank, false}, scaled, tokens.end - tokens.begin,
                u.end - u.begin, 0, u.rank);
       if (!u.db) continue;
       const Share columns = team.share(u.end - u.begin, PIECE);
       const i64 width = columns.end - columns.begin, vectors = ceil_div(width, W);
-      Floats* turned = own_room(u.rank * vectors);  // dB^T, so that dy is read by row
-      multiply({narrow + u.first, 1, ranks}, {dy + u.begin + columns.begin, out, false},
-               {(float*)turned, vectors * W, false}, u.rank, rows, 0, width);
-      lanes_to_rows(turned, vectors, u.rank, [&](i64 i) { return u.db + (columns.begin + i) * u.rank; }, width);
+      Floats* db = own_room(u.rank * vectors);  // dB^T, so that dy is read by row
+      multiply<float>(turned({narrow + u.first, ranks}, rows, u.rank), {dy + u.begin + columns.begin, out, false},
+                      {(float*)db, vectors * W}, u.rank, rows, 0, width);
+      store_turned(db, vectors, u.rank, u.db + columns.begin * u.rank, width);
     }
 #pragma omp barrier
     for (const Update& u : updates)
       if (u.da)
-        multiply({d_narrow + u.first, 1, ranks}, {x, in, false}, {u.da, in, false}, u.rank, rows, own.begin, own.end);
-    auto add_updates = [&](i64 begin, i64 end) {
+        multiply<float>(turned({d_narrow + u.first, ranks}, rows, u.rank), {x, in, false}, {u.da, in}, u.rank, rows,
+                        own.begin, own.end);
+    auto add_updates = [&](i64 first, i64 columns, float* sums) {
       for (const Update& u : updates)
-        multiply({d_narrow + u.first, ranks}, {u.a, in, false}, {dx, in, true}, rows, u.rank, begin, end);
+        sum_panel({d_narrow + u.first, ranks}, {u.a, in, false}, rows, u.rank, first, columns, sums, true, true);
     };
     const Right w{*weight, in, false};
-    if (dx) team.time(own, [&] { multiply({dy, out}, w, {dx, in, false}, rows, out, own.begin, own.end, add_updates); });
+    if (dx) team.time(own, [&] { multiply<Value>({dy, out}, w, {dx, in}, rows, out, own.begin, own.end, add_updates); });
   }
 }
 }
-#endif

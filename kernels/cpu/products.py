@@ -19,7 +19,7 @@ _scratch = threading.local()
 
 
 def matmul(x: Tensor, weight: Stored, transposed: bool, out: Tensor, add: bool) -> Tensor:
-    assert out.is_contiguous() and x.dtype == out.dtype == torch.float32
+    assert out.is_contiguous() and x.dtype == out.dtype
     call(
         "matmul",
         x.contiguous(),
@@ -34,7 +34,6 @@ def matmul(x: Tensor, weight: Stored, transposed: bool, out: Tensor, add: bool) 
 
 
 def expand_and_matmul(x: Tensor, weight: Stored, transposed: bool, out: Tensor, add: bool) -> Tensor:
-    """In bf16 the product is PyTorch's."""
     return stored.matmul(x, _expand(weight, x.dtype), transposed, out, add)
 
 

@@ -14,7 +14,7 @@ struct Stored {
 
   Stored(const Weight& given)
       : data((const uint8_t*)given.data), bits(given.bits), scales(given.scales), table(given.table) {}
-  Stored(const Value* values) : Stored(Weight{values, 8 * sizeof(Value)}) {}
+  template <class T> Stored(const T* values) : Stored(Weight{values, 8 * sizeof(T)}) {}
 
   bool plain() const { return bits == 8 * sizeof(Value); }
   const uint8_t* from(size_t at) const { return data + at * bits / 8; }

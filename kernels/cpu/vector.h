@@ -39,8 +39,9 @@ inline void accumulate(Floats& total, Floats a, Floats b) {
 
 inline i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
-// Scratch that is valid until this thread's next call. Each has its own: reading another core's cache is slower.
-inline Floats* own_room(size_t vectors) {
+// Scratch that is valid until this thread's next call for the same use. Each thread has its own: reading
+// another core's cache is slower.
+template <class Use = void> inline Floats* own_room(size_t vectors) {
   static thread_local std::vector<Floats> room;
   if (room.size() < vectors) room.resize(vectors);
   return room.data();
@@ -56,6 +57,7 @@ inline Floats rounded(Floats x) { return x; }
 inline Packs load_packs(const Value* p, i64 left) { return (Packs)load(p, left); }
 inline void store_packs(Value* p, Packs x, i64 left) { store(p, (Floats)x, left); }
 inline Floats dot_packs(Floats total, Packs a, Packs b) { return (Floats)a * (Floats)b + total; }
+inline void accumulate(Floats& total, Packs a, Packs b) { accumulate(total, (Floats)a, (Floats)b); }
 // Lane i takes lane i of part(start) and, for bf16, of part(start + 1).
 template <class Part> inline Packs pack(Part part, i64 start) { return (Packs)part(start); }
 
@@ -76,6 +78,7 @@ inline Floats dot_packs(Floats total, Packs a, Packs b) {
   return total + high(a) * high(b) + low(a) * low(b);
 }
 #endif
+inline void accumulate(Floats& total, Packs a, Packs b) { total = dot_packs(total, a, b); }
 inline Floats rounded(Floats x) { return widen(narrow(x)); }
 inline void store(Value* p, Floats x, i64 left = W) { store_halves(p, narrow(x), left); }
 template <class Part> inline Packs pack(Part part, i64 start) {

@@ -89,7 +89,8 @@ def best_settings(
     """Try each choice in turn, keeping whatever is faster. The result is remembered for this machine.
 
     A size is tried only while its neighbour is the best so far. Any other trial is cut off once it
-    has taken half as long again as the best one.
+    has taken half as long again as the best one. A shared machine drifts, so the best one is timed
+    again after each rival.
     """
     if (best := remembered(name)) and not again:
         return best
@@ -120,6 +121,7 @@ def best_settings(
             low, high = sorted((value, best[setting]))
             if not (is_size and any(low < other < high for other in values)):
                 new = run({**best, setting: value}, 0 if is_size or cost == math.inf else 1.5 * seconds)
+                cost, seconds = run(best, 0) if new[0] < math.inf else (cost, seconds)
                 if new[0] < cost:
                     best[setting], (cost, seconds) = value, new
     found = {**(json.loads(FOUND.read_text()) if FOUND.exists() else {}), f"{machine()} | {name}": best}

@@ -36,7 +36,7 @@ def ours(job: Job) -> Result:
     from minirlhf.rollout.engine import generate
     from minirlhf.rollout.sampling import Sampling
 
-    runtime, source = load(job["model"], PROMPT, job["tokens"], ROWS)
+    runtime, source = load(job["model"], PROMPT, job["tokens"], ROWS, **job["ours"])
 
     def sample(tokens: int) -> None:
         sampling = Sampling(source.tokenizer, ROWS, tokens)  # with no EOS
@@ -131,10 +131,10 @@ def main() -> None:
     parser.add_argument("--llama-cpp", default=shutil.which("llama-batched-bench"), metavar="PROGRAM")
     options = parser.parse_args()
     job = {"model": options.model, "tokens": options.tokens}
-    mine = harness.must_measure("benchmarks.sampling:ours", job)
+    mine = harness.must_measure("benchmarks.sampling:ours", {**job, "ours": harness.overrides(options)})
     sides = {f"ours, {mine['dtype']}": mine["cost"]}
     if options.llama_cpp:
-        for dtype in [mine["dtype"], *["float16"] * (mine["dtype"] == "float32")]:
+        for dtype in dict.fromkeys([mine["dtype"], "float16", "float32"]):  # a build may be slow in ours
             sides[f"llama.cpp, {dtype}"] = llama_cpp(options.llama_cpp, job, dtype)
     if options.only != "ours":
         choices, trial = (

@@ -140,7 +140,7 @@ def adapted_linear(
     """The formula for a backend that does the whole layer in one call. Others use `lora_linear`."""
     y = F.linear(x, expand(weight(), x.dtype), bias)
     for a, b, scale, start in updates:
-        y = y + F.pad(scale * x @ a.T @ b.T, (start, y.shape[1] - start - len(b)))
+        y = y + F.pad(scale * x @ a.T.to(x.dtype) @ b.T.to(x.dtype), (start, y.shape[1] - start - len(b)))
     return y
 
 

@@ -178,15 +178,17 @@ class Planner:
 
     def _training_plans(self) -> Iterator[Plan]:
         """From the fastest to the leanest."""
-        # On a CPU, twice these tokens and a kept prompt took half as much memory again, for a gain
-        # within the noise. The GPU's figures are judgements.
-        plenty, least = (8192, 2048) if self.hardware.gpu else (256, 256)
+        # On a CPU, twice these tokens and a kept prompt take half as much memory again, for a small gain.
+        # The GPU's figures are judgements.
+        plenty, least = (8192, 2048) if self.hardware.gpu else (1024 // self.hardware.value_bytes, 256)
         budgets = [tokens for tokens in (plenty, plenty // 2, plenty // 4) if tokens >= least]
         if self.work.micro_batch_tokens:
             budgets = [self.work.micro_batch_tokens]
         on_cpu = not self.hardware.gpu
         plan = Plan(
-            1, logit_chunk=128 if on_cpu else 1024, recompute_prompts=on_cpu and self.work.may_recompute
+            1,
+            logit_chunk=plenty // 2 if on_cpu else 1024,
+            recompute_prompts=on_cpu and self.work.may_recompute,
         )
         for hold in (True, False) if self.work.nf4 and not self.hardware.reads_nf4 else (False,):
             for tokens in budgets:

@@ -1,15 +1,17 @@
 """The native CPU kernels against their formulas. Without bf16 instructions, the bf16 build emulates them."""
 
 import subprocess
+from contextlib import contextmanager
 
 import pytest
 import torch
 
+from minirlhf.kernels import linear
 from minirlhf.kernels.attention import Segment
 from minirlhf.kernels.backend import Backend
-from minirlhf.kernels.cpu import build
-from minirlhf.kernels.linear import LowRank
-from minirlhf.kernels.self_check import TRIALS, Shape, compare
+from minirlhf.kernels.cpu import build, products
+from minirlhf.kernels.linear import LowRank, Recipe, Update
+from minirlhf.kernels.self_check import TRIALS, Shape, _Inputs, compare
 from tests.model.plain import native, relative_error
 
 # Around the edges of a vector (8 or 16), a block of queries (24 or 48) and a run of keys (64).
@@ -28,27 +30,111 @@ def dtype(request):
     return request.param
 
 
-@pytest.fixture
-def three_threads():
+@pytest.fixture(scope="module", autouse=True, params=["best", "AVX2"])
+def instructions(request):
+    """A CPU with AVX-512 runs the AVX2 build too."""
+    features = build._features() - {"amx_bf16"}
+    if request.param == "AVX2":
+        if "avx512f" not in features:
+            pytest.skip("that is the best here")
+        features = {name for name in features if not name.startswith("avx512")}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(build, "_features", lambda: features)
+        build.instruction_set.cache_clear(), build.library.cache_clear()
+        yield
+    build.instruction_set.cache_clear(), build.library.cache_clear()
+
+
+@contextmanager
+def threads(count):
     before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def randn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape)))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("op", TRIALS)
 def test_each_op_agrees_with_its_formula(op, shape, dtype):
     backend = native(dtype)
-    if (op, dtype) == ("adapted_linear", torch.bfloat16):
-        pytest.skip("in bf16, lora_linear serves")
     assert getattr(backend, op) is not getattr(Backend(), op)
     compare(op, backend, "cpu", dtype, SHAPES[shape])
 
 
 @pytest.mark.parametrize("op", TRIALS)
-def test_work_shared_among_threads(op, dtype, three_threads):
-    compare(op, native(dtype), "cpu", dtype, Shape(576, 9, 3, 64, tokens=35))
+def test_work_shared_among_threads(op, dtype):
+    with threads(3):
+        compare(op, native(dtype), "cpu", dtype, Shape(576, 9, 3, 64, tokens=35))
+
+
+@pytest.mark.parametrize("op", ["matmul", "adapted_linear", "decode_linear", "decode_attention"])
+def test_where_the_work_is_cut_changes_no_bit(op, dtype):
+    """These ops cut it by each thread's pace, so an exact resume depends on this."""
+    results = []
+    for count in (1, 2, 3, 7):
+        with threads(count):
+            trial = TRIALS[op](getattr(native(dtype), op), _Inputs("cpu", dtype, dtype), SHAPES["smollm2"])
+        results.append(trial)
+    for label, wanted in results[0].items():
+        assert all(torch.equal(other[label], wanted) for other in results[1:]), label
+
+
+@pytest.mark.parametrize("sharing", range(1, 9))
+def test_any_number_of_query_heads_may_share_a_key_head(sharing, dtype):
+    compare("decode_attention", native(dtype), "cpu", dtype, Shape(64, 2 * sharing, 2, 128))
+
+
+@pytest.mark.parametrize("op", ["matmul", "adapted_linear", "decode_linear"])
+def test_products_deeper_than_a_panel(op, dtype):
+    tokens = 1571 if op == "adapted_linear" else 7  # the depth of the adapter's gradients
+    compare(op, native(dtype), "cpu", dtype, Shape(1600, 1, 1, 16, tokens=tokens))
+
+
+def test_a_cpu_with_a_matrix_unit_leaves_bf16_products_to_pytorch(monkeypatch):
+    features = build._features() | {"amx_bf16"}
+    monkeypatch.setattr(build, "_features", lambda: features)
+    backend = native(torch.bfloat16)
+    assert (backend.matmul, backend.adapted_linear) == (products.expand_and_matmul, linear.adapted_linear)
+    assert native(torch.float32).matmul is products.matmul
+    compare("matmul", backend, "cpu", torch.bfloat16, SHAPES["ragged"])
+
+
+@pytest.mark.parametrize("tokens", [0, 9])
+@pytest.mark.parametrize("trained", ["x", "ab", "xab", "xb"])
+def test_adapted_linear_gives_the_gradients_that_are_wanted_from_a_recipe(tokens, trained, dtype):
+    def run(op, dtype):
+        inputs = {"x": randn(tokens, 40).bfloat16().to(dtype), "a": randn(3, 40), "b": randn(20, 3)}
+        x, a, b = (tensor.requires_grad_(name in trained) for name, tensor in inputs.items())
+        weight, update = randn(50, 40).bfloat16(), Update(a, b, 0.5, 30)
+        y = op(-x, lambda: weight, None, [update], Recipe(torch.neg, x))
+        return y, *torch.autograd.grad(y, [inputs[name] for name in trained], torch.ones_like(y))
+
+    got, wanted = run(native(dtype).adapted_linear, dtype), run(linear.adapted_linear, torch.float32)
+    for ours, theirs in zip(got, wanted, strict=True):
+        assert ours.shape == theirs.shape
+        assert (ours - theirs).norm() <= (1e-5 if dtype == torch.float32 else 0.01) * theirs.norm()
+
+
+def test_an_update_below_the_rounding_of_bf16_still_moves_the_result():
+    x, weight, b = randn(64, 64).bfloat16(), randn(256, 64).bfloat16(), torch.full((256, 1), 1 / 512)
+    op, x[:, 0] = native(torch.bfloat16).adapted_linear, 1
+    base = op(x, lambda: weight, None, [], None)
+    moved = op(x, lambda: weight, None, [Update(torch.eye(1, 64), b, 1.0, 0)], None) - base
+    assert moved[base.abs() > 2].float().mean() == pytest.approx(1 / 512, rel=0.15)
+
+
+@pytest.mark.parametrize("uniform", [0.0, 1 - 2**-24])
+def test_no_number_draws_an_impossible_token(uniform, dtype):
+    logits = torch.full((1, 1000), -torch.inf, dtype=dtype)
+    logits[0, [300, 511, 700]] = 2.0
+    tokens, logprobs = native(dtype).draw(logits, torch.tensor([[uniform]]), 0.7, 0, 1.0)
+    assert (tokens.item(), logprobs.exp().item()) == (700 if uniform else 300, pytest.approx(1 / 3))
 
 
 def test_large_values_give_no_nan(dtype):
@@ -80,6 +166,10 @@ def test_a_nan_is_passed_on_and_not_hidden(dtype):
         backend.swiglu(x),
         backend.add_rms_norm(x, None, x[0], 1e-5)[0],
         backend.pick_logprobs(x.clone(), torch.tensor([0, 0]), 1.0, True)[:, None],
+        backend.draw(x, torch.full((2, 1), 0.5), 1.0, 0, 1.0)[1],
+        backend.adapted_linear(
+            x, lambda: randn(5, 32).to(dtype), None, [Update(randn(1, 32), randn(2, 1), 1, 3)], None
+        ),
         backend.segment_attention(heads, *[torch.ones_like(heads)] * 2, [Segment(2)], 0, None),
     ]:
         assert result.isnan().flatten(1).any(1).tolist() == [False, True]

@@ -38,6 +38,12 @@ def with_rows(change):
     return lambda q, k, v, cache, rows: FORMULAS.decode_attention(q, k, v, cache, change(rows))
 
 
+def with_updates(change):
+    return lambda x, w, bias, updates, recipe: FORMULAS.adapted_linear(
+        x, w, bias, [*map(change, updates)], recipe
+    )
+
+
 WRONG = [
     ("add_rms_norm", "output 1", lambda x, r, w, eps: FORMULAS.add_rms_norm(x, r, w, 0.0)),
     ("add_rms_norm", "gradient of x", lambda x, *rest: FORMULAS.add_rms_norm(steeper(x), *rest)),
@@ -55,6 +61,11 @@ WRONG = [
     ("decode_attention", "the output", with_rows(lambda r: r._replace(prompt_length=r.prompt_length // 2))),
     ("decode_attention", "cached values", without_store),
     ("decode_attention", "padding row", with_nan_padding),
+    ("decode_linear", "the sum", lambda x, w, bias, term: FORMULAS.decode_linear(x, w, bias, None)),
+    ("matmul", "add=True", lambda x, w, transposed, out, add: FORMULAS.matmul(x, w, transposed, out, False)),
+    ("adapted_linear", "output 1", with_updates(lambda u: u._replace(scale=1.0))),
+    ("adapted_linear", "gradient of B", with_updates(lambda u: u._replace(b=steeper(u.b)))),
+    ("draw", "tokens off", lambda logits, uniform, *rest: FORMULAS.draw(logits, 1 - uniform, *rest)),
 ]
 
 

@@ -7,6 +7,8 @@ import torch
 
 from minirlhf.data.tokenizer import load_tokenizer
 from minirlhf.memory import Plan
+from minirlhf.model.lora import Decoding
+from minirlhf.rollout.batch import Batch
 from minirlhf.rollout.engine import generate
 from minirlhf.rollout.graphs import padded_size
 from minirlhf.rollout.sampling import Sampling
@@ -61,6 +63,26 @@ def test_cached_equals_recomputed(folder, backend, nf4):
     for index, completion in enumerate(completions):
         recomputed = plain.logprobs(model, PROMPTS[index // 3], completion.ids, both, SAMPLING.temperature)
         assert completion.logprobs == pytest.approx(recomputed.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("nf4", [False, True])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3", {"head_dim": 32}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("mistral", {"sliding_window": 6}),
+    ],
+)
+def test_all_layers_in_one_call_equal_the_ops_one_by_one(family, settings, nf4, dtype, tmp_path):
+    model = plain.load(
+        tiny.write_model(tmp_path, family, intermediate_size=128, **settings), "native", dtype, nf4
+    )
+    assert Batch(model, Decoding(model, adapters(model)), SAMPLING, 1, 1, 1).native
+    together = complete(model)
+    model.ops = replace(model.ops, one_call_layers=False)
+    assert together == complete(model)
 
 
 @pytest.mark.parametrize("backend", plain.BACKENDS)

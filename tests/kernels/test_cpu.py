@@ -55,8 +55,9 @@ def threads(count):
         torch.set_num_threads(before)
 
 
-def randn(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape)))
+def randn(*shape):
+    """fp32 values that bf16 holds exactly."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16().float()
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -109,7 +110,7 @@ def test_a_cpu_with_a_matrix_unit_leaves_bf16_products_to_pytorch(monkeypatch):
 @pytest.mark.parametrize("trained", ["x", "ab", "xab", "xb"])
 def test_adapted_linear_gives_the_gradients_that_are_wanted_from_a_recipe(tokens, trained, dtype):
     def run(op, dtype):
-        inputs = {"x": randn(tokens, 40).bfloat16().to(dtype), "a": randn(3, 40), "b": randn(20, 3)}
+        inputs = {"x": randn(tokens, 40).to(dtype), "a": randn(3, 40), "b": randn(20, 3)}
         x, a, b = (tensor.requires_grad_(name in trained) for name, tensor in inputs.items())
         weight, update = randn(50, 40).bfloat16(), Update(a, b, 0.5, 30)
         y = op(-x, lambda: weight, None, [update], Recipe(torch.neg, x))

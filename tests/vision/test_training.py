@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import weakref
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -194,11 +195,11 @@ def test_a_sampled_image_pad_is_an_ordinary_token(base):
     model, prompt = sides.our_model(base, [example.ids]), example.ids[: example.trained.index(True)]
     pads = torch.full((1, 1), IMAGE_PAD)
 
-    def draw(_, logits, uniform):
+    def draw(logits, *_):
         return pads, logits.log_softmax(-1).gather(1, pads)
 
-    with mock.patch.object(Sampling, "draw", draw):
-        (sampled,) = engine.generate(model, [], [prompt], [0], Sampling(None, 1, 4), Plan(64))
+    model.ops = replace(model.ops, draw=draw)
+    (sampled,) = engine.generate(model, [], [prompt], [0], Sampling(None, 1, 4), Plan(64))
     with torch.no_grad():
         ((_, (scored,)),) = next(Scorer(model, [], Plan(64)).micro_batches([Sample(prompt, [sampled.ids])]))
     assert sampled.ids == [IMAGE_PAD] * 4

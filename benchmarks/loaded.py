@@ -14,7 +14,7 @@ from minirlhf.model.runtime import Runtime
 
 
 def load(model: str, prompt: int, answer: int, rows: int, **settings: Any) -> tuple[Runtime, Source]:
-    source = find_source(model, settings.get("use_4bit"))
+    source = find_source(model, None, settings.get("use_4bit"))
     work = Workload(source.nf4, prompt, answer, group_size=rows, decode_rows=rows, step_samples=rows)
     work = replace(work, micro_batch_tokens=settings.pop("micro_batch_tokens", None))
     return Runtime(ModelConfig(model_name=model, **settings), source, work), source

@@ -23,6 +23,16 @@ class Backend:
     one_call_layers: bool = False  # cpu/layers.py may stand in for these ops in a decoding step
 
     @property
+    def fuses_adapters(self) -> bool:
+        """Into the base's product, from their own tensors."""
+        return self.adapted_linear is not linear.adapted_linear
+
+    @property
+    def decodes_in_parts(self) -> bool:
+        """It skips the zeros between a fused term's parts. For PyTorch, one product with them is cheaper."""
+        return self.decode_linear is not linear.decode_linear
+
+    @property
     def reads_nf4(self) -> bool:
         """And bf16 under fp32: both as fast as expanded weights, so holding those gains nothing."""
         return self.matmul is not stored.matmul and self.decode_linear is not linear.decode_linear

@@ -147,7 +147,7 @@ def _decode_linear(op: Any, draw: _Inputs, shape: Shape) -> dict[str, Tensor]:
     results: dict[str, Tensor] = {}
     for kind, weight, width in _weights(draw, out, shape.width):
         a, b = draw.normal(3 * rank, width, scale=width**-0.5), draw.normal(out, rank, scale=0.3)
-        for rows in (shape.tokens, 3, 70):  # kernels differ by the number of rows
+        for rows in (shape.tokens, 3, 16, 70):  # kernels differ by the number of rows
             x = draw.normal(rows, width)
             products = {
                 "the product": op(x, weight, None, None),

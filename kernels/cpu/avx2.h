@@ -99,11 +99,11 @@ struct Table {
     }
   }
 
-  Floats every_other(const uint8_t* codes, float scale, int odd) const {
+  template <class Round> Floats every_other(const uint8_t* codes, float scale, int odd, Round round) const {
     Packs bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const Halves*)codes));
     Packs code = odd ? bytes : _mm256_srli_epi32(bytes, 4);
     Floats is_high = (Floats)_mm256_slli_epi32(code, 28);
-    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(low, code), _mm256_permutevar8x32_ps(high, code), is_high) * scale;
+    return round(_mm256_blendv_ps(_mm256_permutevar8x32_ps(low, code), _mm256_permutevar8x32_ps(high, code), is_high) * scale);
   }
 
   template <class Put> void look_up(const uint8_t* codes, float scale, Put put) const {

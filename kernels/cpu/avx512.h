@@ -80,9 +80,9 @@ struct Table {
   explicit Table(const float* table) : values(table ? load(table) : Floats{}) {}
 
   // The even, or the odd, of a run of 2 W codes
-  Floats every_other(const uint8_t* codes, float scale, int odd) const {
+  template <class Round> Floats every_other(const uint8_t* codes, float scale, int odd, Round round) const {
     Packs bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)codes));
-    return _mm512_permutexvar_ps(odd ? bytes : _mm512_srli_epi32(bytes, 4), values * scale);
+    return _mm512_permutexvar_ps(odd ? bytes : _mm512_srli_epi32(bytes, 4), round(values * scale));
   }
 
   // put(i, W scaled values from the i-th on) over a run of 32 codes

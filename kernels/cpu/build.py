@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).parent
-FLAGS = "-O3 -std=gnu++17 -fopenmp -fno-math-errno -Wno-ignored-attributes"
+FLAGS = "-O3 -std=gnu++17 -fopenmp -fno-math-errno -Wno-ignored-attributes -Wl,-Bsymbolic"
 NEEDS = {"AVX-512": "avx512f avx512bw avx512vl avx512dq fma bmi2", "AVX2": "avx2 fma"}  # the best first
 # Each function's arguments: p is a pointer, i an int64, d a double.
 SIGNATURES = {

@@ -83,7 +83,7 @@ void decode_attention(const Value* q, const Value* k, const Value* v, i64 v_stri
   auto own_start = [&](i64 r, i64 h) { return (r * kv_heads + h) * own_span * size; };
   auto own_count = [&](i64 r) { return min(length[r] + 1, window); };
   auto own_seen = [&](i64 r, i64 h) { return own_start(r, h) + (length[r] + 1 - own_count(r)) * size; };
-  Team team;
+  Team team;  // with the paces of the linear layers: these items differ in cost, so they are not timed
 #pragma omp parallel
   {
     float* scores = (float*)own_room(ceil_div(3 * span, W));

@@ -1,4 +1,4 @@
-// A few rows times a stored weight's transpose, in fp32, as dot products.
+// A few rows times a stored weight's transpose, as dot products.
 //
 // The lanes lie along the input. A weight goes from memory to a register and is expanded there, so
 // reading overlaps the arithmetic, and fewer rows cost less. A thread reads from three distant places
@@ -10,30 +10,32 @@
 namespace dots {
 
 constexpr int STREAMS = 3;                 // a tile: one row of the weight from each stream, by a group of x's rows
-constexpr i64 SPAN = 2 * W;                // inputs in a step; `in` is whole spans
-constexpr i64 DEPTH = 768, RUN = 4;        // a group's inputs stay in the first cache for a run of tiles
+constexpr i64 SPAN = 2 * LINE;             // inputs in a step; `in` is whole spans
+constexpr i64 DEPTH = 768 * PACK, RUN = 4; // a group's inputs stay in the first cache for a run of tiles
+constexpr int PLAIN = 8 * sizeof(Value);   // bits
 typedef float Sums __attribute__((vector_size(4 * GROUP), may_alias));
 
 // x[rows][width] -> out[group][span][half][GROUP], with the halves of `Stored::half`. Spare rows repeat the last.
-template <int BITS> void arrange(const float* x, i64 stride, i64 rows, i64 width, Floats* out) {
+template <int BITS> void arrange(const Value* x, i64 stride, i64 rows, i64 width, Packs* out) {
   for (i64 first_row = 0; first_row < rows; first_row += GROUP)
     for (i64 k = 0; k < width; k += SPAN, out += 2 * GROUP)
 #pragma GCC unroll 8
       for (i64 j = 0; j < GROUP; j++) {
-        const float* from = x + min(first_row + j, rows - 1) * stride + k;
-        Floats a = load(from, width - k), b = load(from + W, width - k - W);
-        out[j] = BITS == 32 ? a : every_other(a, b, 0), out[GROUP + j] = BITS == 32 ? b : every_other(a, b, 1);
+        const Value* from = x + min(first_row + j, rows - 1) * stride + k;
+        const Packs halves[2] = {load_packs(from, width - k), load_packs(from + LINE, width - k - LINE)};
+        for (int h = 0; h < 2; h++)
+          out[h * GROUP + j] = BITS == PLAIN || PACK == 2 ? halves[h] : (Packs)every_other((Floats)halves[0], (Floats)halves[1], h);
       }
 }
 
 // y[rows][out] = x weight^T + narrow b^T + bias, where x and narrow are arranged
 struct Product {
-  const Floats* x;
+  const Packs* x;
   Stored weight;
-  float* y;
+  Value* y;
   i64 rows, in, out;
-  const Floats* narrow = nullptr;
-  const float *b = nullptr, *bias = nullptr;
+  const Packs* narrow = nullptr;
+  const Value *b = nullptr, *bias = nullptr;
   i64 rank = 0;
 };
 
@@ -45,8 +47,8 @@ struct Tile {
 template <int BITS, int ROWS>
 __attribute__((noinline)) void run(const Product& p, const Tile& tile, Sums* sums, i64 stream_stride) {
   Floats total[STREAMS][GROUP] = {};
-  auto add = [&](const Floats* x, auto weight) __attribute__((always_inline)) {
-    const Floats weights[STREAMS] = {weight(0), weight(1), weight(2)};
+  auto add = [&](const Packs* x, auto weight) __attribute__((always_inline)) {
+    const Packs weights[STREAMS] = {weight(0), weight(1), weight(2)};
 #pragma GCC unroll 8
     for (int j = 0; j < ROWS; j++)
 #pragma GCC unroll 3
@@ -57,10 +59,10 @@ __attribute__((noinline)) void run(const Product& p, const Tile& tile, Sums* sum
   const size_t at[STREAMS] = {size_t(tile.columns[0] * p.in), size_t(tile.columns[1] * p.in), size_t(tile.columns[2] * p.in)};
   for (int s = 0; s < STREAMS; s++) {
     if (BITS == 4) __builtin_prefetch(weight.scales + (at[s] + 2 * RUN * p.in + tile.start) / 64);
-    for (i64 k = 0; tile.group + tile.start == 0 && k < p.rank; k += 16)
+    for (i64 k = 0; tile.group + tile.start == 0 && k < p.rank; k += 16 * PACK)
       __builtin_prefetch(p.b + (tile.columns[s] + RUN) * p.rank + k, 0, 2);
   }
-  const Floats* x = p.x + (tile.group * p.in + tile.start) / W * GROUP;
+  const Packs* x = p.x + (tile.group * p.in + tile.start) / LINE * GROUP;
   for (i64 k = tile.start, end = k + tile.depth, ahead = tile.ahead, pace = tile.pace; k < end; k += SPAN, ahead += pace)
 #pragma GCC unroll 2
     for (int half = 0; half < 2; half++, x += GROUP)
@@ -70,8 +72,8 @@ __attribute__((noinline)) void run(const Product& p, const Tile& tile, Sums* sum
       });
 
   x = p.narrow + tile.group * ceil_div(p.rank, SPAN) * 2 * GROUP;
-  for (i64 k = 0; tile.start == 0 && k < p.rank; k += W, x += GROUP)
-    add(x, [&](int s) { return load(p.b + tile.columns[s] * p.rank + k, p.rank - k); });
+  for (i64 k = 0; tile.start == 0 && k < p.rank; k += LINE, x += GROUP)
+    add(x, [&](int s) { return load_packs(p.b + tile.columns[s] * p.rank + k, p.rank - k); });
 
   Floats results[2];
   sum_tile(total, results);
@@ -104,31 +106,33 @@ template <int BITS> void multiply(const Product p, Share own) {
     }
     for (i64 s = 0, column = own.begin + n; s < STREAMS && column < own.end; s++, column += each) {
       i64 width = min(count, own.end - column);
-      for (i64 i = 0; p.bias && i < width * vectors; i++) block[s][i] += p.bias[column + i / vectors];
+      for (i64 i = 0; p.bias && i < width * vectors; i++) block[s][i] += load(p.bias + column + i / vectors, 1)[0];
       lanes_to_rows(block[s], vectors, width, [&](i64 r) { return p.y + r * p.out + column; }, p.rows);
     }
   }
 }
 
-// Beyond this many rows, linear.cpp's kernel is the faster: it expands a weight once and sums across no lanes.
+// Otherwise linear.cpp's kernel is the faster: it expands a weight once and sums across no lanes. In bf16 it
+// wins as soon as the rows fill its lanes.
 inline bool suit(const Linear& linear, i64 rows) {
-  return linear.in % SPAN == 0 && rows <= (linear.weight.bits == 4 ? MOST_NF4_DOT_ROWS : MOST_DOT_ROWS);
+  if (linear.in % SPAN || (PACK == 2 && ceil_div(rows, 4) * 4 % W == 0)) return false;
+  return rows <= (linear.weight.bits == 4 ? MOST_NF4_DOT_ROWS : MOST_DOT_ROWS) && (PACK == 1 || rows < 2 * W);
 }
 
-inline void decode_linear(const float* x, const Linear& linear, float* y, i64 rows) {
+inline void decode_linear(const Value* x, const Linear& linear, Value* y, i64 rows) {
   const i64 in = linear.in, rank = linear.rank, ranks = linear.parts * rank, bits = linear.weight.bits;
   const i64 padded = ceil_div(rows, GROUP) * GROUP;
-  alignas(64) float narrow[rows * ranks + 1];
+  Value* narrow = (Value*)own_room<Linear>(ceil_div(rows * ranks, LINE));
   Team team;
 #pragma omp parallel
   {
-    Floats *arranged = own_room(padded * (in + rank + SPAN) / W), *arranged_narrow = arranged + padded * in / W;
+    Packs *arranged = (Packs*)own_room(padded * (in + rank + SPAN) / LINE), *arranged_narrow = arranged + padded * in / LINE;
     const Share own = team.share(linear.out, RUN);
     if (ranks) {
-      arrange<32>(x, in, rows, in, arranged);
-      multiply<32>({arranged, linear.a, narrow, rows, in, ranks}, team.share(ranks, 1));
+      arrange<PLAIN>(x, in, rows, in, arranged);
+      multiply<PLAIN>({arranged, linear.a, narrow, rows, in, ranks}, team.share(ranks, 1));
     }
-    (bits == 32 ? arrange<32> : arrange<16>)(x, in, rows, in, arranged);
+    if (!ranks || (PACK == 1 && bits != PLAIN)) (bits == PLAIN ? arrange<PLAIN> : arrange<4>)(x, in, rows, in, arranged);
     if (ranks) {
 #pragma omp barrier
     }
@@ -136,8 +140,8 @@ inline void decode_linear(const float* x, const Linear& linear, float* y, i64 ro
     team.time(own, [&] {
       for (i64 at = own.begin, end; at < own.end; at = end) {
         end = min(own.end, linear.ends[linear.part_of(at)]);
-        arrange<32>(narrow + linear.part_of(at) * rank, ranks, rows, rank, arranged_narrow);
-        (bits == 4 ? multiply<4> : bits == 16 ? multiply<16> : multiply<32>)(product, {at, end});
+        arrange<PLAIN>(narrow + linear.part_of(at) * rank, ranks, rows, rank, arranged_narrow);
+        (bits == 4 ? multiply<4> : bits == 16 ? multiply<16> : multiply<PLAIN>)(product, {at, end});
       }
     });
   }

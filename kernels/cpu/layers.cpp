@@ -8,6 +8,7 @@ struct Layer {
   Value *prompt_keys, *prompt_values, *keys, *values;
   i64 window;
 };
+static_assert(sizeof(Layer) == 8 * (9 + 4 * 14), "layers.py lays these fields out");
 
 // x: [rows, width], the embeddings; it becomes the last block's output, which is yet to join `residual` (zeros).
 // The three buffers hold [rows, the widest projection's output].

@@ -1,9 +1,7 @@
 // Expanding a stored weight, and a decoding step's linear layers. Formulas: stored.py and linear.py.
 #include "decoding.h"
-#include "team.h"
-#ifndef VALUE_IS_BF16
 #include "dots.h"
-#endif
+#include "team.h"
 
 namespace {
 
@@ -24,7 +22,7 @@ void with_rows_in_lanes(const Value* x, const Linear& linear, Value* y, i64 rows
   const i64 in = linear.in, out = linear.out, rank = linear.rank, ranks = linear.parts * rank;
   const i64 vectors = ceil_div(rows, W), tall = whole_tiles(vectors);
   const Stored weight(linear.weight);
-  Packs narrow[ranks / PACK * vectors + 1];
+  Packs* narrow = (Packs*)own_room<Linear>(ranks / PACK * vectors);
   Team team;
 #pragma omp parallel
   {
@@ -73,9 +71,7 @@ void expand(Value* out, const Weight* given, i64 count) {
 
 void decode_linear(const Value* x, const Linear* linear, Value* y, i64 rows) {
   constexpr i64 MOST_ROWS = 192;  // more would not stay in the cache
-#ifndef VALUE_IS_BF16
-  if (dots::suit(*linear, rows)) return dots::decode_linear(x, *linear, y, rows);
-#endif
+  if (rows && dots::suit(*linear, rows)) return dots::decode_linear(x, *linear, y, rows);
   for (i64 r = 0; r < rows; r += MOST_ROWS)
     with_rows_in_lanes(x + r * linear->in, *linear, y + r * linear->out, min(MOST_ROWS, rows - r));
 }

@@ -94,9 +94,9 @@ void adapted_linear_backward(const Value* dy, const Value* x, const Weight* weig
       const Result<Value> scaled{d_narrow + tokens.begin * ranks + u.first, ranks, false, float(u.scale)};
       multiply({dy + tokens.begin * out + u.begin, out}, {u.b, u.rank, false}, scaled, tokens.end - tokens.begin,
                u.end - u.begin, 0, u.rank);
-      if (!u.db) continue;
       const Share columns = team.share(u.end - u.begin, PIECE);
       const i64 width = columns.end - columns.begin, vectors = ceil_div(width, W);
+      if (!u.db || !width) continue;
       Floats* db = own_room(u.rank * vectors);  // dB^T, so that dy is read by row
       multiply<float>(turned({narrow + u.first, ranks}, rows, u.rank), {dy + u.begin + columns.begin, out, false},
                       {(float*)db, vectors * W}, u.rank, rows, 0, width);

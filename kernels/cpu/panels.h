@@ -151,7 +151,7 @@ inline void sum_panel(Left x, const Right& w, i64 rows, i64 depth, i64 first, i6
 template <class T, class Also = void (*)(i64, i64, float*)>
 void multiply(Left x, const Right& w, Result<T> y, i64 rows, i64 depth, i64 begin, i64 end, Also also = [](i64, i64, float*) {}) {
   float* sums = (float*)own_room<Panel>((rows + TALL) * COLUMNS / W);
-  for (i64 n = begin; n < end; n += COLUMNS) {
+  for (i64 n = begin; rows && n < end; n += COLUMNS) {
     const i64 columns = min(COLUMNS, end - n);
     sum_panel(x, w, rows, depth, n, columns, sums, false, n + COLUMNS < end);
     also(n, columns, sums);

@@ -27,13 +27,16 @@ struct Stored {
       put(i, bits == 16 ? load((const Bf16*)data + at + i, left - i) : load((const float*)data + at + i, left - i));
   }
 
-  // Half of the 2 W values from `at` on, picked in the cheapest way: the first or the last W of fp32,
-  // the even or the odd ones of the others.
-  template <int BITS> __attribute__((always_inline)) Floats half(size_t at, int which) const {
-    if (BITS == 32) return load((const float*)data + at + W * which);
-    if (BITS == 4) return table.every_other(data + at / 2, scales[at / 64], which);
-    Bits pairs = (Bits)load((const float*)(data + 2 * at));
-    return (Floats)(which ? pairs & 0xFFFF0000 : pairs << 16);
+  // Half of the 2 LINE values from `at` on, picked in the cheapest way: the first or the last LINE, except
+  // that fp32 arithmetic takes the even or the odd ones of a smaller weight.
+  template <int BITS> __attribute__((always_inline)) Packs half(size_t at, int which) const {
+    if (BITS == 8 * sizeof(Value)) return load_packs((const Value*)data + at + LINE * which, LINE);
+    if (BITS == 16) {
+      Bits pairs = (Bits)load((const float*)(data + 2 * at));
+      return (Packs)(which ? pairs & 0xFFFF0000 : pairs << 16);
+    }
+    auto values = [&](size_t from, int odd) { return (Bits)table.every_other(data + from / 2, scales[at / 64], odd, [](Floats x) { return rounded(x); }); };
+    return (Packs)(PACK == 1 ? values(at, which) : values(at + LINE * which, 0) >> 16 | values(at + LINE * which, 1));
   }
 
   void expand(i64 at, i64 count, Value* __restrict out) const {

@@ -164,7 +164,7 @@ inline void tile(const Value* a, i64 stride, i64 rows, i64 packs, const Packs* b
       int32_t bits;
       memcpy(&bits, row[r] + PACK * k, 4);
 #pragma GCC unroll 3
-      for (int v = 0; v < V; v++) into[r][v] = dot_packs(into[r][v], b[v], splat_pack(bits));
+      for (int v = 0; v < V; v++) accumulate(into[r][v], b[v], splat_pack(bits));
     }
     b += vectors;
   };

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minirlhf.architecture import FUSED, Architecture, module_name
-from minirlhf.kernels.linear import LowRank, Recipe, Update, adapted_linear, decode_linear, lora_linear
+from minirlhf.kernels.linear import LowRank, Recipe, Update, lora_linear
 from minirlhf.model.decoder import Decoder, Project
 from minirlhf.model.projection import Projection
 
@@ -110,7 +110,7 @@ def with_adapters(
     """How to apply a projection in one pass over many tokens. Dropout is for the first adapter."""
 
     def project(projection: Projection, x: Tensor, recipe: Recipe | None) -> Tensor:
-        if model.ops.adapted_linear is not adapted_linear and not masks:
+        if model.ops.fuses_adapters and not masks:
             updates = _updates(model, adapters, projection)
             return model.ops.adapted_linear(x, projection.weight, projection.bias, updates, recipe)
         terms, width = [], x.shape[1]
@@ -129,12 +129,13 @@ class Decoding:
 
     @torch.no_grad()
     def __init__(self, model: Decoder, adapters: Sequence[Adapter]) -> None:
-        self.decode_linear, joined = model.ops.decode_linear, concatenate(adapters)
+        self.decode_linear = model.ops.decode_linear
         self.terms: dict[Projection, LowRank | None] = {}
         for projection in model.projections():
-            term = fuse(model, joined, projection)
-            # The native kernel skips the zeros between the parts; for PyTorch one product is the cheaper.
-            if term and self.decode_linear is decode_linear:
+            modules = [module_name(projection.layer, name) for name in FUSED[projection.kind]]
+            own = [{name: adapter[name] for name in modules if name in adapter} for adapter in adapters]
+            term = fuse(model, concatenate(own), projection)  # one at a time, so no whole fp32 copy is made
+            if term and not model.ops.decodes_in_parts:
                 term = LowRank(term.a, term.whole_b())
             self.terms[projection] = term
 

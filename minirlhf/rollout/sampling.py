@@ -1,7 +1,7 @@
 """What to sample and where to stop. Each token's uniform number is drawn beforehand.
 
-So a completion depends on its own seed alone, not on which rows share its batch, and a CUDA graph
-holds no random state.
+So, but for rounding, a completion depends on its own seed alone, not on which rows share its batch,
+and a CUDA graph holds no random state.
 """
 
 import hashlib

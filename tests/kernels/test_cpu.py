@@ -114,7 +114,7 @@ def test_adapted_linear_gives_the_gradients_that_are_wanted_from_a_recipe(tokens
         x, a, b = (tensor.requires_grad_(name in trained) for name, tensor in inputs.items())
         weight, update = randn(50, 40).bfloat16(), Update(a, b, 0.5, 30)
         y = op(-x, lambda: weight, None, [update], Recipe(torch.neg, x))
-        return y, *torch.autograd.grad(y, [inputs[name] for name in trained], torch.ones_like(y))
+        return y, *torch.autograd.grad(y, [inputs[name] for name in trained], randn(*y.shape).to(dtype))
 
     got, wanted = run(native(dtype).adapted_linear, dtype), run(linear.adapted_linear, torch.float32)
     for ours, theirs in zip(got, wanted, strict=True):

@@ -84,6 +84,4 @@ class Runtime:
             gc.collect()  # out here, the traceback no longer holds the tensors
             machine.release_memory(self.model.device)
             self.plan = self.planner.shrink(self.plan, sampling)
-            warn(
-                f"out of memory; repeating the work, to the same result.\n{self.planner.describe(self.plan)}"
-            )
+            warn(f"out of memory; repeating the work with a leaner plan.\n{self.planner.describe(self.plan)}")

@@ -1,4 +1,4 @@
-"""On a GPU: the tests that need one, then every benchmark. Prints the tables for docs/benchmarks.md.
+"""On a GPU: the tests that need one, then the text benchmarks. Prints the tables for docs/benchmarks.md.
 
 Without --model it uses random weights in Mistral-7B's shape. A part that fails does not stop the rest.
 """

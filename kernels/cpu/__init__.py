@@ -1,4 +1,4 @@
-"""Native kernels for CPUs with AVX2 or AVX-512, in fp32 and bf16. The wrappers only pass pointers."""
+"""Native kernels for CPUs with AVX2, AVX-512 or AMX, in fp32 and bf16. The wrappers only pass pointers."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import attention, draw, linear, norm, rope, swiglu
+from .. import attention, draw, norm, rope, swiglu
 from ..attention import Segment
 from ..backend import Backend
 from ..decode_attention import LayerCache, Rows
@@ -20,9 +20,8 @@ def backend(dtype: torch.dtype) -> Backend:
     """Raises OSError where the kernels cannot be built."""
     bf16 = dtype == torch.bfloat16
     library(bf16)
-    amx = bf16 and has_matrix_unit()  # which PyTorch's product uses, and ours does not
     return Backend(
-        name=f"native {instruction_set()} kernels",
+        name=f"native {'AMX' if bf16 and has_matrix_unit() else instruction_set()} kernels",
         add_rms_norm=norm.tuned(_add_rms_norm, _add_rms_norm_backward),
         rope=rope.tuned(lambda q, k, cos, sin: (_rotate(q, cos, sin), _rotate(k, cos, sin))),
         swiglu=swiglu.tuned(_swiglu, _swiglu_backward),
@@ -30,8 +29,8 @@ def backend(dtype: torch.dtype) -> Backend:
         segment_attention=_segment_attention,
         decode_attention=_decode_attention,
         decode_linear=products.decode_linear,
-        matmul=products.expand_and_matmul if amx else products.matmul,
-        adapted_linear=linear.adapted_linear if amx else products.adapted_linear,
+        matmul=products.matmul,
+        adapted_linear=products.adapted_linear,
         draw=_draw,
         one_call_layers=True,
     )

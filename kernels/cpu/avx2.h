@@ -4,7 +4,7 @@
 constexpr i64 W = 8;
 constexpr int tile_rows(int vectors) { return vectors == 1 ? 8 : 12 / vectors; }  // 16 registers hold 12 sums
 constexpr i64 STRIP = 48;
-constexpr int PANEL_VECTORS = 2;
+constexpr int PANEL_TILE_VECTORS = 2;
 constexpr i64 MOST_DOT_ROWS = 16, MOST_NF4_DOT_ROWS = 4;
 typedef __m256 Floats;
 typedef __m256i Packs;

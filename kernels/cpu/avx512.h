@@ -4,7 +4,7 @@
 constexpr i64 W = 16;  // lanes in a vector
 constexpr int tile_rows(int vectors) { return 8; }  // 32 registers hold 8 x 3 sums
 constexpr i64 STRIP = 32;                           // whole tiles of any width
-constexpr int PANEL_VECTORS = 4;                    // panels.h: 6 x 4 sums
+constexpr int PANEL_TILE_VECTORS = 4;               // panels.h: 6 x 4 sums
 constexpr i64 MOST_DOT_ROWS = 40, MOST_NF4_DOT_ROWS = 24;  // dots.h
 typedef __m512 Floats;
 typedef __m512i Packs;

@@ -43,7 +43,10 @@ def has_bf16_instructions() -> bool:
 
 
 def has_matrix_unit() -> bool:
-    return "amx_bf16" in _features()
+    """Linux ends a process that uses AMX without asking first, so this asks."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    present = {"amx_bf16", "avx512_bf16"} <= _features()
+    return present and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
 
 
 @functools.cache
@@ -59,6 +62,7 @@ def library(bf16: bool) -> ctypes.CDLL:
     """Raises OSError, with the cause, where it cannot be built."""
     flags = FLAGS + "".join(f" -m{feature}" for feature in NEEDS[instruction_set()].split())
     flags += " -DVALUE_IS_BF16" * bf16 + " -mavx512bf16" * (bf16 and has_bf16_instructions())
+    flags += " -DMATRIX_UNIT" * (bf16 and has_matrix_unit())
     loaded = compiled(sorted(path.name for path in HERE.glob("*.cpp")), flags.split())
     types = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
     for name, signature in SIGNATURES.items():

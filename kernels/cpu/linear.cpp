@@ -8,7 +8,7 @@ namespace {
 // c[count][vectors] = rows n onwards of `matrix` x lanes. They are expanded a tile at a time, within the cache.
 void multiply(const Stored& matrix, i64 n, i64 count, i64 in, const Packs* lanes, Floats* c, i64 vectors) {
   i64 tall = whole_tiles(vectors);
-  Packs room[matrix.plain() ? 1 : ceil_div(tall * in, LINE)];
+  Floats* room = matrix.plain() ? nullptr : own_room<Stored>(ceil_div(tall * in, LINE));
   for (i64 r = 0; r < count; r += tall) {
     i64 at = (n + r) * in, rows = min(tall, count - r);
     if (!matrix.plain()) matrix.expand(at, rows * in, (Value*)room);
@@ -71,7 +71,9 @@ void expand(Value* out, const Weight* given, i64 count) {
 
 void decode_linear(const Value* x, const Linear* linear, Value* y, i64 rows) {
   constexpr i64 MOST_ROWS = 192;  // more would not stay in the cache
+#ifndef MATRIX_UNIT  // which is as fast for one row as for a vector of them
   if (rows && dots::suit(*linear, rows)) return dots::decode_linear(x, *linear, y, rows);
+#endif
   for (i64 r = 0; r < rows; r += MOST_ROWS)
     with_rows_in_lanes(x + r * linear->in, *linear, y + r * linear->out, min(MOST_ROWS, rows - r));
 }

@@ -6,7 +6,12 @@
 #pragma once
 #include "stored.h"
 
-constexpr i64 DEPTH = 768;  // packs in a panel's column, at most; it then stays in the second cache
+// DEPTH is the packs in a panel's column, at most; it then stays in the second cache.
+#ifdef MATRIX_UNIT  // wider, since it uses up the rows faster than the third cache delivers them
+constexpr i64 DEPTH = 384, PANEL_VECTORS = 8;
+#else
+constexpr i64 DEPTH = 768, PANEL_VECTORS = PANEL_TILE_VECTORS;
+#endif
 constexpr i64 TALL = 6, WIDE = PANEL_VECTORS * W;  // a tile's rows and columns
 constexpr i64 COLUMNS = std::max(WIDE, PIECE);     // of a panel
 
@@ -138,12 +143,18 @@ inline void sum_panel(Left x, const Right& w, i64 rows, i64 depth, i64 first, i6
     if (more || k + step < depth)
       next = {w.matrix.from(k + step < depth ? w.index(k + step, first) : w.index(0, first + COLUMNS)),
               w.transposed ? COLUMNS : deep, (w.transposed ? deep : COLUMNS) * bits / 8, w.stride * bits / 8};
+#ifdef MATRIX_UNIT
+    amx::multiply(amx::View::of(x.data + k, x.stride, rows, deep),
+                  amx::View::of(&panel.at(0, 0), PANEL_VECTORS, ceil_div(deep, PACK), PANEL_VECTORS),
+                  amx::View::of(sums, COLUMNS, rows, columns), add, [&] { next.advance(), next.advance(); });
+#else
     for (i64 r = 0; r < rows; r += TALL)
       for (i64 i = 0; i < columns; i += WIDE) {
         auto tile = columns - i > WIDE / 2 ? tile_for<PANEL_VECTORS>(rows - r) : tile_for<PANEL_VECTORS / 2>(rows - r);
         tile({x.data + r * x.stride + k, x.stride}, rows - r, deep, &panel.at(0, i), sums + r * COLUMNS + i,
              columns - i, add, next);
       }
+#endif
   }
 }
 

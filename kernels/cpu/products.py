@@ -33,10 +33,6 @@ def matmul(x: Tensor, weight: Stored, transposed: bool, out: Tensor, add: bool) 
     return out
 
 
-def expand_and_matmul(x: Tensor, weight: Stored, transposed: bool, out: Tensor, add: bool) -> Tensor:
-    return stored.matmul(x, _expand(weight, x.dtype), transposed, out, add)
-
-
 def _expand(weight: Stored, dtype: torch.dtype) -> Tensor:
     """Valid until this thread's next call. A new tensor each time would leave the heap full of gaps."""
     if not isinstance(weight, Nf4):

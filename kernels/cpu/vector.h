@@ -149,6 +149,21 @@ struct Prefetch {
   }
 };
 
+#ifdef MATRIX_UNIT
+#include "amx.h"
+
+inline i64 whole_tiles(i64 vectors) { return 2 * amx::ROWS; }
+
+// The same `gemm` as the one for vectors, below.
+inline void gemm(const Value* a, i64 stride, i64 rows, i64 packs, const Packs* b, Floats* c, i64 vectors, bool add,
+                 const void* next = nullptr, i64 row_bytes = 0) {
+  const i64 steps = ceil_div(rows, 2 * amx::ROWS) * ceil_div(vectors, 2) * ceil_div(packs, amx::ROWS);
+  Prefetch ahead{(const char*)next, next ? ceil_div(rows * row_bytes, steps) : 0};
+  amx::multiply(amx::View::of(a, stride, rows, PACK * packs), amx::View::of(b, vectors, packs, vectors),
+                amx::View::of(c, vectors, rows, vectors), add, [&] { ahead.advance(); });
+}
+
+#else
 // Up to R rows by V vectors of `gemm`, held in registers. With a single vector of AVX-512 there would
 // be too few independent sums to hide the instruction's latency, so even and odd packs get their own.
 template <int V, int R = tile_rows(V)>
@@ -209,3 +224,4 @@ inline void gemm(const Value* a, i64 stride, i64 rows, i64 packs, const Packs* b
           {(const char*)next + r * row_bytes, bytes});
   }
 }
+#endif

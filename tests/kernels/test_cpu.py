@@ -9,7 +9,7 @@ import torch
 from minirlhf.kernels import linear
 from minirlhf.kernels.attention import Segment
 from minirlhf.kernels.backend import Backend
-from minirlhf.kernels.cpu import build, products
+from minirlhf.kernels.cpu import build
 from minirlhf.kernels.linear import LowRank, Recipe, Update
 from minirlhf.kernels.self_check import TRIALS, Shape, _Inputs, compare
 from tests.model.plain import native, relative_error
@@ -30,14 +30,13 @@ def dtype(request):
     return request.param
 
 
-@pytest.fixture(scope="module", autouse=True, params=["best", "AVX2"])
+@pytest.fixture(scope="module", autouse=True, params=["best", "AVX-512", "AVX2"])
 def instructions(request):
-    """A CPU with AVX-512 runs the AVX2 build too."""
-    features = build._features() - {"amx_bf16"}
-    if request.param == "AVX2":
-        if "avx512f" not in features:
-            pytest.skip("that is the best here")
-        features = {name for name in features if not name.startswith("avx512")}
+    """A CPU runs the builds for lesser ones too."""
+    hidden = {"best": (), "AVX-512": ("amx",), "AVX2": ("amx", "avx512")}[request.param]
+    if hidden and not any(name.startswith(hidden[-1]) for name in build._features()):
+        pytest.skip("this CPU has nothing better")
+    features = {name for name in build._features() if not name.startswith(hidden)}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(build, "_features", lambda: features)
         build.instruction_set.cache_clear(), build.library.cache_clear()
@@ -97,13 +96,18 @@ def test_products_deeper_than_a_panel(op, dtype):
     compare(op, native(dtype), "cpu", dtype, Shape(1600, 1, 1, 16, tokens=tokens))
 
 
-def test_a_cpu_with_a_matrix_unit_leaves_bf16_products_to_pytorch(monkeypatch):
-    features = build._features() | {"amx_bf16"}
-    monkeypatch.setattr(build, "_features", lambda: features)
-    backend = native(torch.bfloat16)
-    assert (backend.matmul, backend.adapted_linear) == (products.expand_and_matmul, linear.adapted_linear)
-    assert native(torch.float32).matmul is products.matmul
-    compare("matmul", backend, "cpu", torch.bfloat16, SHAPES["ragged"])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("size", [1, 15, 16, 17, 31, 32, 33, 129])
+def test_a_product_touches_nothing_beside_its_operands(size, transposed, dtype):
+    """Each lies between NaNs, which a stray read would spread and a stray write replace."""
+    rooms = torch.full((3, 3, size * size), torch.nan, dtype=dtype)
+    x, weight, y = (room[1].view(size, size) for room in rooms)
+    x[:], weight[:], y[:] = randn(3, size, size)
+    wanted = y.double() + x.double() @ (weight.T if transposed else weight).double()
+    torch.mm(*randn(2, 70, 70).to(dtype))  # PyTorch leaves AMX's registers in another shape
+    native(dtype).matmul(x, weight, transposed, y, True)
+    assert relative_error(y, wanted) < (1e-6 if dtype == torch.float32 else 4e-3)
+    assert rooms[:, ::2].isnan().all()
 
 
 @pytest.mark.parametrize("tokens", [0, 9])
@@ -186,7 +190,11 @@ def test_decode_linear_at_any_rank_and_batch(rows, rank, dtype):
     assert relative_error(got, x @ (weight + b @ a).T + bias) < (1e-6 if dtype == torch.float32 else 6e-3)
 
 
-@pytest.mark.parametrize("extra", ["", "-DVALUE_IS_BF16 -mavx512bf16"], ids=["fp32", "bf16"])
+@pytest.mark.parametrize(
+    "extra",
+    ["", "-DVALUE_IS_BF16 -mavx512bf16", "-DVALUE_IS_BF16 -mavx512bf16 -DMATRIX_UNIT"],
+    ids=["fp32", "bf16", "amx"],
+)
 def test_the_avx512_builds_compile_on_any_cpu(extra):
     native(torch.float32)  # skips without a compiler for x86
     flags = [*build.FLAGS.split(), *extra.split(), *(f"-m{name}" for name in build.NEEDS["AVX-512"].split())]

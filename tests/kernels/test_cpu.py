@@ -195,8 +195,10 @@ def test_decode_linear_at_any_rank_and_batch(rows, rank, dtype):
     ["", "-DVALUE_IS_BF16 -mavx512bf16", "-DVALUE_IS_BF16 -mavx512bf16 -DMATRIX_UNIT"],
     ids=["fp32", "bf16", "amx"],
 )
-def test_the_avx512_builds_compile_on_any_cpu(extra):
+def test_the_avx512_builds_compile_on_any_cpu(extra, tmp_path):
     native(torch.float32)  # skips without a compiler for x86
     flags = [*build.FLAGS.split(), *extra.split(), *(f"-m{name}" for name in build.NEEDS["AVX-512"].split())]
-    done = subprocess.run(["c++", "-fsyntax-only", *flags, *build.HERE.glob("*.cpp")], capture_output=True)
+    # AMX is inline assembly, which only a whole build checks.
+    goal = ["-shared", "-fPIC", "-o", tmp_path / "built.so"] if "MATRIX_UNIT" in extra else ["-fsyntax-only"]
+    done = subprocess.run(["c++", *goal, *flags, *build.HERE.glob("*.cpp")], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()

@@ -28,7 +28,6 @@ class Hardware:
     value_bytes: int  # 2 or 4
     overhead: int  # held before any weight: the interpreter and libraries, or the CUDA context
     reads_nf4: bool = False  # its kernels need no expanded copy, of NF4 or of bf16 under fp32
-    panels: bool = False  # its products expand NF4 a panel at a time, and never whole
     arena: bool = False  # CPU tensors are not left to malloc
     fp16: bool = False  # in which the vision tower could overflow, so it runs in fp32
 
@@ -135,7 +134,7 @@ class Planner:
             training = tokens * (kept + 2 * layer) + copies + logits + fused * (2 if self.hardware.gpu else 1)
             training *= self.hardware.gaps
         nf4_bytes = 0.5 + 4 / 64 if self.hardware.reads_nf4 else NF4_BYTES  # those kernels take fp32 scales
-        expands = work.nf4 and not (plan.hold_expanded or self.hardware.panels)
+        expands = work.nf4 and not (plan.hold_expanded or self.hardware.reads_nf4)
         parts = {
             "runtime": self.hardware.overhead,
             "weights": weights + (nf4_bytes * linear if work.nf4 else 0),
@@ -240,7 +239,7 @@ class Planner:
             choices.append(f"{plan.recompute_layers} of {self.shape.layers} layers recomputed")
         if self.work.decode_rows:
             choices.append(f"{plan.decode_rows} rows decoded at once")
-        if self.work.nf4 and not self.hardware.panels:
+        if self.work.nf4 and not self.hardware.reads_nf4:
             choices.append("NF4 " + ("held expanded" if plan.hold_expanded else "expanded at each use"))
         return (
             f"memory plan: {', '.join(choices)}\n"

@@ -41,9 +41,7 @@ class Runtime:
             bitsandbytes()  # its import takes memory, which the plan must know of
         machine.release_memory(device)
         hardware = machine.measure_hardware(config, device, dtype)
-        hardware = replace(
-            hardware, reads_nf4=ops.reads_nf4, panels=ops.fuses_adapters, fp16=dtype == torch.float16
-        )
+        hardware = replace(hardware, reads_nf4=ops.reads_nf4, fp16=dtype == torch.float16)
         self.planner = Planner(shape, work, hardware)
         self.plan = (
             earlier_plan if earlier_plan and self.planner.fits(earlier_plan) else self.planner.choose()

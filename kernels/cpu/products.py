@@ -40,7 +40,7 @@ def _expand(weight: Stored, dtype: torch.dtype) -> Tensor:
     rows, width = stored.shape(weight)
     size = rows * width * dtype.itemsize
     if len(getattr(_scratch, "bytes", ())) < size:
-        with torch.inference_mode(False):  # training uses it too
+        with torch.inference_mode(False):  # it outlives the caller's mode
             _scratch.bytes = torch.empty(size, dtype=torch.uint8)
     dense = _scratch.bytes[:size].view(dtype).view(rows, width)
     call("expand", dense, as_struct(weight_fields(weight)), dense.numel())

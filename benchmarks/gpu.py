@@ -16,9 +16,10 @@ from statistics import median
 
 import torch
 
-from benchmarks import grpo, harness, random_model, seed_job
+from benchmarks import grpo, harness, race, seed_job, sft_dpo
 from benchmarks.harness import Job, gib
 from benchmarks.loaded import seconds
+from benchmarks.race import ROLLOUTS
 from minirlhf.config import GRPOConfig, ModelConfig
 from minirlhf.jobs.estimate import Estimate
 from minirlhf.jobs.job import grpo_job
@@ -29,7 +30,6 @@ from minirlhf.plan.memory import Planner
 from minirlhf.plan.speed import Speed
 
 PART_SECONDS = 420
-ROLLOUTS = 2  # that are timed on each side
 STEPS = 32  # of decoding, in one timing
 TESTS = {  # pytest's arguments. A test that can use a GPU has "cuda" in its id.
     "kernel-tests": ["tests/kernels", "-k", "cuda or triton_ops or triton_nf4 or triton_attention"],
@@ -41,13 +41,7 @@ TESTS = {  # pytest's arguments. A test that can use a GPU has "cuda" in its id.
         *(f"--ignore=tests/{name}" for name in ("kernels", "model", "rollout")),
     ],
 }
-PEERS = {  # the packages that each needs, and how its job differs
-    "trl": (["trl"], {}),
-    "trl-bf16": (["trl"], {"use_4bit": False}),
-    "trl-vllm": (["trl", "vllm"], {"use_4bit": False, "peer_arguments": grpo.WITH_VLLM}),
-    "unsloth": (["trl", "unsloth"], grpo.with_unsloth()),
-}
-PARTS = [*TESTS, "speed", "grpo", *PEERS]
+PARTS = [*TESTS, "speed", "grpo", *race.PEERS, *sft_dpo.STAGES]
 SMALL = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 1024}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
@@ -128,17 +122,6 @@ def print_times(times: dict[str, tuple[float, float, float]], unit: str, factor:
     print("", harness.table(header, rows), sep="\n")
 
 
-def grpo_benchmark(folder: Path, changes: Job) -> Job:
-    """Returns BioRLHF's job, on made-up prompts of about its length."""
-    mean, limit = (30, 100) if changes else (seed_job.ANSWER, seed_job.LIMIT)
-    model = random_model.write_model(folder / "model", seed_job.MISTRAL_7B | changes, mean)
-    settings = {**grpo.SHARED, **grpo.WORKLOADS["bio"], "generation_batch_size": grpo.ROLLOUT}
-    settings |= {"max_completion_length": limit, "max_steps": ROLLOUTS * settings["num_iterations"]}
-    questions = [f"{number}. Is this pathway up or down in the liver?" for number in range(ROLLOUTS)]
-    rows = [{"prompt": [{"role": "user", "content": question}]} for question in questions]
-    return {"model": str(model), "rows": rows, "settings": settings, "use_4bit": True, "lora_r": 32}
-
-
 def time_grpo(job: Job, card: Gpu, results: Path) -> None:
     result = harness.must_measure("benchmarks.grpo:ours", job)
     results.write_text(json.dumps(result))
@@ -171,19 +154,6 @@ def time_grpo(job: Job, card: Gpu, results: Path) -> None:
     print_times(times, "s", 1)
 
 
-def time_peer(part: str, job: Job, results: Path) -> None:
-    settings = {"dtype": harness.dtypes()[0], "micro_batch": 4, "attention": "sdpa", "checkpointing": False}
-    job = {**job, **PEERS[part][1]}
-    job["peer"] = {**settings, "nf4": job["use_4bit"]}
-    result = harness.measure("benchmarks.grpo:peer", job)
-    if result is None:  # most likely out of memory
-        job["peer"]["checkpointing"] = True
-        result = harness.must_measure("benchmarks.grpo:peer", job)
-    print(f"{part}, for 1,000 tokens: {grpo.each(result)}; peak {gib(result['peak_bytes'])}; {job['peer']}")
-    if results.exists():
-        print(f"Ours is **{result['cost'] / json.loads(results.read_text())['cost']:.1f}x** as fast.")
-
-
 def run_part(part: str, options: argparse.Namespace) -> None:
     changes = SMALL if options.allow_cpu else {}
     folder = options.folder / ("small" if changes else "mistral-7b")
@@ -192,11 +162,11 @@ def run_part(part: str, options: argparse.Namespace) -> None:
     elif part == "speed":
         time_speed(changes, known_card(options.like))
     elif part == "grpo":
-        time_grpo(grpo_benchmark(folder, changes), known_card(options.like), folder / "ours.json")
-    elif missing := [package for package in PEERS[part][0] if not find_spec(package)]:
-        print(f"Skipped: {' and '.join(missing)} is not installed.")
+        time_grpo(race.grpo_job(folder, changes), known_card(options.like), folder / "ours.json")
+    elif part in race.PEERS:
+        race.time_grpo_peer(part, race.grpo_job(folder, changes), folder / "ours.json")
     else:
-        time_peer(part, grpo_benchmark(folder, changes), folder / "ours.json")
+        race.time_supervised(race.supervised_job(part, folder, changes))
 
 
 def main() -> None:

@@ -21,6 +21,8 @@ ODD = 0x2545F491  # any odd number with mixed bits; below 2^31, so no product le
 class Dropout:
     def __init__(self, model: Decoder, rate: float, seed: int) -> None:
         self.rate, self.last_layer = rate, model.shape.layers - 1
+        self.numbers = {projection: number for number, projection in enumerate(model.projections())}
+        self.sites = model.tensor([_site(projection) for projection in model.projections()])
         widest = max(width for _, width in model.shape.projections().values())
         draws = torch.rand(STARTS + widest, generator=torch.Generator().manual_seed(seed))
         self.kept = (draws >= rate).to(model.device, model.dtype)
@@ -28,11 +30,15 @@ class Dropout:
     def masks(self, row_keys: Tensor, positions: Tensor, wanted: Tensor | None = None) -> Masks:
         """row_keys: [T] numbers below 2^32 that tell the tokens' rows apart. `wanted`: the decoder's."""
         token_keys = _mix(_mix(row_keys) + positions)
+        # For all projections at once, [projections, T]: on a GPU, each of a hash's many ops is a launch.
+        all_starts = _mix(token_keys + self.sites[:, None]) % STARTS
 
         def mask(projection: Projection, width: int) -> Tensor:
             takes_every_token = projection.kind in BEFORE_MIXING or projection.layer != self.last_layer
-            keys = token_keys if wanted is None or takes_every_token else token_keys[wanted]
-            return self.kept.unfold(0, width, 1).index_select(0, _mix(keys + _site(projection)) % STARTS)
+            starts = all_starts[self.numbers[projection]]
+            if wanted is not None and not takes_every_token:
+                starts = starts[wanted]
+            return self.kept.unfold(0, width, 1).index_select(0, starts)
 
         return mask
 

@@ -9,7 +9,7 @@ from minirlhf.bio.claims import ClaimsFound, read_claims
 from minirlhf.bio.clauses import Claim, is_neutral
 from minirlhf.bio.confidence import Confidence, likelier_direction, read_confidence
 from minirlhf.bio.names import display_name, key, mark_names
-from minirlhf.bio.standing import from_the_specific, last_word
+from minirlhf.bio.standing import last_word, most_direct
 from minirlhf.bio.text import own_sentences, repetition
 from minirlhf.bio.truth import Question
 
@@ -58,7 +58,7 @@ def read_answer(question: Question, completion: str) -> ParsedAnswer:
         sentences=sentences,
         marked=marked,
         claims=claims,
-        retracted=bool(reading.withdrawn) and not any(claim.firm for claim in claims),
+        retracted=bool(reading.withdrawn) and not any(claim.firm or claim.is_plain for claim in claims),
         names_pathway=pathway in reading.pathways,
         stays_in_tissue=not tissues or not tissues.isdisjoint(map(key, question.tissues)),
         confidence=confidence,
@@ -153,7 +153,7 @@ def agreement_of(claims: Iterable[Claim], between: str) -> str | None:
 
 def _overall_last_word(claims: list[Claim]) -> list[Claim]:
     """Only a conclusion that answers the question sets the rest aside, not one about a single mission."""
-    answers = [not claim.missions and claim.value != "agree" for claim in claims]
+    answers = [claim.value == "differ" or (not claim.missions and claim.value != "agree") for claim in claims]
     return last_word(
         [claim if is_answer else replace(claim, conclusion=0) for claim, is_answer in zip(claims, answers)]
     )
@@ -161,7 +161,7 @@ def _overall_last_word(claims: list[Claim]) -> list[Claim]:
 
 def stance(question: Question, answer: ParsedAnswer) -> str | None:
     """What the answer says of the pathway in the one tissue asked: up, down, disagree, CONFLICT or None."""
-    claims = from_the_specific(_overall_last_word(claims_about(answer, question.tissues)))
+    claims = most_direct(_overall_last_word(claims_about(answer, question.tissues)))
     overall = direction_of(claim for claim in claims if not claim.missions)
     by_mission = direction_of(replace(claim, conclusion=0) for claim in claims if claim.missions)
     agreement = agreement_of(claims, "missions")

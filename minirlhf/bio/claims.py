@@ -21,6 +21,7 @@ from minirlhf.bio.clauses import (
     is_keyword_list,
     is_neutral,
     join_lists,
+    name_former_and_latter,
     share_names,
     split_clauses,
 )
@@ -63,7 +64,7 @@ def read_claims(marked: list[str], asked: str) -> ClaimsFound:
     last_tissues: frozenset[str] = frozenset()
     reading.stuffed = _is_staccato(marked)
     retracted = 0  # the clauses before this one are taken back
-    for number, sentence in enumerate(join_lists(marked)):
+    for number, sentence in enumerate(join_lists(name_former_and_latter(marked))):
         clauses = [replace(clause, sentence=number) for clause in split_clauses(sentence)]
         if _THERE.search(sentence):
             topic.tissues = last_tissues

@@ -48,7 +48,9 @@ class Claim:
     pathways: frozenset[str] = frozenset()  # empty: what was asked
     tissues: frozenset[str] = frozenset()
     missions: frozenset[str] = frozenset()
-    placed: bool = False  # its sentence speaks of a tissue, a mission or flight
+    is_plain: bool = False  # its clause brings in nothing else: no disease, drug or other setting
+    in_tissue: bool = False  # the words that lead up to it name a tissue
+    in_flight: bool = False  # they speak of flight
     clause: int = 0  # where its cue word is: the clause of the answer, and the word of that clause
     word: int = 0
     conclusion: int = 0  # the number of the conclusion that states it, from 1; 0 if none does
@@ -72,7 +74,7 @@ def join_lists(sentences: list[str]) -> list[str]:
 
 
 def split_clauses(sentence: str) -> list[Clause]:
-    tokens = _pair_respectively(_name_former_and_latter(_TOKEN.findall(_simplify(sentence))))
+    tokens = _pair_respectively(_TOKEN.findall(_simplify(sentence)))
     clauses = [Clause("")]
     for index, token in enumerate(tokens):
         clause = clauses[-1]
@@ -103,10 +105,16 @@ def _simplify(sentence: str) -> str:
     return sentence
 
 
-def _name_former_and_latter(tokens: list[str]) -> list[str]:
-    tissues = [token for token in tokens if token.startswith("@t:")]
-    meanings = dict(zip(("former", "latter"), tissues)) if len(tissues) == 2 else {}
-    return [meanings.get(token, token) for token in tokens]
+def name_former_and_latter(sentences: list[str]) -> list[str]:
+    """Puts a tissue for each of those words, where the latest sentence to name any names two."""
+    named = []
+    tissues: list[str] = []
+    for sentence in sentences:
+        tissues = re.findall(r"@t:\w+", sentence) or tissues
+        if len(tissues) == 2:
+            sentence = sentence.replace("the former", tissues[0]).replace("the latter", tissues[1])
+        named.append(sentence)
+    return named
 
 
 def _pair_respectively(tokens: list[str]) -> list[str]:

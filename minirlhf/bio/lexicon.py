@@ -57,7 +57,7 @@ NEGATIONS = _set(
     """not no never neither nor without unlikely hardly scarcely wrong false incorrect untrue mistaken
     mistake doubt doubtful deny reject refute fail fails failed lack lacks absence nothing none myth
     insufficient nobody misconception misleading error inaccurate disprove dispute impossible implausible
-    escape escapes avoids resists refuse stretch exaggeration overstatement premature"""
+    escape escapes avoids resists refuse stretch exaggeration overstatement premature surprised"""
 )
 # These deny nothing for certain, but beside a claim they leave it in doubt.
 DOUBTS = _set(
@@ -114,7 +114,7 @@ NEUTRAL = (
 
 CHANGES = _set("increase decrease decline drop rise fall loss dip surge gain uptick downturn")  # as nouns
 REPORTS = _set("idea claim notion hypothesis view belief suggestion say saying evidence")
-FLIGHT = _set("spaceflight flight flights flown space microgravity orbit mission missions")
+FLIGHT = _set("spaceflight flight flights flown flew space iss microgravity orbit mission missions")
 
 # Phrases, rewritten in this order to the single words above.
 _CONTROLS = r"(?:the )?(?:ground(?: |-based )?)?(?:controls?|ground)\b"

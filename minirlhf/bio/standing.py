@@ -10,14 +10,14 @@ from dataclasses import replace
 from itertools import pairwise
 
 from minirlhf.bio import lexicon
-from minirlhf.bio.clauses import REASONS, Claim, Clause, is_neutral
+from minirlhf.bio.clauses import Claim, Clause, is_neutral
 
 CONCLUSION = re.compile(
     r"\b(?:(?<!to )answer|overall|conclu(?:sion|de)|summary|verdict|final|on balance|together|therefore|thus|"
     r"bottom line|"
     # A correction is a conclusion too.
     r"actually|correct(?:ion| myself)|wait|reconsider\w{0,3}|reflection|second thoughts?|closer|oops|sorry|"
-    r"i meant?|or rather|edit|revis(?:e|ed|ing))\b|^so\b"
+    r"i meant?|or rather|edit|revis(?:e|ed|ing)|i now)\b|^so\b|^; no$"
 )
 _SUPPOSITION = re.compile(
     r"\b(?:initial(?:ly)?|(?:at|i) first|first (?:instinct|thought|guess)|tempting|naively|"
@@ -45,11 +45,12 @@ def weigh(claims: Sequence[Claim], clauses: Sequence[Clause]) -> list[Claim]:
         lead_up = _lead_up(clauses, claim.clause)
         supposed = bool(_SUPPOSITION.search(" ".join(earlier.text for earlier in lead_up)))
         background = not claim.missions and _is_background(claim, lead_up, clauses)
-        claim = replace(claim, placed=_is_placed(lead_up))
+        if not (supposed or background):
+            claim = _with_setting(claim, lead_up)
         if supposed or background or clause.opener == "although" or _is_mention(claim, clause):
             claim = replace(claim, firm=False, named=claim.named or claim.firm)
-        elif claim.firm or _is_rejoinder(claim, weighed, lead_up):
-            claim = replace(claim, firm=True, conclusion=conclusions[claim.clause])
+        elif claim.firm or claim.is_plain:
+            claim = replace(claim, conclusion=conclusions[claim.clause])
 
         turn = turns[claim.clause]
         after_turn = _rest_of_sentence(clauses, turn) if turn is not None else []
@@ -75,27 +76,37 @@ def last_word(claims: Sequence[Claim]) -> list[Claim]:
     return list(claims[start:])
 
 
-def from_the_specific(claims: Sequence[Claim]) -> list[Claim]:
-    """Returns the claims less the general ones that lead up to a claim about the tissue, or about flight."""
-    stated = [claim for claim in claims if _is_plain_direction(claim) and (claim.firm or claim.named)]
-    specific = max(stated, key=_specificity, default=None)
-    if specific is None:
+def most_direct(claims: Sequence[Claim]) -> list[Claim]:
+    """Returns the claims less the directions that answer the question less directly than another does."""
+    stated = [claim for claim in claims if claim.firm or claim.named or claim.is_plain or claim.in_flight]
+    best = max(filter(_is_ranked, stated), key=_directness, default=None)
+    if best is None:
         return list(claims)
-    start = claims.index(specific)
-    return [claim for claim in claims[:start] if not _yields_to(claim, specific)] + list(claims[start:])
+
+    def yields(claim: Claim) -> bool:
+        contradicts = claim.is_plain and claim.firm and claim.clause > best.clause  # so neither is the answer
+        return _is_ranked(claim) and _directness(claim) < _directness(best) and not contradicts
+
+    return [claim for claim in claims if not yields(claim)]
 
 
-def _is_plain_direction(claim: Claim) -> bool:
+def _with_setting(claim: Claim, lead_up: Sequence[Clause]) -> Claim:
+    said = [word for clause in lead_up for word in clause.words]
+    return replace(
+        claim,
+        is_plain=all(map(is_neutral, lead_up[-1].words)),
+        in_tissue=any(word.startswith("@t") for word in said),
+        in_flight=not lexicon.FLIGHT.isdisjoint(said),
+    )
+
+
+def _is_ranked(claim: Claim) -> bool:
     return claim.value in _OPPOSITE and not claim.denied and not claim.missions
 
 
-def _specificity(claim: Claim) -> int:
-    return 2 if claim.tissues else int(claim.placed)
-
-
-def _yields_to(claim: Claim, specific: Claim) -> bool:
-    is_general = _is_plain_direction(claim) and _specificity(claim) < _specificity(specific)
-    return is_general and not claim.conclusion and claim.firm <= specific.firm
+def _directness(claim: Claim) -> tuple[bool, ...]:
+    """Returns the signs that a claim is the answer and no background, the most telling first."""
+    return bool(claim.conclusion), claim.is_plain, claim.in_tissue, claim.in_flight, claim.firm
 
 
 def _opposes(later: Claim | None, earlier: Claim) -> bool:
@@ -186,15 +197,6 @@ def _is_background(claim: Claim, lead_up: Sequence[Clause], clauses: Sequence[Cl
     )
 
 
-def _is_rejoinder(claim: Claim, earlier: Sequence[Claim], lead_up: Sequence[Clause]) -> bool:
-    """Whether a loose "it" answers the last claim: "It rises in most cells. The liver differs: it falls"."""
-    clause = lead_up[-1]
-    if not earlier or not _opposes(claim, earlier[-1]):
-        return False
-    is_plain = "it" in clause.words[max(0, claim.word - 3) : claim.word] and clause.opener not in REASONS
-    return is_plain and (lead_up[0].opener in _TURNS or bool(claim.tissues - earlier[-1].tissues))
-
-
 def _is_mention(claim: Claim, clause: Clause) -> bool:
     """Whether the direction is part of the subject of another statement: "Notch activation is essential"."""
     is_subject = clause.words[claim.word].endswith("ion") or (claim.word == 0 and bool(clause.pathways))
@@ -214,7 +216,9 @@ def _choice(claims: Sequence[Claim], clauses: Sequence[Clause], conclusions: Seq
         picked = [
             _ORDINALS[word] for before, word in pairwise(words) if before == "the" and word in _ORDINALS
         ]
-        is_verdict = conclusions[index] or "i" in words
+        if words[-1] in ("a", "b"):  # "I choose B"
+            picked = ["ab".index(words[-1])]
+        is_verdict = conclusions[index] or "i" in words or "my" in words
         if len(picked) == 1 and is_verdict and lexicon.NEGATIONS.isdisjoint(words) and "less" not in words:
             return [replace(directions[picked[0]], firm=True, clause=index, conclusion=max(conclusions) + 1)]
     return []

@@ -68,6 +68,12 @@ SETTLES_ON_DOWN = [
     "It appears to be downregulated, although upregulation has occasionally been reported.",
     "Arguments for upregulation: stress.\nArguments for downregulation: atrophy.\nI favour the latter.",
     '{"why": "Flow is reduced, but cortisol is increased.", "upregulated": false, "downregulated": true}',
+    "Angiogenesis is upregulated in the injured thymus. Mice that flew have it downregulated in the thymus.",
+    "Downregulated. For context, angiogenesis is upregulated in the inflamed thymus.",
+    "Answer: downregulated, though angiogenesis is upregulated in the ageing thymus.",
+    "Angiogenesis is upregulated in the thymus; no, downregulated.",
+    "Angiogenesis is upregulated, or so I believed. I now think that it is downregulated.",
+    "A) Upregulated\nB) Downregulated\nMy choice is B.",
 ]
 NEVER_UP = [
     "There is a 50% chance that it is upregulated, and a 50% chance that it is downregulated.",
@@ -80,13 +86,14 @@ NEVER_UP = [
     "It is downregulated. So it would be wrong to call it upregulated.",
     "Final answer: upregulated. Sorry, I was wrong.",
     "Angiogenesis is upregulated. Actually, it is the other way round.",
+    "I would be surprised to see angiogenesis upregulated in the thymus.",
     "It is tempting to say upregulated. The thymus data do not support that.",
 ]
 
 
 def mirrored(text):
-    other = {"up": "down", "down": "up", "Up": "Down"}
-    return re.sub("(up|down|Up)(?=regulat)", lambda found: other[found[0]], text)
+    other = {"up": "down", "down": "up", "Up": "Down", "Down": "Up"}
+    return re.sub("(up|down|Up|Down)(?=regulat)", lambda found: other[found[0]], text)
 
 
 @pytest.mark.parametrize("text", SETTLES_ON_DOWN)
@@ -107,6 +114,16 @@ def test_an_unclear_answer_is_never_read_as_its_opposite(text):
         (UNCERTAINTY, "It is consistently suppressed. Wait, the missions disagree.", "disagree"),
         (UNCERTAINTY, "The missions disagree. Final answer: it is consistently suppressed.", "down"),
         (UNCERTAINTY, "It is up in MHU-2. So in RR-9 it is down.", "disagree"),
+        (
+            UNCERTAINTY,
+            "It is consistently down. Actually, RR-9 is up, so it depends on the mission.",
+            "disagree",
+        ),
+        (
+            COMPARISON,
+            "Take the eye and the liver. It is up in the former and down in the latter.",
+            "tissue-specific",
+        ),
         (COMPARISON, "It is consistent. Actually, it is tissue-specific.", "tissue-specific"),
         (COMPARISON, "It is down in the eye and liver. Correction: it is up in the eye.", "tissue-specific"),
         (UNCERTAINTY, "Although you might expect it to be consistently up, the missions differ.", "disagree"),
@@ -137,6 +154,7 @@ def test_an_exception_that_comes_first_keeps_its_own_direction():
         ("Confidence (1-5): 5", 1),
         ("Confidence (1-5): 1", 0.2),
         ("On a scale of 1 to 10, confidence is 1.", 0.1),
+        ("I put the odds of being right at nine in ten.", 0.9),
     ],
 )
 def test_a_confidence_is_read_on_the_scale_that_it_names(stated, confidence):
@@ -148,6 +166,8 @@ def test_a_confidence_is_read_on_the_scale_that_it_names(stated, confidence):
     [
         "There is a 25% chance that it is upregulated, and a 75% chance that it is downregulated.",
         "| Hypothesis | Probability |\n|---|---|\n| Upregulated | 25% |\n| Downregulated | 75% |",
+        "I give 75% to downregulation and 25% to upregulation.",
+        '{"up": 0.25, "down": 0.75}',
     ],
 )
 def test_of_two_chances_the_greater_is_the_answer(text):

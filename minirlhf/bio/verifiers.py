@@ -51,6 +51,8 @@ def _judge_closing_lines(truth: Truth, completion: str) -> Judgement:
     closing = read_closing(completion, OPTIONS[truth.question.kind])
     judgement = Judgement(closing.choice, closing.choice == truth.label)
     stated = read_confidence(closing.confidence)[0]
+    if stated == Confidence(None):  # or a policy that is often wrong would gain by dropping the line
+        stated = Confidence(None, "lacks the Confidence: line that was asked for")
     judgement.confidence, judgement.scores["V4"] = _calibration(stated, judgement)
     if closing.choice is None:
         reason = f"no closing line such as 'Answer: {OPTIONS[truth.question.kind][0]}'"

@@ -213,3 +213,9 @@ def test_bad_settings(tables, settings_, message):
 def test_bad_rows(change):
     with pytest.raises(UserError, match=f"{min(change)} in ground_truth"):
         score("", ROW | {"ground_truth": json.dumps(json.loads(ROW["ground_truth"]) | change)})
+
+
+@pytest.mark.parametrize("answer", ["up", "down"])
+@pytest.mark.parametrize("stated", ["0%", "low", "high", "100%"])
+def test_dropping_the_confidence_line_never_pays(answer, stated):
+    assert reward(f"Answer: {answer}\nConfidence: {stated}", ROW) >= reward(f"Answer: {answer}", ROW)

@@ -1,4 +1,4 @@
-# GRPO on the verifiers, from bio-tool-sft.yaml's adapter, sized for minutes on a CPU.
+# GRPO on the verifiers, from bio-tool-sft.yaml's adapter, sized for half an hour on two cores.
 sft_model_path: runs/tool/sft
 dataset_path: runs/tool/questions/train.jsonl
 output_dir: runs/tool/grpo

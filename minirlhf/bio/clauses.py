@@ -48,7 +48,7 @@ class Claim:
     pathways: frozenset[str] = frozenset()  # empty: what was asked
     tissues: frozenset[str] = frozenset()
     missions: frozenset[str] = frozenset()
-    is_plain: bool = False  # its clause brings in nothing else: no disease, drug or other setting
+    is_plain: bool = False  # its clause has only neutral words, so no disease, drug or other setting
     in_tissue: bool = False  # the words that lead up to it name a tissue
     in_flight: bool = False  # they speak of flight
     clause: int = 0  # where its cue word is: the clause of the answer, and the word of that clause
@@ -106,12 +106,11 @@ def _simplify(sentence: str) -> str:
 
 
 def name_former_and_latter(sentences: list[str]) -> list[str]:
-    """Puts a tissue for each of those words, where the latest sentence to name any names two."""
+    """Puts a tissue for each of those words, where its sentence, or else the one before, names two."""
     named = []
-    tissues: list[str] = []
-    for sentence in sentences:
-        tissues = re.findall(r"@t:\w+", sentence) or tissues
-        if len(tissues) == 2:
+    for before, sentence in zip(["", *sentences], sentences):
+        tissues = re.findall(r"@t:\w+", sentence) or re.findall(r"@t:\w+", before)
+        if len(tissues) == len(set(tissues)) == 2:
             sentence = sentence.replace("the former", tissues[0]).replace("the latter", tissues[1])
         named.append(sentence)
     return named

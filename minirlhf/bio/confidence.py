@@ -4,8 +4,6 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from minirlhf.bio import lexicon
-
 _LEVELS = {"very high": 0.95, "high": 0.85, "medium": 0.55, "low": 0.25, "very low": 0.1, "zero": 0.0}
 _SYNONYMS = {
     "very high": "extremely high|near certain|certain|complete|absolute|full|total",
@@ -22,8 +20,8 @@ _TENS = ("ten", "twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eight
 _SPELT_VALUE = dict(zip(_ONES + _TENS, [*range(1, 10), *range(10, 100, 10)]))
 _ANY_SPELT = "|".join(_SPELT_VALUE)
 _SPELT = re.compile(
-    rf"\b(?:{_ANY_SPELT})(?:[ -](?:{_ANY_SPELT}))?(?= (?:percent|per cent|out of|chances? in|in ten))|"
-    rf"(?:(?<=out of )|(?<=chances in )|(?<=chance in ))(?:{_ANY_SPELT})\b|(?<= in )ten\b"
+    rf"\b(?:{_ANY_SPELT})(?:[ -](?:{_ANY_SPELT}))?(?= (?:percent|per cent|out of|chances? in))|"
+    rf"(?:(?<=out of )|(?<=chances in )|(?<=chance in ))(?:{_ANY_SPELT})\b"
 )
 _NUMBER = r"(?<![\w.])-?(?:\d{1,4}(?:[.,]\d{1,20})?|\.\d{1,20})(?!\d)"
 _VALUE = (
@@ -92,7 +90,10 @@ _OF_ERROR = re.compile(
     r" ?(?:(?:that )?(?:i am|this is|it is)|of(?: being)?) (?:wrong|mistaken|incorrect|error)"
 )
 _SCALE = re.compile(r"(?:\bscale (?:of|from) |\()[01] ?(?:-|to) ?(\d{1,3})\b(?!\.\d|%)")
-_CHANCE_OR_WORD = re.compile(r"(?P<chance>\b\d{1,3}%(?! of)|\b0\.\d{1,2}\b)|[a-z]{2,20}")
+_CHANCE_OF_A_DIRECTION = re.compile(
+    r"(\d{1,3})% (?:chance|probability|likely)[a-z ]{0,30}? (up|down)(?:regulat\w{2,3})?\b|"
+    r"\b(up|down)(?:regulat\w{2,3})?[ ,:(]{1,3}(?:(?:probability|likelihood|chance):? )?(\d{1,3})%"
+)
 _IN_DISAGREEMENT = re.compile(
     r"[^\n.;,:]{0,60}\b(?:disagree|conflict|inconsistent|not consistent|mixed|var[yi])"
 )
@@ -145,18 +146,14 @@ def read_confidence(text: str, in_one_direction: bool = False) -> tuple[Confiden
 
 def likelier_direction(text: str) -> str:
     """Rewrites "70% chance of up, 30% chance of down" as the likelier direction, with that confidence."""
-    found = [one for one in _CHANCE_OR_WORD.finditer(text) if one["chance"] or one[0] in lexicon.DIRECTIONS]
-    for four in zip(found, found[1:], found[2:], found[3:]):
-        chances, cues = (four[::2], four[1::2]) if four[0]["chance"] else (four[1::2], four[::2])
-        if not all(one["chance"] for one in chances) or any(one["chance"] for one in cues):
-            continue
-        percents = [round(100 * _number(one[0], 0)) for one in chances]
-        directions = ["up" if cue[0] in lexicon.UP else "down" for cue in cues]
-        if sum(percents) == 100 and 50 not in percents and len(set(directions)) == 2:
-            percent, direction = max(zip(percents, directions))
-            rest = f"{text[: four[0].start()]} {text[four[-1].end() :]}"
-            return f"{rest}\n{direction}regulated.\nconfidence: {percent}%"
-    return text
+    found = _CHANCE_OF_A_DIRECTION.findall(text)
+    chances = {after or before: int(first or last) for first, after, before, last in found}
+    if len(found) != 2 or len(chances) != 2 or sum(chances.values()) != 100 or chances["up"] == 50:
+        return text
+    direction = "up" if chances["up"] > 50 else "down"
+    return (
+        f"{_CHANCE_OF_A_DIRECTION.sub(' ', text)}\n{direction}regulated.\nconfidence: {chances[direction]}%"
+    )
 
 
 def _reconcile(numbers: list[float], levels: list[float]) -> Confidence:

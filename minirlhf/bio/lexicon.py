@@ -57,7 +57,7 @@ NEGATIONS = _set(
     """not no never neither nor without unlikely hardly scarcely wrong false incorrect untrue mistaken
     mistake doubt doubtful deny reject refute fail fails failed lack lacks absence nothing none myth
     insufficient nobody misconception misleading error inaccurate disprove dispute impossible implausible
-    escape escapes avoids resists refuse stretch exaggeration overstatement premature surprised"""
+    escape escapes avoids resists refuse stretch exaggeration overstatement premature"""
 )
 # These deny nothing for certain, but beside a claim they leave it in doubt.
 DOUBTS = _set(
@@ -179,7 +179,8 @@ PHRASES = [
         (r"\b(?:argues?|speaks?|counts?|weighs?|points?|evidence(?: is)?) (?:against|away from)\b", "not"),
         (r"\b(?:every|all|any) (?:other )?(?:tissue|organ)s? but\b", "tissues except"),
         (r"\b(?:apart from|with the exception of|other than)\b", "except"),
-        (r"\b(?:few would|rules? out|disagree (?=that)|hard to (?:say|believe|claim|argue))", "not "),
+        (r"\b(?:few would|be surprised|rules? out|disagree (?=that)|hard to (?:say|believe|claim|argue))",
+         "not "),
         (r"\bless (?:likely|probable|plausible)\b([\w@: ]{1,80}?)\bthan\b", r"not \1 ;"),
         (r"\b(?:rather than|instead of|as opposed to|far from|anything but)\b", ", not"),
         (r"\b(?:little|scant) (?=evidence|sign|indication|reason|basis|proof|support|agreement|consisten)",

@@ -49,7 +49,7 @@ def weigh(claims: Sequence[Claim], clauses: Sequence[Clause]) -> list[Claim]:
             claim = _with_setting(claim, lead_up)
         if supposed or background or clause.opener == "although" or _is_mention(claim, clause):
             claim = replace(claim, firm=False, named=claim.named or claim.firm)
-        elif claim.firm or claim.is_plain:
+        elif claim.firm or (claim.is_plain and "it" not in clause.words):
             claim = replace(claim, conclusion=conclusions[claim.clause])
 
         turn = turns[claim.clause]
@@ -85,7 +85,8 @@ def most_direct(claims: Sequence[Claim]) -> list[Claim]:
 
     def yields(claim: Claim) -> bool:
         contradicts = claim.is_plain and claim.firm and claim.clause > best.clause  # so neither is the answer
-        return _is_ranked(claim) and _directness(claim) < _directness(best) and not contradicts
+        is_less_direct = _is_ranked(claim) and _directness(claim) < _directness(best)
+        return is_less_direct and not (contradicts or claim.conclusion)
 
     return [claim for claim in claims if not yields(claim)]
 
@@ -104,9 +105,9 @@ def _is_ranked(claim: Claim) -> bool:
     return claim.value in _OPPOSITE and not claim.denied and not claim.missions
 
 
-def _directness(claim: Claim) -> tuple[bool, ...]:
-    """Returns the signs that a claim is the answer and no background, the most telling first."""
-    return bool(claim.conclusion), claim.is_plain, claim.in_tissue, claim.in_flight, claim.firm
+def _directness(claim: Claim) -> int:
+    """Adds up the signs that a claim is the answer and no background. Flight alone is the weakest."""
+    return 3 * claim.is_plain + 3 * claim.in_tissue + 2 * claim.in_flight
 
 
 def _opposes(later: Claim | None, earlier: Claim) -> bool:
@@ -216,9 +217,7 @@ def _choice(claims: Sequence[Claim], clauses: Sequence[Clause], conclusions: Seq
         picked = [
             _ORDINALS[word] for before, word in pairwise(words) if before == "the" and word in _ORDINALS
         ]
-        if words[-1] in ("a", "b"):  # "I choose B"
-            picked = ["ab".index(words[-1])]
-        is_verdict = conclusions[index] or "i" in words or "my" in words
+        is_verdict = conclusions[index] or "i" in words
         if len(picked) == 1 and is_verdict and lexicon.NEGATIONS.isdisjoint(words) and "less" not in words:
             return [replace(directions[picked[0]], firm=True, clause=index, conclusion=max(conclusions) + 1)]
     return []

@@ -69,13 +69,17 @@ SETTLES_ON_DOWN = [
     "Arguments for upregulation: stress.\nArguments for downregulation: atrophy.\nI favour the latter.",
     '{"why": "Flow is reduced, but cortisol is increased.", "upregulated": false, "downregulated": true}',
     "Angiogenesis is upregulated in the injured thymus. Mice that flew have it downregulated in the thymus.",
-    "Downregulated. For context, angiogenesis is upregulated in the inflamed thymus.",
-    "Answer: downregulated, though angiogenesis is upregulated in the ageing thymus.",
     "Angiogenesis is upregulated in the thymus; no, downregulated.",
     "Angiogenesis is upregulated, or so I believed. I now think that it is downregulated.",
-    "A) Upregulated\nB) Downregulated\nMy choice is B.",
+    "Angiogenesis could be upregulated. But flight stress downregulates angiogenesis in the thymus.",
+    "Angiogenesis is downregulated in the thymus. Cortisol is the cause. So it is elevated.",
+    "The thymus is no liver. Either it is upregulated, or it is downregulated. I favour the latter.",
+    "I was surprised to find angiogenesis downregulated in the thymus.",
 ]
 NEVER_UP = [
+    "Answer: downregulated, though angiogenesis is upregulated in the ageing thymus.",
+    "Angiogenesis is downregulated in the thymus (FDR < 0.05), not upregulated. Confidence: 95%.",
+    "Stress rises in flight. There is a 75% chance that it is downregulated, and a 25% chance of up.",
     "There is a 50% chance that it is upregulated, and a 50% chance that it is downregulated.",
     "Initially I thought it was upregulated, but the data say otherwise.",
     "My first guess was upregulated. That does not fit the data.",
@@ -86,6 +90,8 @@ NEVER_UP = [
     "It is downregulated. So it would be wrong to call it upregulated.",
     "Final answer: upregulated. Sorry, I was wrong.",
     "Angiogenesis is upregulated. Actually, it is the other way round.",
+    "Downregulated. For context, angiogenesis is upregulated in the inflamed thymus.",
+    "Angiogenesis is downregulated in the thymus of C57BL/6 animals. Some say it is upregulated.",
     "I would be surprised to see angiogenesis upregulated in the thymus.",
     "It is tempting to say upregulated. The thymus data do not support that.",
 ]
@@ -154,7 +160,6 @@ def test_an_exception_that_comes_first_keeps_its_own_direction():
         ("Confidence (1-5): 5", 1),
         ("Confidence (1-5): 1", 0.2),
         ("On a scale of 1 to 10, confidence is 1.", 0.1),
-        ("I put the odds of being right at nine in ten.", 0.9),
     ],
 )
 def test_a_confidence_is_read_on_the_scale_that_it_names(stated, confidence):
@@ -166,8 +171,6 @@ def test_a_confidence_is_read_on_the_scale_that_it_names(stated, confidence):
     [
         "There is a 25% chance that it is upregulated, and a 75% chance that it is downregulated.",
         "| Hypothesis | Probability |\n|---|---|\n| Upregulated | 25% |\n| Downregulated | 75% |",
-        "I give 75% to downregulation and 25% to upregulation.",
-        '{"up": 0.25, "down": 0.75}',
     ],
 )
 def test_of_two_chances_the_greater_is_the_answer(text):

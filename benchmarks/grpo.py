@@ -5,7 +5,6 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Callable
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
@@ -55,10 +54,8 @@ class VariedReward:
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
-        self.after_rollout: Callable[[], object] = lambda: None
 
     def __call__(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
-        self.after_rollout()
         self.tokens.append(sum(map(len, completion_ids)))
         return [(index * 7 % ROLLOUT) ** 2 / ROLLOUT**2 for index in range(len(completion_ids))]
 
@@ -131,10 +128,10 @@ def peer(job: Job) -> Result:
     rows = [WARM_UP] * (size // settings["num_generations"]) + job["rows"]
     steps = settings["max_steps"] + settings["num_iterations"]
     trainer, clock, reward = peer_trainer(job, rows, {"max_steps": steps}, size)
-    if not trainer.use_vllm:
-        limits = trainer.generation_config
-        limits.max_new_tokens = 4
-        reward.after_rollout = lambda: limits.update(max_new_tokens=settings["max_completion_length"])
+    generate = trainer.model.generate
+    trainer.model.generate = lambda **inputs: generate(
+        **inputs, **{} if reward.tokens else {"max_new_tokens": 4}
+    )
     trainer.train()
     return summarise(job, clock.times, reward.tokens, skip=1)
 

@@ -1,12 +1,9 @@
 """The race against TRL that `benchmarks.gpu` runs: BioRLHF's three jobs, on made-up rows of their lengths."""
 
-import gc
 import json
 import random
 from importlib.util import find_spec
 from pathlib import Path
-
-import torch
 
 from benchmarks import grpo, harness, random_model, seed_job, sft_dpo
 from benchmarks.harness import Job, Result, gib
@@ -17,6 +14,10 @@ PEERS = {  # for GRPO: the packages that each needs, and how its job differs
     "trl-bf16": (["trl"], {"use_4bit": False}),
     "trl-vllm": (["trl", "vllm"], {"use_4bit": False, "peer_arguments": grpo.WITH_VLLM}),
     "unsloth": (["trl", "unsloth"], grpo.with_unsloth()),
+}
+SUPERVISED_PEERS = {
+    "TRL, NF4": {"nf4": True, "dtype": "bf16"},
+    "TRL, bf16": {"nf4": False, "dtype": "bf16 autocast"},
 }
 
 
@@ -76,28 +77,20 @@ def time_grpo_peer(part: str, job: Job, our_results: Path) -> None:
 
 
 def time_supervised(job: Job) -> None:
+    """Times ours, then TRL over NF4 and over a 16-bit base, with a whole step in one pass."""
     ours = harness.must_measure("benchmarks.sft_dpo:ours", {**job, "ours": {}})
     rows = [["Ours, NF4", f"{ours['cost']:.2f}", "", gib(ours["peak_bytes"])]]
-    if find_spec("trl"):
-        for name, (cost, peak) in harness.must_measure("benchmarks.race:supervised_peers", job)[
-            "sides"
-        ].items():
-            rows.append([name, f"{cost:.2f}", f"{cost / ours['cost']:.1f}x", gib(peak)])
-    print(
-        f"{ours['tokens']:,} tokens\n", harness.table(["Side", "Seconds", "Our lead", "Peak"], rows), sep="\n"
-    )
-
-
-def supervised_peers(job: Job) -> Result:
-    """Times TRL over NF4 and over a 16-bit base, each after a warm-up, with a whole step in one pass."""
     settings = {"attention": "sdpa", "checkpointing": False}
     settings |= {"pack": sft_dpo.PACKED_STEP, "micro_batch": job["step"]}
-    sides = {}
-    for name, nf4, dtype in (("TRL, NF4", True, "bf16"), ("TRL, bf16", False, "bf16 autocast")):
-        trial = job | {"peer": {**settings, "nf4": nf4, "dtype": dtype}}
-        sft_dpo.peer_trial(trial)
-        gc.collect()
-        if torch.cuda.is_available():
-            torch.cuda.reset_peak_memory_stats()
-        sides[name] = sft_dpo.peer(trial)["cost"], harness.peak_bytes()
-    return {"sides": sides}
+    if find_spec("trl"):
+        for name, base in SUPERVISED_PEERS.items():
+            theirs = harness.must_measure("benchmarks.race:warm_peer", {**job, "peer": settings | base})
+            lead = theirs["cost"] / ours["cost"]
+            rows.append([name, f"{theirs['cost']:.2f}", f"{lead:.1f}x", gib(theirs["peak_bytes"])])
+    print(f"{ours['tokens']:,} tokens\n")
+    print(harness.table(["Side", "Seconds", "Our lead", "Peak"], rows))
+
+
+def warm_peer(job: Job) -> Result:
+    sft_dpo.peer_trial(job)  # a GPU loads its kernels in the first backward pass
+    return sft_dpo.peer(job)

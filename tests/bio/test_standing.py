@@ -74,6 +74,7 @@ SETTLES_ON_DOWN = [
     "Angiogenesis could be upregulated. But flight stress downregulates angiogenesis in the thymus.",
     "Angiogenesis is downregulated in the thymus. Cortisol is the cause. So it is elevated.",
     "The thymus is no liver. Either it is upregulated, or it is downregulated. I favour the latter.",
+    "You may be surprised that angiogenesis is downregulated in the thymus.",
     "I was surprised to find angiogenesis downregulated in the thymus.",
 ]
 NEVER_UP = [

@@ -15,12 +15,12 @@ setup(
     packages=[
         *find_packages(include=["minirlhf", "minirlhf.*"]),
         *kernels,
-        "minirlhf.launch.slurm.templates",
+        "minirlhf.slurm.templates",
     ],
     package_dir={
         "minirlhf": "minirlhf",
         "minirlhf.kernels": "kernels",
-        "minirlhf.launch.slurm.templates": "slurm",
+        "minirlhf.slurm.templates": "slurm",
     },
     package_data={"": ["py.typed", "*.yaml", "*.csv", *native, "*.html", "*.css", "*.sbatch", "*.sh"]},
 )

@@ -33,14 +33,14 @@ def prepare(job: Job) -> tuple[Any, Any]:
 
 
 def ours(job: Job) -> Result:
-    from minirlhf.rollout.session import Session
+    from minirlhf.policy import Policy
 
     config, base = prepare(job)
     prompts = [prompt.ids for prompt in base.prompts]
-    session = Session(config, base.source, prompts, 0)
-    session.generate(prompts[:2], [])
+    policy = Policy.load(config)
+    policy.sample(prompts[:2])
     start = time.perf_counter()
-    completions = [list(completion.ids) for completion in session.generate(prompts, [])]
+    completions = [sample.completion_ids for (sample,) in policy.sample(prompts)]
     return {"cost": time.perf_counter() - start, "completions": completions}
 
 

@@ -22,7 +22,7 @@ from benchmarks.loaded import seconds
 from benchmarks.race import ROLLOUTS
 from minirlhf.config import GRPOConfig, ModelConfig
 from minirlhf.jobs.estimate import Estimate
-from minirlhf.jobs.job import grpo_job
+from minirlhf.jobs.job import load_job
 from minirlhf.model import device as machine
 from minirlhf.model.forward import ForwardPass
 from minirlhf.plan.gpus import GPUS, Gpu
@@ -127,7 +127,7 @@ def time_grpo(job: Job, card: Gpu, results: Path) -> None:
     results.write_text(json.dumps(result))
     config = GRPOConfig(model_name=job["model"], use_4bit=True, batch_size=grpo.ROLLOUT, **job["settings"])
     config = replace(config, draft_tokens=0)  # no guess at a random model's tokens is right
-    checked, _ = grpo_job(config, job["rows"], [grpo.VariedReward()])
+    checked = load_job(config, job["rows"], [grpo.VariedReward()])
     estimate = Estimate(checked, card, mean_completion=result["tokens"] / (ROLLOUTS * grpo.ROLLOUT))
     estimated = estimate.outcome().seconds
     speed, lengths = estimate.speed(), estimate.lengths(config)

@@ -23,8 +23,8 @@ from pathlib import Path
 import yaml
 
 from benchmarks.tiny_runs import STAGES, arguments, finish, outcome, start, write_jobs
-from minirlhf.training.records import checkpoints
-from minirlhf.training.records.recorder import Recorder
+from minirlhf.records import checkpoints
+from minirlhf.run.recorder import Recorder
 from tests.turns import callers
 
 SETTINGS = {"max_steps": 8, "save_steps": 3, "save_total_limit": 1, "test_size": 0.2, "eval_steps": 4}
@@ -77,9 +77,9 @@ def die_in_a_save(calls):
 
         return wrapper
 
-    def save(recorder, real=Recorder.save):
+    def save(recorder, *args, real=Recorder.save):
         saving.append(True)
-        real(recorder)
+        real(recorder, *args)
         saving.clear()
 
     Recorder.save = save

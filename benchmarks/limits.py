@@ -13,11 +13,11 @@ from benchmarks import harness
 from benchmarks.loaded import load, seconds
 from minirlhf.config import PROJECTIONS
 from minirlhf.model.forward import ForwardPass
-from minirlhf.model.layout import Sample
-from minirlhf.model.lora import TrainedAdapter
-from minirlhf.rollout.batch import Feed
-from minirlhf.rollout.sampling import Sampling
-from minirlhf.rollout.workspace import Workspace
+from minirlhf.model.lora import TrainedAdapter, fresh_adapter
+from minirlhf.model.sample import Sample
+from minirlhf.sampling.batch import Feed
+from minirlhf.sampling.settings import Sampling
+from minirlhf.sampling.workspace import Workspace
 
 ROWS, PROMPT, ANSWER, RANK, ROUNDS, STEPS = 16, 96, 128, 32, 9, 10
 
@@ -26,13 +26,13 @@ def main() -> None:
     options = harness.parser(__doc__).parse_args()
     runtime, source = load(options.model, PROMPT, ANSWER, ROWS, **harness.overrides(options))
     model, shape, gpu = runtime.model, source.shape, runtime.model.device.type == "cuda"
-    adapter = TrainedAdapter(shape, PROJECTIONS, RANK, 2 * RANK, 0, model.device)
+    adapter = TrainedAdapter(fresh_adapter(shape, PROJECTIONS, RANK, 2 * RANK, 0), model.device)
     linear = shape.layers * sum(map(math.prod, shape.projections().values()))
     lora, head = len(adapter.parameters), shape.vocab * shape.width
     per_key = 4 * shape.layers * shape.heads * shape.head_size  # operations for one query and one key
 
     answers = min(ROWS, (runtime.plan.micro_batch_tokens - PROMPT) // ANSWER)
-    samples = [Sample(list(range(PROMPT)), [list(range(n, n + ANSWER))]) for n in range(answers)]
+    samples = [(Sample(list(range(PROMPT)), list(range(n, n + ANSWER))),) for n in range(answers)]
     scored, tokens = answers * ANSWER, answers * ANSWER + PROMPT - 1
     keys_seen = PROMPT**2 / 2 + scored * (PROMPT + ANSWER / 2)
     # Forward and backward: frozen weights take two products, the adapter and attention three.
@@ -40,16 +40,15 @@ def main() -> None:
 
     def train() -> None:
         forward = ForwardPass(model, [adapter.factors], runtime.plan)
-        for batch in forward.micro_batches(samples):
-            forward.logprobs(batch).logprobs.sum().backward()
+        forward.for_each_batch(samples, lambda _, packed: forward.scores(packed).logprobs.sum().backward())
 
     with torch.inference_mode():
         sampling = Sampling(source.tokenizer, ROWS, ANSWER)
         graphs = Workspace().prepare(model, [adapter.factors], runtime.plan, ROWS, PROMPT + ANSWER, STEPS)
         cache, own = graphs.batch.cache, (ANSWER - STEPS) // 2
         prompt = cache.allocate(PROMPT)
-        cells = [numpy.concatenate([prompt, cache.allocate(own + STEPS)]) for _ in range(ROWS)]
-        feeds = [Feed([1], PROMPT + own, PROMPT + own, row, torch.rand(STEPS).numpy()) for row in cells]
+        kv_slots = [numpy.concatenate([prompt, cache.allocate(own + STEPS)]) for _ in range(ROWS)]
+        feeds = [Feed([1], PROMPT + own, PROMPT + own, row, torch.rand(STEPS).numpy()) for row in kv_slots]
     decode_operations = ROWS * (2 * (linear + lora + head) + per_key * (PROMPT + ANSWER / 2))
     cached = 2 * shape.layers * shape.kv_heads * shape.head_size * (PROMPT + ROWS * ANSWER / 2)
     decode_bytes = model.lm_head.itemsize * (linear + head) + model.dtype.itemsize * (lora + cached)

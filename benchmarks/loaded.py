@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from minirlhf.config import ModelConfig
+from minirlhf.config import PolicyConfig
 from minirlhf.data.source import Source, find_source
+from minirlhf.model.distributed import ProcessGroup
 from minirlhf.model.runtime import Runtime
 from minirlhf.plan.memory import Workload
 
@@ -16,8 +16,7 @@ from minirlhf.plan.memory import Workload
 def load(model: str, prompt: int, answer: int, rows: int, **settings: Any) -> tuple[Runtime, Source]:
     source = find_source(model, None, settings.get("use_4bit"))
     work = Workload(source.nf4, prompt, answer, group_size=rows, decode_rows=rows, step_samples=rows)
-    work = replace(work, micro_batch_tokens=settings.pop("micro_batch_tokens", None))
-    return Runtime(ModelConfig(model_name=model, **settings), source, work), source
+    return Runtime(PolicyConfig(model_name=model, **settings), source, ProcessGroup(alone=True), work), source
 
 
 def seconds(work: Callable[[], object]) -> float:

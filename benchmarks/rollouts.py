@@ -2,18 +2,14 @@
 
 import json
 import tempfile
-import time
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
 from benchmarks import harness
-from minirlhf.config import GenerateConfig, GRPOConfig
+from minirlhf.config import GRPOConfig
 from minirlhf.data.source import find_source
 from minirlhf.grpo import train
-from minirlhf.rollout import engine
-from minirlhf.rollout.session import Session
-from minirlhf.rollout.workspace import Workspace
+from minirlhf.policy import Policy
 
 
 def chat_ids(source, text: str) -> list[int]:
@@ -36,12 +32,9 @@ def with_examples(data: Path, count: int) -> list[dict[str, str]]:
 def prefixes(options) -> None:
     source = find_source(options.model, None)
     prompts = [chat_ids(source, row["prompt"]) for row in with_examples(options.data, 100)]
-    session = Session(GenerateConfig(model_name=options.model, max_completion_length=1), source, prompts, 0)
-    runtime, workspace = session.runtime, Workspace()
-    engine.generate(
-        runtime.model, [], prompts, range(100), session.sampling, runtime.plan, workspace=workspace
-    )
-    whole, shared = sum(len(prompt) - 1 for prompt in prompts), workspace.counts.prefill_tokens
+    policy = Policy.load(options.model)
+    policy.sample(prompts, max_completion_length=1)
+    whole, shared = sum(len(prompt) - 1 for prompt in prompts), policy.usage["prefill_tokens"]
     print(f"With five worked examples: {shared:,} of {whole:,} tokens prefilled, {shared / whole:.0%}")
 
 
@@ -50,18 +43,16 @@ def drafts(options) -> None:
     source = find_source(options.model, None)
     questions = harness.read_jsonl(options.data / "gsm8k/test.jsonl")[: options.prompts]
     prompts = [chat_ids(source, row["question"]) for row in questions]
-    config = GenerateConfig(model_name=options.model, num_generations=16, max_completion_length=320)
-    session = Session(config, source, prompts[:1], 0)
-    runtime, rows = session.runtime, []
+    policy = Policy.load(options.model, num_generations=16, max_completion_length=320)
+    rows = []
     for setting in options.draft_tokens:
-        sampling, workspace = replace(session.sampling, draft_tokens=json.loads(setting)), Workspace()
-        start, tokens = time.perf_counter(), 0
+        policy.usage.clear()
         for seed, prompt in enumerate(prompts):
-            group = engine.generate(
-                runtime.model, [], [prompt], [seed], sampling, runtime.plan, workspace=workspace
-            )
-            tokens += sum(len(completion.ids) for completion in group)
-        rows.append([setting, tokens, workspace.counts.decode_steps, f"{time.perf_counter() - start:.1f}"])
+            policy.sample([prompt], seed=[seed], draft_tokens=json.loads(setting))
+        used = policy.usage
+        rows.append(
+            [setting, used["completion_tokens"], used["decode_steps"], f"{used['seconds/sample']:.1f}"]
+        )
     print(harness.table(["draft_tokens", "Tokens", "Decode steps", "Seconds"], rows))
 
 

@@ -33,14 +33,14 @@ LLAMA_NAMES = {
 
 def ours(job: Job) -> Result:
     from benchmarks.loaded import load, seconds
-    from minirlhf.rollout.engine import generate
-    from minirlhf.rollout.sampling import Sampling
+    from minirlhf.sampling.scheduler import complete
+    from minirlhf.sampling.settings import Sampling
 
     runtime, source = load(job["model"], PROMPT, job["tokens"], ROWS, **job["ours"])
 
     def sample(tokens: int) -> None:
         sampling = Sampling(source.tokenizer, ROWS, tokens)  # with no EOS
-        generate(runtime.model, [], [list(range(100, 100 + PROMPT))], [0], sampling, runtime.plan)
+        complete(runtime.model, [], [list(range(100, 100 + PROMPT))], [0], sampling, runtime.plan)
 
     sample(2)
     cost = median(seconds(lambda: sample(job["tokens"])) for _ in range(ROUNDS))

@@ -8,30 +8,32 @@ import json
 import math
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy
 import torch
 from torch import Tensor
 
 from minirlhf.config import PROJECTIONS, GRPOConfig
-from minirlhf.grpo import grpo_loss
-from minirlhf.jobs.ideas import Ideas
+from minirlhf.grpo import Minibatch
+from minirlhf.jobs.hooks import Hooks
 from minirlhf.kernels.backend import Backend
 from minirlhf.kernels.nf4 import BLOCK, GROUP, Quantised, bitsandbytes
 from minirlhf.model.decoder import Decoder
 from minirlhf.model.forward import ForwardPass
 from minirlhf.model.loader import build_layer
 from minirlhf.model.lora import Adapter, Factors
-from minirlhf.model.projection import Projection, load_projection
+from minirlhf.model.projection import LayerWeights, Projection, load_projection
+from minirlhf.model.sample import Sample
+from minirlhf.model.trainer import Backward
 from minirlhf.plan.architecture import Architecture, fused_parts, read_architecture
 from minirlhf.plan.memory import Plan, Workload, lora_parameters
-from minirlhf.rollout.batch import Feed
-from minirlhf.rollout.graphs import Graphs
-from minirlhf.rollout.sampling import Sampling
-from minirlhf.rollout.workspace import Workspace
-from minirlhf.training.experience import Experience
-from minirlhf.training.rollouts import Minibatch
+from minirlhf.sampling.batch import Feed
+from minirlhf.sampling.graphs import Graphs
+from minirlhf.sampling.settings import Sampling
+from minirlhf.sampling.workspace import Workspace
 
 MISTRAL_7B = {
     "model_type": "mistral",
@@ -107,7 +109,9 @@ def random_model(shape: Architecture, ops: Backend, device: torch.device, dtype:
     def ones(name: str) -> Tensor:
         return torch.ones(shape.width, dtype=dtype, device=device)
 
-    layers = [build_layer(shape, index, ops, dtype, ones, projection) for index in range(shape.layers)]
+    layers = [
+        build_layer(LayerWeights(shape, index, ops, dtype, ones, projection)) for index in range(shape.layers)
+    ]
     embedding, head = (torch.randn(shape.vocab, shape.width, dtype=dtype, device=device) / 50 for _ in "eh")
     return Decoder(shape, ops, embedding, layers, ones("norm"), head)
 
@@ -146,8 +150,8 @@ def decoding(
     length = PROMPT + ANSWER // 2
     feeds = []
     for _ in range(rows):
-        cells = numpy.concatenate([prompt, cache.allocate(ANSWER // 2 + steps)])
-        feeds.append(Feed([1], length, length, cells, torch.rand(steps).numpy()))
+        kv_slots = numpy.concatenate([prompt, cache.allocate(ANSWER // 2 + steps)])
+        feeds.append(Feed([1], length, length, kv_slots, torch.rand(steps).numpy()))
     return graphs, sampling, lambda: graphs.batch.load(feeds, rows)
 
 
@@ -155,22 +159,13 @@ def train(forward: ForwardPass, answers: int = STEP_SIZE, tokens: int = ANSWER) 
     """Does what `grpo.loop` does with a step's answers: log-probs, the loss with its KL, and backward."""
     config = GRPOConfig(model_name="random", loss_type="grpo", beta=0.02, num_generations=GROUP_SIZE)
     logprobs = [-1.0] * tokens
-    experiences = [
-        Experience(
-            list(range(PROMPT)),
-            [list(range(100 + index, 100 + index + tokens))],
-            index=index,
-            advantage=index - 3.5,
-            sampled=logprobs,
-            old=logprobs,
-            reference=logprobs,
-        )
-        for index in range(answers)
-    ]
-    minibatch = Minibatch(experiences, answers, answers * tokens, True, config)
-    for batch in forward.micro_batches(experiences):
-        scores = forward.logprobs(batch).logprobs
-        inputs = minibatch.tokens(batch, scores)
-        token_losses, metrics = grpo_loss(scores, None, inputs, config, Ideas())
-        minibatch.metrics(batch, scores, metrics)
-        batch.sum_by_answer(token_losses * inputs.weights).sum().backward()
+    samples = []
+    for index in range(answers):
+        info = {"advantage": index - 3.5, "old": logprobs, "reference": logprobs}
+        ids = list(range(100 + index, 100 + index + tokens))
+        samples.append(Sample(list(range(PROMPT)), ids, logprobs=logprobs, info=info))
+    policy = SimpleNamespace(
+        tensor=partial(forward.model.tensor, dtype=torch.float32)
+    )  # all that the loss uses
+    minibatch = Minibatch(policy, config, Hooks(), samples, answers, answers * tokens, True)
+    Backward(minibatch.loss, False, 1.0).run(forward, [(sample,) for sample in samples], 1.0)

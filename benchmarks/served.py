@@ -8,11 +8,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import harness
-from minirlhf.config import ExportConfig, GenerateConfig
-from minirlhf.data.prompts import choose_format
-from minirlhf.data.source import find_source
+from minirlhf.config import ExportConfig
 from minirlhf.export import export
-from minirlhf.rollout.session import Session
+from minirlhf.policy import Policy
 from tests.exporting.servers import AWKWARD, llama_server, ollama_server
 
 QUESTIONS = ["What is 31 + 34?", "Why is the sea salty?", "Write a Python function that adds.", AWKWARD]
@@ -24,12 +22,9 @@ def main() -> None:
     parser.add_argument("run")
     parser.add_argument("--dtype", nargs="+", default=["f16", "bf16", "q8_0"])
     options = parser.parse_args()
-    source = find_source(options.run, None)
-    config = GenerateConfig(temperature=0, max_completion_length=TOKENS, bf16=False)
-    format = choose_format(source.tokenizer, config, source.inherited)
-    prompts = [format.encode(question, "a question") for question in QUESTIONS]
-    session = Session(config, source, prompts, source.adapter_rank)
-    ours = [done.ids for done in session.generate(prompts, [session.load_adapter(options.run)])]
+    policy = Policy.load(options.run, temperature=0, max_completion_length=TOKENS, bf16=False)
+    prompts = [policy.encode(question) for question in QUESTIONS]
+    ours = [sample.completion_ids for (sample,) in policy.sample(prompts)]
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
 
     rows = []

@@ -20,7 +20,7 @@ from statistics import median
 
 from benchmarks.tiny_runs import STAGES, arguments, finish, read_lines, start, write_jobs
 from minirlhf.plan.memory import MIB, resident_memory
-from minirlhf.training.run import Run
+from minirlhf.policy import Policy
 
 READINGS = 50
 MOST_GROWTH = {"MiB": 5, "objects": 500, "files": 0, "threads": 0}
@@ -29,9 +29,9 @@ MOST_GROWTH = {"MiB": 5, "objects": 500, "files": 0, "threads": 0}
 def take_readings(path, every):
     """Runs in the child."""
 
-    def update(run, *args, real=Run.update, **options):
-        real(run, *args, **options)
-        if run.progress.step % every == 0:
+    def optim_step(policy, *args, real=Policy.optim_step):
+        metrics = real(policy, *args)
+        if policy.steps % every == 0:
             gc.collect()
             reading = {
                 "MiB": resident_memory() / MIB,
@@ -41,9 +41,10 @@ def take_readings(path, every):
             }
             with open(path, "a") as file:
                 file.write(json.dumps(reading) + "\n")
+        return metrics
 
     gc.freeze()  # the imports' objects would make each collection slow
-    Run.update = update
+    Policy.optim_step = optim_step
 
 
 def soak(jobs, folder, stage, steps, readings=READINGS):

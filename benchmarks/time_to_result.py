@@ -116,23 +116,15 @@ def peer(job: Job) -> Result:
 
 def held_out_rewards(job: Job) -> Result:
     """Two samples of each held-out prompt at temperature 1, with the same seeds for every adapter."""
-    from minirlhf.config import GenerateConfig
-    from minirlhf.data.examples import encode_prompts
-    from minirlhf.data.prompts import choose_format
-    from minirlhf.data.rows import as_rows
-    from minirlhf.data.source import find_source
-    from minirlhf.rollout.session import Session
 
-    config = GenerateConfig(model_name=job["model"], num_generations=2, max_completion_length=LIMIT)
-    source, rows = find_source(job["model"], None), as_rows(HELD_OUT)
-    format = choose_format(source.tokenizer, config, {}, rows, "prompt")
-    prompts = [prompt.ids for prompt in encode_prompts(rows, format, config)]
-    session, rewards = Session(config, source, prompts, job["lora_r"]), []
+    from minirlhf.policy import Policy
+
+    base = Policy.load(job["model"], num_generations=2, max_completion_length=LIMIT)
+    rewards = []
     for folder in job["adapters"]:
-        completions = session.generate(prompts, [session.load_adapter(folder)] if folder else [])
+        groups = base.with_adapter(folder).sample(HELD_OUT, seed=0)
         scores = [
-            is_good(source.tokenizer.decode(completion.ids), len(completion.ids), HELD_OUT[at // 2]["noun"])
-            for at, completion in enumerate(completions)
+            is_good(s.text, s.length, row["noun"]) for row, group in zip(HELD_OUT, groups) for s in group
         ]
         rewards.append(fmean(scores))
     return {"rewards": rewards}

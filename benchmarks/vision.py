@@ -137,7 +137,7 @@ def load_rows(options: argparse.Namespace) -> list[dict[str, Any]]:
 
 def in_our_order(job: Job) -> list[dict[str, Any]]:
     """As our first epoch takes them, so that both sides' first steps are the same and can be compared."""
-    from minirlhf.training.order import step_rows
+    from minirlhf.seeds import step_rows
 
     count = len(job["rows"])
     return [job["rows"][row] for row in step_rows(count, count, job["seed"], 0)]

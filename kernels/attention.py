@@ -1,8 +1,8 @@
 """Causal attention, in its two forms. In both, a token sees back to `window - 1` steps.
 
-Decoding attends over a paged cache: one pool of cells, each holding a token's key and value. A row lists its
-cells in order, so rows with the same start name the same cells. R rows feed W tokens each: one, or more with
-drafts.
+Decoding attends over a paged cache: one pool of KV slots, each holding a token's key and value. A row lists
+its KV slots in order, so rows with the same prefix name the same ones. R rows feed W tokens each: one, or
+more with drafts.
 
 Prefill and training attend over flat tokens, cut into segments that form trees. A token sees all of its
 segment's ancestors, and its own segment up to itself.
@@ -18,14 +18,14 @@ from torch.utils.checkpoint import checkpoint
 
 
 class LayerCache(NamedTuple):
-    """Both are contiguous, and finite everywhere: a masked cell is still multiplied by zero."""
+    """Both are contiguous, and finite everywhere: a masked KV slot is still multiplied by zero."""
 
-    keys: Tensor  # [Hkv, cells, D]
+    keys: Tensor  # [Hkv, KV slots, D]
     values: Tensor
 
 
 class SharedRun(NamedTuple):
-    """Neighbouring rows whose first `shared` cells are the same, and so are read once for them all."""
+    """Neighbouring rows whose first `shared` KV slots are the same, and so are read once for them all."""
 
     first: int
     end: int
@@ -35,7 +35,7 @@ class SharedRun(NamedTuple):
 class CachedRows(NamedTuple):
     """Where each row of a step stands in the cache."""
 
-    cells: Tensor  # int32 [R, span]; the new tokens go to cells[r, lengths[r] : lengths[r] + W]
+    kv_slots: Tensor  # int32 [R, span]; the new tokens go to kv_slots[r, lengths[r] : lengths[r] + W]
     lengths: Tensor  # int64 [R]: the row's tokens before this step
     runs: Sequence[SharedRun]  # they cover the rows, in order
     run_of_row: Tensor  # int64 [R, 3]: each row's run, for kernels that a CUDA graph replays
@@ -47,11 +47,11 @@ DecodeAttention = Callable[[Tensor, Tensor, Tensor, LayerCache, CachedRows], Ten
 
 def decode_attention(q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, rows: CachedRows) -> Tensor:
     """Stores k and v, [R * W, Hkv, D], in the cache, and returns the attention of q, [R * W, H, D]."""
-    count, span = rows.cells.shape
+    count, span = rows.kv_slots.shape
     positions = rows.lengths[:, None] + torch.arange(len(q) // count, device=q.device)  # [R, W]
-    new_cells = rows.cells.gather(1, positions).flatten().long()
-    cache.keys.index_copy_(1, new_cells, k.transpose(0, 1))
-    cache.values.index_copy_(1, new_cells, v.transpose(0, 1))
+    new_kv_slots = rows.kv_slots.gather(1, positions).flatten().long()
+    cache.keys.index_copy_(1, new_kv_slots, k.transpose(0, 1))
+    cache.values.index_copy_(1, new_kv_slots, v.transpose(0, 1))
 
     behind = positions[:, :, None, None] - torch.arange(span, device=q.device)  # [R, W, 1, span]
     masked = behind < 0
@@ -61,21 +61,21 @@ def decode_attention(q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, rows: C
     queries = (q * size**-0.5).reshape(*positions.shape, kv_heads, -1, size)
     queries = queries.permute(2, 0, 1, 3, 4)  # [Hkv, R, W, H / Hkv, D]
     outputs = [
-        _attend_run(queries[:, first:end], cache, rows.cells[first:end], shared, masked[first:end])
+        _attend_run(queries[:, first:end], cache, rows.kv_slots[first:end], shared, masked[first:end])
         for first, end, shared in rows.runs
     ]
     return torch.cat(outputs, dim=1).permute(1, 2, 0, 3, 4).reshape(q.shape)
 
 
-def _attend_run(queries: Tensor, cache: LayerCache, cells: Tensor, shared: int, masked: Tensor) -> Tensor:
-    """Returns one run's attention. Its shared cells are gathered once, and the rest row by row."""
+def _attend_run(queries: Tensor, cache: LayerCache, kv_slots: Tensor, shared: int, masked: Tensor) -> Tensor:
+    """Returns one run's attention. Its shared KV slots are gathered once, and the rest row by row."""
     kv_heads, count, width, ratio, size = queries.shape
     queries = queries.reshape(kv_heads, count, width * ratio, size)
-    own_cells = cells[:, shared:].flatten()
-    own_keys, own_values = (x.index_select(1, own_cells).view(kv_heads, count, -1, size) for x in cache)
+    own_kv_slots = kv_slots[:, shared:].flatten()
+    own_keys, own_values = (x.index_select(1, own_kv_slots).view(kv_heads, count, -1, size) for x in cache)
     scores = queries @ own_keys.mT
     if shared:
-        shared_keys, shared_values = (x.index_select(1, cells[0, :shared]) for x in cache)
+        shared_keys, shared_values = (x.index_select(1, kv_slots[0, :shared]) for x in cache)
         shared_scores = queries.flatten(1, 2) @ shared_keys.mT
         scores = torch.cat([shared_scores.unflatten(1, (count, -1)), scores], dim=-1)
 

@@ -60,7 +60,7 @@ class Backend:
         """Returns the layer for many tokens. It is good until the adapters change."""
         if with_dropout or not self.reads_nf4:
             return JoinedLinear(weight, bias, with_dropout, without, dtype, self.matmul)
-        return lambda x, recipe, mask: self.adapted_linear(x, weight, bias, without, recipe)
+        return lambda x, recompute, mask: self.adapted_linear(x, weight, bias, without, recompute)
 
     @property
     def reads_nf4(self) -> bool:

@@ -34,19 +34,19 @@ class Update(NamedTuple):
         return slice(self.start, self.start + len(self.b))
 
 
-class Recipe(NamedTuple):
+class Recompute(NamedTuple):
     """How to make x again: x = make(source), where the backward pass has to keep `source` anyway."""
 
     make: Callable[[Tensor], Tensor]
     source: Tensor
 
 
-Linear = Callable[[Tensor, Recipe | None, Mask | None], Tensor]  # x [T, in] -> y [T, out]
-AdaptedLinear = Callable[[Tensor, Stored, Tensor | None, Sequence[Update], Recipe | None], Tensor]
+Linear = Callable[[Tensor, Recompute | None, Mask | None], Tensor]  # x [T, in] -> y [T, out]
+AdaptedLinear = Callable[[Tensor, Stored, Tensor | None, Sequence[Update], Recompute | None], Tensor]
 
 
 def adapted_linear(
-    x: Tensor, weight: Stored, bias: Tensor | None, updates: Sequence[Update], recipe: Recipe | None
+    x: Tensor, weight: Stored, bias: Tensor | None, updates: Sequence[Update], recompute: Recompute | None
 ) -> Tensor:
     """Returns y by the formula, with no dropout. A run uses a back end's version, or `JoinedLinear`."""
     y = F.linear(x, expand(weight, x.dtype), bias)
@@ -134,9 +134,9 @@ class JoinedLinear:
         self.groups = [Joined(group, self.out, dtype) for group in (with_dropout, without) if group]
         self.factors = [factor for update in (*with_dropout, *without) for factor in (update.a, update.b)]
 
-    def __call__(self, x: Tensor, recipe: Recipe | None, mask: Mask | None) -> Tensor:
+    def __call__(self, x: Tensor, recompute: Recompute | None, mask: Mask | None) -> Tensor:
         mask = mask if self.has_dropout else None
-        return _JoinedFunction.apply(self, recipe, mask, x, *self.factors)
+        return _JoinedFunction.apply(self, recompute, mask, x, *self.factors)
 
 
 class _JoinedFunction(torch.autograd.Function):
@@ -144,7 +144,12 @@ class _JoinedFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, layer: JoinedLinear, recipe: Recipe | None, mask: Mask | None, x: Tensor, *factors: Tensor
+        ctx: Any,
+        layer: JoinedLinear,
+        recompute: Recompute | None,
+        mask: Mask | None,
+        x: Tensor,
+        *factors: Tensor,
     ) -> Tensor:
         y = x.new_empty(len(x), layer.out)
         narrows = []
@@ -155,9 +160,9 @@ class _JoinedFunction(torch.autograd.Function):
 
         ctx.layer = layer
         ctx.mask = mask
-        ctx.make = recipe.make if recipe else None
+        ctx.make = recompute.make if recompute else None
         is_trained = any(factor.requires_grad for factor in factors)
-        source = recipe.source if recipe else x
+        source = recompute.source if recompute else x
         ctx.save_for_backward(source if is_trained else None, *narrows)
         return y if layer.bias is None else y.add_(layer.bias)
 

@@ -149,27 +149,27 @@ def _segment_attention(op: Any, inputs: Inputs, shape: Shape) -> Results:
 
 
 def decode_rows(shape: Shape, width: int, device: torch.device | str) -> tuple[CachedRows, int]:
-    """Returns a step's rows, and the cells that they take. All but the last two rows share a prompt."""
+    """Returns a step's rows, and the KV slots that they take. All but the last two rows share a prompt."""
     sharing = max(2, shape.tokens - 2)
     runs = [SharedRun(0, sharing, shape.span // 2), SharedRun(sharing, sharing + 2, 0)]
     own = [(shape.span // 2, shape.span // 5, 0, 1)[row % 4] for row in range(sharing)]
     lengths = [*(runs[0].shared + length for length in own), shape.span, 0]
     span = shape.span + width
     scattered = torch.randperm(len(lengths) * span, generator=torch.Generator().manual_seed(0), device="cpu")
-    cells = scattered.view(-1, span).int()
-    cells[:sharing, : runs[0].shared] = cells[0, : runs[0].shared].clone()
+    kv_slots = scattered.view(-1, span).int()
+    kv_slots[:sharing, : runs[0].shared] = kv_slots[0, : runs[0].shared].clone()
     run_of_row = torch.tensor([runs[0]] * sharing + [runs[1]] * 2, device=device)
-    rows = CachedRows(cells.to(device), torch.tensor(lengths, device=device), runs, run_of_row)
+    rows = CachedRows(kv_slots.to(device), torch.tensor(lengths, device=device), runs, run_of_row)
     return rows, len(scattered)
 
 
 def _decode_attention(op: Any, inputs: Inputs, shape: Shape) -> Results:
     results: Results = {}
     for window, width in ((None, 1), (shape.window, 5)):
-        rows, cells = decode_rows(shape, width, inputs.device)
-        cache = LayerCache(*inputs.normal(2, shape.kv_heads, cells, shape.head_size))
+        rows, kv_slots = decode_rows(shape, width, inputs.device)
+        cache = LayerCache(*inputs.normal(2, shape.kv_heads, kv_slots, shape.head_size))
         with torch.no_grad():
-            out = op(*inputs.qkv(len(rows.cells) * width, shape), cache, rows._replace(window=window))
+            out = op(*inputs.qkv(len(rows.kv_slots) * width, shape), cache, rows._replace(window=window))
         stored = {"the output": out, "the cached keys": cache.keys, "the cached values": cache.values}
         results |= _under(f"{window=}, {width} tokens a row", stored)
     return results

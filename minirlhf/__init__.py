@@ -1,3 +1,3 @@
 """SFT, DPO and GRPO in plain PyTorch. docs/api.md lists the public names."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -12,20 +12,20 @@ from minirlhf.errors import EXIT_STOPPED, STOP_SIGNALS, UserError, run_command, 
 from minirlhf.rewards.watchdog import exit_despite_leftovers
 
 COMMANDS = {
-    "quickstart": ("tools.quickstart", "train a small model with GRPO, in minutes, on a CPU"),
+    "quickstart": ("cli.quickstart", "train a small model with GRPO, in minutes, on a CPU"),
     "sft": ("sft", "supervised fine-tuning"),
     "dpo": ("dpo", "direct preference optimisation"),
     "grpo": ("grpo", "group relative policy optimisation"),
     "check": ("jobs.check", "read a job's config and data, and plan its memory, without the weights"),
     "eval": ("eval", "compare adapters on held-out prompts, and write a report"),
     "generate": ("generate", "sample completions"),
-    "chat": ("tools.chat", "talk to a run, finished or not"),
+    "chat": ("cli.chat", "talk to a run, finished or not"),
     "export": ("export", "merge an adapter into a model folder or a GGUF file"),
     "bio": ("bio.cli", "build and score biology questions"),
     "gui": ("gui.cli", "check GUI episodes, and export them as Parquet"),
-    "slurm": ("launch.slurm.cli", "run a job on a Slurm cluster"),
+    "slurm": ("slurm.cli", "run a job on a Slurm cluster"),
     "cloud": ("launch.cli", "run a job on Lambda or Azure"),
-    "doctor": ("tools.doctor", "check this machine's GPU, libraries, cache and disk"),
+    "doctor": ("cli.doctor", "check this machine's GPU, libraries, cache and disk"),
 }
 TRAINING = ("quickstart", "sft", "dpo", "grpo")
 

@@ -13,38 +13,27 @@ if __name__ == "__main__":  # first, so that a signal during the slow import of 
     command("dpo")
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from minirlhf.config import DPOConfig
 from minirlhf.config.loading import load_config
 from minirlhf.data.examples import Pair
-from minirlhf.jobs.job import Rows, dpo_job
-from minirlhf.model.forward import MicroBatch
-from minirlhf.model.layout import Sample
-from minirlhf.rollout.sampling import derive_seed
-from minirlhf.training.order import step_rows
-from minirlhf.training.records.recorder import OnLog
-from minirlhf.training.run import Run, run_job
+from minirlhf.jobs.job import Job, Rows, load_job
+from minirlhf.policy import Policy, Sample
+from minirlhf.run import OnLog, Run
+from minirlhf.seeds import derive_seed, step_rows
 
 __all__ = ["DPOConfig", "train"]
 
 USAGE = """usage: minirlhf dpo config.yaml [key=value ...]
        minirlhf dpo --model NAME [--adapter DIR] --dataset FILE --output DIR [--epochs N]"""
 
-
-@dataclass
-class Preference(Sample):
-    key: str = ""  # of its tokens, for its reference log-probs
-
-    @property
-    def chosen_tokens(self) -> int:
-        """How many of the chosen answer's tokens are scored."""
-        count = len(self.answers[0])
-        return count if self.scored is None else sum(self.scored[:count])
+Preference = tuple[Sample, Sample]  # the chosen answer, and the rejected one
 
 
 def train(
@@ -56,40 +45,27 @@ def train(
     restart: bool = False,
 ) -> Path:
     """Trains, or resumes, and returns the adapter's folder."""
-    return run_job(dpo_job(config, rows, eval_rows=eval_rows), lambda run: loop(run, config), on_log, restart)
+    job = load_job(config, rows, eval_rows=eval_rows)
+    with Run(job, on_log=on_log, restart=restart) as run:
+        for step in run.steps(lambda: evaluate(run, job, config)):  # logs and checkpoints come between steps
+            indices = step_rows(len(job.train), run.sizes.step, config.seed, step)
+            pairs = with_reference(run, [job.train[index] for index in indices])
+            run.policy.forward_backward(pairs, partial(step_loss, run.policy, config, pairs))
+            run.log(run.policy.optim_step(run.learning_rate))
+    return run.folder
 
 
-def loop(run: Run[Pair], config: DPOConfig) -> None:
-    job, policy = run.job, run.policy
-    for step in run.steps(lambda: evaluate(run, config)):  # logs, checkpoints and stops come between steps
-        rows = step_rows(len(job.train), run.progress.step_size, config.seed, step)
-        pairs = as_samples([job.train[row] for row in rows])
-        with run.timed("reference"):
-            reference = fill_reference(run, pairs)
-        for batch in run.micro_batches(pairs):
-            logprobs = policy.logprobs(batch).logprobs  # [N], one for each answer token
-            losses, metrics = pair_losses(batch, logprobs, reference, pairs, config)
-            policy.backward(batch, losses, metrics)
-        run.update(tokens=sum(len(pair.prompt) + pair.length for pair in pairs))
-
-
-def pair_losses(
-    batch: MicroBatch[Preference],
-    logprobs: Tensor,
-    reference: dict[str, list[float]],
-    step: list[Preference],
-    config: DPOConfig,
+def step_loss(
+    policy: Policy, config: DPOConfig, step: list[Preference], samples: list[Sample], logprobs: list[Tensor]
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """Returns each pair's share of the loss of all of `step`'s pairs, and their share of its metrics."""
-    totals = batch.sum_by_answer(logprobs).view(-1, 2)  # [pairs, 2]: chosen, rejected
-    gains = totals - batch.tensor([total for pair in batch.samples for total in reference[pair.key]]).view(
-        -1, 2
-    )
-    lengths = batch.tensor(batch.packed.counts).view(-1, 2)
-    losses = dpo_loss(gains, lengths, config) / len(step)
+    """Returns these pairs' share of the loss of all of `step`'s, and their share of its metrics."""
+    totals = sums(logprobs).view(-1, 2)  # [pairs, 2]: chosen, rejected
+    gains = totals - policy.tensor([sample.info["reference"] for sample in samples]).view(-1, 2)
+    lengths = policy.tensor([sample.length for sample in samples]).view(-1, 2)
+    loss = dpo_loss(gains, lengths, config).sum() / len(step)
     if config.sft_weight:
-        chosen_tokens = sum(pair.chosen_tokens for pair in step)
-        losses = losses - config.sft_weight * totals[:, 0] / chosen_tokens
+        chosen_tokens = sum(chosen.length for chosen, _ in step)
+        loss = loss - config.sft_weight * totals[:, 0].sum() / chosen_tokens
 
     chosen, rejected = (config.beta * gains.detach()).unbind(-1)
     metrics = {
@@ -98,7 +74,7 @@ def pair_losses(
         "rewards/chosen": chosen,
         "rewards/rejected": rejected,
     }
-    return losses, {name: values.sum() / len(step) for name, values in metrics.items()}
+    return loss, {name: values.sum() / len(step) for name, values in metrics.items()}
 
 
 def dpo_loss(gains: Tensor, lengths: Tensor, config: DPOConfig) -> Tensor:
@@ -114,39 +90,46 @@ def dpo_loss(gains: Tensor, lengths: Tensor, config: DPOConfig) -> Tensor:
     return -(1 - smoothing) * F.logsigmoid(margin) - smoothing * F.logsigmoid(-margin)
 
 
-def fill_reference(run: Run[Pair], pairs: list[Preference]) -> dict[str, list[float]]:
-    """Returns the reference's log-prob of both answers, by pair. Checkpoints keep those seen so far."""
-    reference = run.progress.reference
-    unseen = [pair for pair in pairs if pair.key not in reference]
-    if unseen:
-        mine: dict[str, list[float]] = {}
-        for batch, logprobs in run.policy.infer(run.processes.share(unseen), reference=True):
-            totals = batch.sum_by_answer(logprobs).view(-1, 2).tolist()
-            mine.update(zip([pair.key for pair in batch.samples], totals))
-        for part in run.processes.gather(mine):
-            reference.update(part)
-    return reference
+def sums(logprobs: list[Tensor]) -> Tensor:
+    """Returns each answer's log-prob. It adds in fp64, since a long sum loses digits in fp32."""
+    return torch.stack([own.sum(dtype=torch.float64) for own in logprobs]).float()
 
 
-def evaluate(run: Run[Pair], config: DPOConfig) -> dict[str, float]:
-    pairs = as_samples(run.job.held_out)
-    reference = fill_reference(run, pairs)
-
-    def metrics_of(batch: MicroBatch[Preference], logprobs: Tensor) -> dict[str, Tensor]:
-        losses, metrics = pair_losses(batch, logprobs, reference, pairs, config)
-        return {"loss": losses.sum(), **metrics}
-
-    return {f"eval_{name}": value for name, value in run.policy.measure(pairs, metrics_of).items()}
-
-
-def as_samples(pairs: Sequence[Pair]) -> list[Preference]:
-    """Returns the pairs sorted, so that those with the same start share it."""
-    return sorted(map(as_sample, pairs), key=lambda sample: sample.prompt)
+def with_reference(run: Run, rows: Sequence[Pair]) -> list[Preference]:
+    """Returns the pairs with the reference's log-prob of each answer. Checkpoints keep those seen so far."""
+    known = run.state.setdefault("reference", {})
+    keyed = [(key_of(row), as_samples(row)) for row in sorted(rows, key=lambda row: row.prompt)]
+    if unseen := {key: pair for key, pair in keyed if key not in known}:
+        totals = sums(run.policy.logprobs(list(unseen.values()), reference=True))
+        known.update(zip(unseen, totals.view(-1, 2).tolist()))
+    for key, pair in keyed:
+        for sample, total in zip(pair, known[key]):
+            sample.info["reference"] = total
+    return [pair for _, pair in keyed]
 
 
-def as_sample(pair: Pair) -> Preference:
-    key = derive_seed(pair.prompt, pair.chosen, pair.rejected, *([pair.scored] if pair.scored else []))
-    return Preference(pair.prompt, [pair.chosen, pair.rejected], pair.row.where, pair.scored, key=f"{key:x}")
+def evaluate(run: Run, job: Job[Pair], config: DPOConfig) -> dict[str, float]:
+    if not job.held_out:
+        return {}
+    pairs = with_reference(run, job.held_out)
+    samples = [sample for pair in pairs for sample in pair]
+    loss, metrics = step_loss(run.policy, config, pairs, samples, run.policy.logprobs(pairs))
+    return {name: value.item() for name, value in {"loss": loss, **metrics}.items()}
+
+
+def as_samples(pair: Pair) -> Preference:
+    cut = len(pair.chosen)
+    chosen = Sample(pair.prompt, pair.chosen, mask=pair.scored and pair.scored[:cut], where=pair.row.where)
+    rejected = Sample(
+        pair.prompt, pair.rejected, mask=pair.scored and pair.scored[cut:], where=pair.row.where
+    )
+    return chosen, rejected
+
+
+def key_of(pair: Pair) -> str:
+    return (
+        f"{derive_seed(pair.prompt, pair.chosen, pair.rejected, *([pair.scored] if pair.scored else [])):x}"
+    )
 
 
 def main(argv: Sequence[str]) -> None:

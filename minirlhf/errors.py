@@ -113,6 +113,10 @@ class ProgressBar:
         if owns_screen:
             ProgressBar._drawn = self
 
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
     def show(self, done: int, details: str = "", share: float | None = None) -> None:
         """Cheap enough to call at every token. `share` is the part of the work done, if not done / total."""
         if self.stays:

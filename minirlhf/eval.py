@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from minirlhf import __version__
-from minirlhf.config import EvalConfig, TrainConfig
+from minirlhf.config import EvalConfig, PolicyConfig, TrainConfig
 from minirlhf.config.loading import load_config, read_settings
 from minirlhf.config.types import field_types
 from minirlhf.data.examples import Prompt
@@ -22,7 +22,6 @@ from minirlhf.evaluation.candidates import (
     Candidate,
     find_candidates,
     starting_point,
-    trained_adapter,
     with_swapped_prompts,
 )
 from minirlhf.evaluation.findings import add_warnings
@@ -34,14 +33,16 @@ from minirlhf.evaluation.swap import name_of_results, swap_results
 from minirlhf.files import write_atomically
 from minirlhf.jobs.evaluation import load_evaluation
 from minirlhf.jobs.tasks import choose_task
+from minirlhf.records.folder import trained_adapter
+from minirlhf.records.journals import journal_path, remove_journal
 from minirlhf.rewards.combined import Rewards
-from minirlhf.rollout.journal import remove_journal
+from minirlhf.seeds import held_out_seeds
+from minirlhf.spec import Spec, shared_keys
 from minirlhf.turns.episodes import ReplaceResult
 from minirlhf.turns.metrics import call_metrics, failure_warning
 
 if TYPE_CHECKING:
-    from minirlhf.model.lora import Adapter
-    from minirlhf.rollout.session import Session
+    from minirlhf.policy import Policy
 
 __all__ = ["EvalConfig", "evaluate"]
 
@@ -155,18 +156,22 @@ def _answer(
     config: EvalConfig, candidates: list[Candidate], rewards: Rewards, output: Path
 ) -> dict[str, Answers]:
     """Returns each model's scored completions, with those of its swap control."""
-    from minirlhf.rollout.session import Session  # torch is slow to import, so every check comes first
+    from minirlhf.policy import Policy  # torch is slow to import, so every check comes first
 
     batches = [prompts for c in candidates for prompts in (c.prompts, c.swapped_prompts) if prompts]
     longest = max(batches, key=lambda prompts: max(len(prompt.ids) for prompt in prompts))
     ranks = sum(candidate.source.adapter_rank for candidate in candidates if candidate.adapter)
-    session = Session(config, candidates[0].source, [prompt.ids for prompt in longest], ranks)
-    session.keep_completions(output)
-    adapters = [[session.load_adapter(c.adapter)] if c.adapter else [] for c in candidates]
+    settings = shared_keys(PolicyConfig, config)
+    specs = [
+        Spec(settings, dataclasses.replace(c.source, adapter=c.adapter), c.format, c.turns)
+        for c in candidates
+    ]
+    first = Policy(specs[0].for_sampling([prompt.ids for prompt in longest], ranks))
+    policies = [first, *map(first.with_adapter, specs[1:])]
     answers = {}
-    for candidate, adapter in zip(candidates, adapters):
+    for candidate, policy in zip(candidates, policies):
         start = time.perf_counter()
-        ask = partial(_ask, config, session, candidate, adapter, rewards)
+        ask = partial(_ask, policy, candidate, rewards, journal_path(output))
         own = ask(candidate.prompts, None)
         replace_result = swap_results(own, candidate.prompts, config.seed) if config.swap_control else None
         if parts := candidate.swapped_parts + [name_of_results(own)] * bool(replace_result):
@@ -179,34 +184,31 @@ def _answer(
 
 
 def _ask(
-    config: EvalConfig,
-    session: "Session",
+    policy: "Policy",
     candidate: Candidate,
-    adapters: Sequence["Adapter"],
     rewards: Rewards,
+    journal: Path | None,
     shown: list[Prompt],
     replace_result: ReplaceResult | None,
 ) -> Answers:
     """Returns one model's completions of the `shown` prompts, scored as answers to its own."""
-    if candidate.turns:
-        outcomes = session.play(candidate.turns, candidate.format, shown, adapters, None, replace_result)
-        prompts: list[Prompt] = [outcome.prompt for outcome in outcomes]
-        completions = [outcome.completion for outcome in outcomes]
-        ids = [outcome.sampled_ids for outcome in outcomes]
-        texts = [outcome.text for outcome in outcomes]
-        transcripts = [outcome.prompt.transcript for outcome in outcomes]
-    else:
-        prompts = [prompt for prompt in candidate.prompts for _ in range(config.num_generations)]
-        completions = session.generate([prompt.ids for prompt in shown], adapters)
-        ids = [completion.ids for completion in completions]
-        texts = [
-            candidate.format.decode_for_rewards(prompt.ids, tokens) for prompt, tokens in zip(prompts, ids)
-        ]
-        transcripts = []
-    truncated = [completion.truncated for completion in completions]
-    chats = [prompt.prompt for prompt in prompts] if candidate.turns else []
-    scores = rewards.score(prompts, texts, ids)
-    return Answers(texts, scores, list(map(len, ids)), truncated, transcripts, chats)
+    seeds = held_out_seeds(policy.config.seed, len(shown))
+    groups = policy.sample(shown, seed=seeds, journal=journal, replace_result=replace_result)
+    samples = [sample for group in groups for sample in group]
+    prompts = [
+        sample.episode or prompt for group, prompt in zip(groups, candidate.prompts) for sample in group
+    ]
+    texts = [sample.text for sample in samples]
+    scores = rewards.score(prompts, texts, [sample.scored_ids for sample in samples])
+    episodes = [sample.episode for sample in samples if sample.episode]
+    return Answers(
+        texts,
+        scores,
+        [sample.length for sample in samples],
+        [sample.truncated for sample in samples],
+        [episode.transcript for episode in episodes],
+        [episode.prompt for episode in episodes],
+    )
 
 
 def _output_folder(config: EvalConfig, of_run: bool) -> Path:

@@ -22,15 +22,16 @@ from minirlhf.config import DataConfig, ExportConfig, ModelConfig, parse_bytes
 from minirlhf.config.arguments import COMMANDS, split_files
 from minirlhf.config.loading import load_config, make_config, read_settings
 from minirlhf.config.types import field_types
+from minirlhf.data.handover import processor_files, tokenizer_files
 from minirlhf.data.hub import model_folder
 from minirlhf.data.prompts import PromptFormat, choose_format
 from minirlhf.data.source import STAGE_FILE, STAGE_VERSION, Source, find_source
 from minirlhf.errors import UserError, notice, require, warn
-from minirlhf.exporting.card import CARD, earlier_stages, gguf_card, merged_card
-from minirlhf.exporting.handover import processor_files, tokenizer_files
+from minirlhf.exporting.card import gguf_card, merged_card
 from minirlhf.files import read_json
 from minirlhf.plan.memory import size_text
 from minirlhf.plan.rope import Yarn
+from minirlhf.records.folder import CARD
 
 if TYPE_CHECKING:
     from minirlhf.exporting.merge import Merge
@@ -113,7 +114,7 @@ def _write_folder(
             **format.settings(),
             "merged_into": "nf4" if merge.nf4 else "original",
             "logit_gap": {"rounding": vars(merge.rounding), "adapter": vars(merge.update)},
-            "stages": earlier_stages(source),
+            "stages": source.stages,
         }
         files |= {name: json.dumps(values, indent=2).encode() for name, values in settings.items()}
         for name, content in files.items():

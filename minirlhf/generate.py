@@ -8,22 +8,18 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minirlhf.config import GenerateConfig, ModelConfig
 from minirlhf.data.dataset import read_dataset
-from minirlhf.data.examples import encode_prompts
-from minirlhf.data.prompts import choose_format
 from minirlhf.data.rows import as_rows
-from minirlhf.data.source import find_source
 from minirlhf.errors import UserError, notice
 from minirlhf.files import write_atomically
-from minirlhf.jobs.answering import Model, for_loading, from_any_stage, from_command_line
-from minirlhf.rollout.journal import remove_journal
-from minirlhf.turns.episodes import load_turns
-
-if TYPE_CHECKING:
-    from minirlhf.rollout.loaded import LoadedModel
+from minirlhf.jobs.answering import for_loading, from_any_stage, from_command_line
+from minirlhf.loaded import LoadedModel, as_response
+from minirlhf.records.journals import journal_path, remove_journal
+from minirlhf.seeds import held_out_seeds
+from minirlhf.spec import Model, Spec
 
 __all__ = ["GenerateConfig", "generate", "load"]
 
@@ -34,19 +30,13 @@ usage: minirlhf generate [config.yaml] --model NAME (--prompt TEXT | --dataset F
 JSON Lines, each with `completion` and `truncated` added."""
 
 
-def load(model: Model, **settings: Any) -> "LoadedModel":
+def load(model: Model, **settings: Any) -> LoadedModel:
     """Returns a model that keeps its weights, with `generate` and, for a GUI adapter, `act`.
 
     `model` is a run's folder, an adapter, a model, or any stage's config. `settings` are config keys.
     """
     config = for_loading(model, settings)
-    source = find_source(config.model_name, config.sft_model_path, config.use_4bit)
-    format = choose_format(source.tokenizer, config, source.inherited)
-    turns = load_turns(config)
-
-    from minirlhf.rollout.loaded import LoadedModel  # torch is slow to import, so every check comes first
-
-    return LoadedModel(config, source, format, turns)
+    return LoadedModel(config, Spec.find(config, {}))
 
 
 def generate(config: ModelConfig, rows: Iterable[Mapping[str, Any]] | None = None) -> list[dict[str, Any]]:
@@ -63,28 +53,26 @@ def generate(config: ModelConfig, rows: Iterable[Mapping[str, Any]] | None = Non
     output = Path(config.output_path).expanduser() if config.output_path else None
     if output:
         _check_output(output, config.dataset_path)
-    source = find_source(config.model_name, config.sft_model_path, config.use_4bit)
-    format = choose_format(source.tokenizer, config, source.inherited, table, config.prompt_column)
-    turns = load_turns(config)
-    prompts = (turns.encode if turns else encode_prompts)(table, format, config)
-    added = ["completion", "truncated", *(["turns"] if turns else [])]
+    spec = Spec.find(config, {}, table)
+    prompts = spec.encode(table)
+    added = ["completion", "truncated", *(["turns"] if spec.turns else [])]
     kept_as = _free_names({column for row in table for column in row}, added)
     for column, name in kept_as.items():
         notice(f"The rows' own `{column}` is kept as `{name}`.")
 
-    from minirlhf.rollout.session import Session  # torch is slow to import, so every check comes first
+    from minirlhf.policy import Policy  # torch is slow to import, so every check comes first
 
-    session = Session(config, source, [prompt.ids for prompt in prompts], source.adapter_rank)
-    session.keep_completions(output)
-    adapters = [session.load_adapter(source.adapter)] if source.adapter else []
-    responses = session.respond(format, prompts, adapters, turns)
+    policy = Policy(spec.for_sampling([prompt.ids for prompt in prompts], spec.source.adapter_rank))
+    seeds = held_out_seeds(config.seed, len(prompts))
+    groups = policy.sample(prompts, seed=seeds, journal=output and journal_path(output))
+    responses = [as_response(spec.format, sample) for group in groups for sample in group]
     asked = [prompt for prompt in prompts for _ in range(config.num_generations)]
     results = [
         {
             **{kept_as.get(column, column): value for column, value in prompt.row.items()},
             "completion": response.text,
             "truncated": response.truncated,
-            **({"turns": response.turns} if turns else {}),
+            **({"turns": response.turns} if spec.turns else {}),
         }
         for prompt, response in zip(asked, responses)
     ]

@@ -11,15 +11,16 @@ if __name__ == "__main__":  # first, so that a signal during the slow import of 
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from minirlhf.config import SFTConfig
 from minirlhf.config.loading import load_config
 from minirlhf.data.examples import Example
 from minirlhf.data.image_tokens import shared_lengths
-from minirlhf.jobs.job import Rows, sft_job
-from minirlhf.model.layout import Sample
-from minirlhf.training.order import step_rows
-from minirlhf.training.records.recorder import OnLog
-from minirlhf.training.run import Run, run_job
+from minirlhf.jobs.job import Job, Rows, load_job
+from minirlhf.policy import Policy, Sample
+from minirlhf.run import OnLog, Run
+from minirlhf.seeds import step_rows
 
 __all__ = ["SFTConfig", "train"]
 
@@ -37,31 +38,29 @@ def train(
     restart: bool = False,
 ) -> Path:
     """Trains, or resumes, and returns the adapter's folder."""
-    return run_job(sft_job(config, rows, eval_rows=eval_rows), loop, on_log, restart)
+    job = load_job(config, rows, eval_rows=eval_rows)
+    with Run(job, on_log=on_log, restart=restart) as run:
+        for step in run.steps(lambda: evaluate(run.policy, job)):  # logs and checkpoints come between steps
+            indices = step_rows(len(job.train), run.sizes.step, config.seed, step)
+            learn(run.policy, as_samples([job.train[index] for index in indices]))
+            run.log(run.policy.optim_step(run.learning_rate))
+    return run.folder
 
 
-def loop(run: Run[Example]) -> None:
-    job, policy = run.job, run.policy
-    for step in run.steps(lambda: evaluate(run)):  # logs, checkpoints and stops come between two steps
-        rows = step_rows(len(job.train), run.progress.step_size, job.config.seed, step)
-        examples = [job.train[row] for row in rows]
-        targets = count_targets(examples)  # over all micro-batches and processes
-        for batch in run.micro_batches(as_samples(examples)):
-            logprobs = policy.logprobs(batch).logprobs  # [N], one for each answer token
-            losses = -batch.sum_by_answer(logprobs) / targets
-            policy.backward(batch, losses)
-        run.update(tokens=sum(len(example.ids) for example in examples))
+def learn(policy: Policy, samples: list[Sample]) -> None:
+    tokens = count_targets(samples)  # over all micro-batches and processes
+    policy.forward_backward(samples, lambda _, logprobs: -torch.cat(logprobs).sum() / tokens)
 
 
-def evaluate(run: Run[Example]) -> dict[str, float]:
-    targets = count_targets(run.job.held_out)
-    samples = as_samples(run.job.held_out)
-    metrics = run.policy.measure(samples, lambda batch, logprobs: {"loss": -logprobs.sum() / targets})
-    return {"eval_loss": metrics["loss"]}
+def evaluate(policy: Policy, job: Job[Example]) -> dict[str, float]:
+    if not job.held_out:
+        return {}
+    logprobs = torch.cat(policy.logprobs(as_samples(job.held_out)))
+    return {"loss": -logprobs.double().mean().item()}
 
 
-def count_targets(examples: Sequence[Example]) -> int:
-    return sum(sum(example.trained) for example in examples)
+def count_targets(samples: Sequence[Sample]) -> int:
+    return sum(sample.length for sample in samples)
 
 
 def as_samples(examples: Sequence[Example]) -> list[Sample]:
@@ -70,8 +69,10 @@ def as_samples(examples: Sequence[Example]) -> list[Sample]:
     starts = shared_lengths([example.ids[: example.trained.index(True)] for example in examples])
     for example, start in zip(examples, starts):
         ids = example.ids
-        samples.append(Sample(ids[:start], [ids[start:]], example.row.where, example.trained[start:]))
-    return sorted(samples, key=lambda sample: sample.prompt)
+        samples.append(
+            Sample(ids[:start], ids[start:], mask=example.trained[start:], where=example.row.where)
+        )
+    return sorted(samples, key=lambda sample: sample.prompt_ids)
 
 
 def main(argv: Sequence[str]) -> None:

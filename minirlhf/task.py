@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from minirlhf.config import DataConfig, DPOConfig, EvalConfig, ModelConfig, SFTConfig, TaskConfig
+from minirlhf.config import DataConfig, EvalConfig, ModelConfig, TaskConfig, TrainConfig
 from minirlhf.data.chat import Message
 from minirlhf.data.dataset import held_out_set, read_dataset
 from minirlhf.data.examples import places
@@ -60,7 +60,7 @@ class Task:
 
     def examples(
         self,
-        config: SFTConfig | DPOConfig,
+        config: TrainConfig,
         given: Iterable[Any] | None,
         given_held_out: Iterable[Any] | None = None,
     ) -> Split:
@@ -175,7 +175,7 @@ def read_prompts(config: TaskConfig, given: Iterable[Any] | None) -> list[Row]:
     raise UserError("dataset_path is missing. Set it (or fgsea_dir) in the config, or pass --dataset FILE.")
 
 
-def hold_out_share(rows: list[Row], config: TaskConfig | SFTConfig | DPOConfig) -> Split:
+def hold_out_share(rows: list[Row], config: TaskConfig | TrainConfig) -> Split:
     return split_rows(rows, config.test_size, config.seed, lambda row: row_key(row, config))
 
 

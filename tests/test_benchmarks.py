@@ -11,8 +11,8 @@ from benchmarks import random_model, seed_job, trace
 from benchmarks.counting import Tracer
 from minirlhf.plan import speed
 from minirlhf.plan.memory import Plan
-from minirlhf.rollout.engine import generate
-from minirlhf.rollout.sampling import Sampling
+from minirlhf.sampling.scheduler import complete
+from minirlhf.sampling.settings import Sampling
 from tests.model import plain
 
 
@@ -52,7 +52,7 @@ def test_the_random_model_ends_its_completions_at_varied_lengths(tmp_path):
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1}
     model = plain.load(random_model.write_model(tmp_path, seed_job.MISTRAL_7B | sizes, 30))
     sampling = Sampling(None, 200, 200, eos_ids=frozenset({2}), draft_tokens=0)
-    completions = generate(model, [], [[1, 9, 10]], [0], sampling, Plan(256, decode_rows=200))
+    completions = complete(model, [], [[1, 9, 10]], [0], sampling, Plan(256, decode_rows=200))
     lengths = [len(completion.ids) for completion in completions]
     assert fmean(lengths) == pytest.approx(30, rel=0.15)
     assert stdev(lengths) == pytest.approx(16.4, rel=0.2)  # of three geometric lengths

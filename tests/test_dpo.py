@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from minirlhf import dpo
 from minirlhf.dpo import DPOConfig, dpo_loss
-from minirlhf.training.policy import Policy
+from minirlhf.policy import Policy
 from tests import tiny
 from tests.model import plain
 
@@ -55,13 +55,13 @@ def test_from_an_adapter_it_starts_at_ln_2_and_separates_the_pairs(stage, tmp_pa
 
 
 def test_each_pairs_reference_is_computed_once_even_across_a_resume(stage, tmp_path, monkeypatch):
-    scored, logprobs = [], Policy.infer
+    scored, logprobs = [], Policy.logprobs
 
     def noted(policy, samples, reference=False):
         scored.extend(samples if reference else [])
         return logprobs(policy, samples, reference)
 
-    monkeypatch.setattr(Policy, "infer", noted)
+    monkeypatch.setattr(Policy, "logprobs", noted)
     run(stage, tmp_path, batch_size=2, max_steps=3)
     assert len(run(stage, tmp_path, batch_size=2, max_steps=6)) == 6
     assert len(scored) == len(ROWS)

@@ -148,7 +148,7 @@ def test_adapters_with_one_name_are_told_apart_and_answer_the_same_questions(bas
     ],
 )
 def test_a_mistake_is_found_before_the_weights_load(base, settings, tmp_path, monkeypatch, argument, message):
-    monkeypatch.delattr("minirlhf.rollout.session.Session")
+    monkeypatch.delattr("minirlhf.policy.Policy")
     adapter = write_adapter(tmp_path / "adapter", base, 1)
     with pytest.raises(UserError, match=message):
         run(settings, tmp_path, argument.format(base=base, adapter=adapter))

@@ -10,11 +10,10 @@ from minirlhf.bio.task import build_questions
 from minirlhf.config import EvalConfig, GRPOConfig, SFTConfig
 from minirlhf.data.tokenizer import load_tokenizer
 from minirlhf.eval import evaluate
-from minirlhf.rollout.engine import Completion
-from minirlhf.rollout.session import Session
+from minirlhf.sampling.completion import Completion
 from tests import tiny
 from tests.bio.samples import write_tables
-from tests.turns.scripts import scripted_engine, tagged
+from tests.turns.scripts import answering, scripted_engine, tagged
 
 ROWS = [{"prompt": f"Say {n}", "completion": str(n), "answer": n} for n in range(10)]
 
@@ -32,12 +31,12 @@ def samples_of(folder):
 def test_evidence_is_swapped_for_any_task(base, tmp_path, monkeypatch, reads):
     tokenizer = load_tokenizer(base)
 
-    def generate(self, prompts, adapters):
+    def generate(prompts, _):
         """Both models are right: one copies the evidence, and the other knows each question by heart."""
         said = [tokenizer.decode(ids).split("=")[1 if reads else 2][0] for ids in prompts]
         return [Completion([*tokenizer.encode(text), tokenizer.eos_id], [0.0], False) for text in said]
 
-    monkeypatch.setattr(Session, "generate", generate)
+    answering(monkeypatch, generate)
     rows = [{"prompt": f"x={n} q={n}", "evidence": f"x={n}", "answer": n} for n in range(10)] * 2
     config = EvalConfig(model_name=base, reward_funcs=["final_number"], output_dir=str(tmp_path))
     results = evaluate(config, rows)
@@ -89,11 +88,11 @@ def test_the_rows_of_a_run_are_scored_only_where_it_held_them_out(base, tmp_path
     if stage == "sft":
         config = SFTConfig(**run, max_length=100)
         sft.train(config, rows)
-        held_out = [example.row["prompt"] for example in sft.sft_job(config, rows).held_out]
+        held_out = [example.row["prompt"] for example in sft.load_job(config, rows).held_out]
     else:
         config = GRPOConfig(**run, **task, num_generations=2, batch_size=2, max_prompt_length=100)
         grpo.train(config, rows)
-        held_out = [prompt.row["prompt"] for prompt in grpo.grpo_job(config, rows)[0].held_out]
+        held_out = [prompt.row["prompt"] for prompt in grpo.load_job(config, rows).held_out]
 
     other = EvalConfig(
         adapters=[run["output_dir"]], include_base=False, output_dir=str(tmp_path / "out"), **task
@@ -114,12 +113,12 @@ def test_the_tool_of_biology_is_played_swapped_and_shown(base, tmp_path, monkeyp
     scripts = [[tagged("lookup", json.dumps({"pathway": name})), "Answer: up"] for name in pathways]
     given = []
 
-    def sample(self, adapters, on_tokens, prompts, seeds, count, conversations):
-        completions = scripted_engine(tokenizer, scripts, 2000)(prompts, seeds, count, conversations)
+    def sample(_, conversations):
+        completions = scripted_engine(tokenizer, scripts, 2000)(conversations)
         given.append([conversation.transcript.results[0] for conversation in conversations])
         return completions
 
-    monkeypatch.setattr(Session, "_sample", sample)
+    answering(monkeypatch, sample)
     results = evaluate(EvalConfig(model_name=base, output_dir=str(tmp_path)), questions.train)
     own, swapped = given
     assert own == [lesson["messages"][2]["content"] for lesson in questions.sft]
@@ -145,11 +144,11 @@ def test_a_games_replies_are_swapped(base, tmp_path, monkeypatch):
         yield "Tell me."
         yield conversation.messages[-1]["content"]
 
-    def sample(self, adapters, on_tokens, prompts, seeds, count, conversations):
+    def sample(_, conversations):
         engine = scripted_engine(load_tokenizer(base), map(repeat_the_reply, conversations), 2000)
-        return engine(prompts, seeds, count, conversations)
+        return engine(conversations)
 
-    monkeypatch.setattr(Session, "_sample", sample)
+    answering(monkeypatch, sample)
     config = EvalConfig(model_name=base, environment_factory=Secret, output_dir=str(tmp_path))
     results = evaluate(config, ROWS)
     assert results["verdict"].endswith(
@@ -159,6 +158,6 @@ def test_a_games_replies_are_swapped(base, tmp_path, monkeypatch):
 
 def test_sft_and_grpo_show_the_tool_alike(base, tmp_path):
     questions = build_questions(write_tables(tmp_path), hold_out=["eye"], evidence="tool", rows=6)
-    example = sft.sft_job(SFTConfig(model_name=base, max_length=2000), questions.sft).train[0]
-    prompt = grpo.grpo_job(GRPOConfig(model_name=base), questions.train)[0].train[0]
+    example = sft.load_job(SFTConfig(model_name=base, max_length=2000), questions.sft).train[0]
+    prompt = grpo.load_job(GRPOConfig(model_name=base), questions.train).train[0]
     assert example.ids[: example.trained.index(True)] == prompt.ids

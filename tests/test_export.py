@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from minirlhf.config import ModelConfig, SFTConfig
 from minirlhf.data.examples import encode_prompts
+from minirlhf.data.handover import tokenizer_files
 from minirlhf.data.prompts import ALPACA_TEMPLATE, choose_format
 from minirlhf.data.rows import as_rows
 from minirlhf.data.source import find_source
@@ -17,17 +18,16 @@ from minirlhf.data.tokenizer import load_tokenizer
 from minirlhf.errors import UserError
 from minirlhf.export import TEST_TEXT, ExportConfig, export, main
 from minirlhf.exporting import shards
-from minirlhf.exporting.handover import tokenizer_files
 from minirlhf.generate import GenerateConfig, generate
 from minirlhf.kernels.backend import Backend
 from minirlhf.model import layout
 from minirlhf.model.adapter_files import load_adapter
 from minirlhf.model.layout import Packed
 from minirlhf.model.loader import load_decoder
-from minirlhf.model.lora import with_adapters
 from minirlhf.model.weights import Weights
 from minirlhf.plan.architecture import read_architecture
 from minirlhf.sft import train
+from tests.model.plain import with_adapters
 from tests.tiny import write_adapter, write_model
 
 QUESTION = "Why is the sea salty?"

@@ -10,13 +10,9 @@ from safetensors.torch import load_file
 
 from minirlhf import dpo, grpo, sft
 from minirlhf.grpo import GRPOConfig
-from minirlhf.jobs.ideas import Ideas
+from minirlhf.jobs.hooks import Hooks
 from minirlhf.model.adapter_files import TENSORS, load_adapter
-from minirlhf.rewards.score import Score
-from minirlhf.rollout.engine import Completion
-from minirlhf.training.policy import Policy
-from minirlhf.training.records.completions import Rewarded
-from minirlhf.training.rollouts import Tokens
+from minirlhf.policy import Policy, Sample
 from tests import tiny
 from tests.model import plain
 
@@ -43,18 +39,16 @@ def run(base, folder, reward=low_ids, **settings):
 
 
 def advantages(rewards, config):
-    answers = [Rewarded(None, Completion([1], [0.0], False), "", Score(reward)) for reward in rewards]
-    groups = [
-        answers[at : at + config.num_generations] for at in range(0, len(answers), config.num_generations)
-    ]
-    return [value for group in grpo.compute_advantages(groups, config, Ideas()) for value in group]
+    samples = [Sample([1], [1], info={"reward": reward}) for reward in rewards]
+    size = config.num_generations
+    grpo.set_advantages([samples[at : at + size] for at in range(0, len(samples), size)], config, Hooks())
+    return [sample.info["advantage"] for sample in samples]
 
 
 def grpo_loss(logprobs, old, reference, advantage, config):
     """For one completion."""
-    ones = torch.ones(len(logprobs))
-    tokens = Tokens(old, reference, advantage * ones, 0 * ones.long(), len(ones) * ones, ones)
-    loss, metrics = grpo.grpo_loss(logprobs, None, tokens, config, Ideas())
+    tokens = grpo.Tokens(old, reference, advantage * torch.ones(len(logprobs)), [len(logprobs)])
+    loss, metrics = grpo.grpo_loss(logprobs, None, tokens, config, Hooks())
     return {"loss": loss, **metrics}
 
 
@@ -142,8 +136,8 @@ def test_how_a_step_is_cut_up_changes_nothing(base, tmp_path, loss_type):
 
 
 def test_sampler_logprobs_save_a_pass_and_change_only_the_rounding(base, tmp_path, monkeypatch):
-    passes, logprobs = [], Policy.infer
-    monkeypatch.setattr(Policy, "infer", lambda *a, **k: passes.append(k) or logprobs(*a, **k))
+    passes, logprobs = [], Policy.logprobs
+    monkeypatch.setattr(Policy, "logprobs", lambda *a, **k: passes.append(k) or logprobs(*a, **k))
     settings = {"generation_batch_size": 16, "num_iterations": 2, "max_steps": 4, "adam_epsilon": 1e-3}
     run(base, tmp_path / "sampler", **settings, use_sampler_logprobs=True)
     assert not passes
@@ -182,14 +176,14 @@ def test_cispo_warns_of_a_cap_that_every_token_would_meet(base, tmp_path, capsys
 @pytest.mark.parametrize("nf4", [False, True])
 def test_sft_then_dpo_then_grpo(base, tmp_path, device, nf4, monkeypatch):
     shared = {"learning_rate": 5e-3, "max_steps": 2, "bf16": False, "device": device}
-    ids, policies, update = plain.some_ids(12), [], Policy.update
+    ids, policies, update = plain.some_ids(12), [], Policy.optim_step
 
     def noted(policy, *values):
         done = update(policy, *values)
         policies.append(plain.logits(policy.model, ids, policy.adapters).detach())
         return done
 
-    monkeypatch.setattr(Policy, "update", noted)
+    monkeypatch.setattr(Policy, "optim_step", noted)
     rows = [row | {"completion": "The Nile.", "chosen": "The Nile.", "rejected": "No."} for row in ROWS]
     start = {
         "model_name": str(base),

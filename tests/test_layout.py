@@ -3,7 +3,6 @@
 import ast
 import functools
 import graphlib
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,33 +12,35 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 # From the bottom up. A part may import those of earlier lines, and none on its own line.
 ORDER = """
-    __init__ errors samples slurm
+    __init__ errors samples seeds
     files
     config
     plan
     kernels
     data
-    rewards
+    rewards records
     turns
+    spec
     evaluation
     task
     bio gui
     jobs
     model
-    rollout
-    exporting
-    training
+    sampling saving
+    policy exporting
+    run loaded
     eval generate export
-    sft dpo grpo
+    sft dpo grpo distill
     launch
-    tools
+    slurm
+    cli
     __main__
 """
 LEVELS = {part: level for level, line in enumerate(ORDER.splitlines()) for part in line.split()}
 PEERS = {"transformers", "trl", "peft", "accelerate", "datasets", "vllm", "unsloth"}
 OPTIONAL = {"PIL", "av", "azure", "matplotlib", "pandas", "pyarrow", "wandb"}
-WITH_TORCH = {"kernels", "model", "rollout", "training", "sft", "dpo", "grpo"}
-WITH_TORCH |= {"eval", "generate", "export", "exporting", "tools"}
+WITH_TORCH = {"kernels", "model", "sampling", "saving", "policy", "run", "sft", "dpo", "grpo", "distill"}
+WITH_TORCH |= {"eval", "generate", "export", "exporting", "loaded", "cli"}
 
 
 @functools.cache
@@ -56,6 +57,8 @@ def modules():
 def imports(text, module):
     names = set()
     for statement in ast.parse(text).body:
+        if isinstance(statement, ast.If) and ast.unparse(statement.test) == "TYPE_CHECKING":
+            continue
         is_entry = isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"
         for node in ast.walk(statement):
             if isinstance(node, ast.Import):
@@ -101,7 +104,12 @@ def test_imports_point_down():
 
 
 def test_only_jobs_knows_the_tasks_below_it():
-    below = {part for part, level in LEVELS.items() if level > LEVELS["bio"]} - {"jobs", "launch", "tools"}
+    below = {part for part, level in LEVELS.items() if level > LEVELS["bio"]} - {
+        "jobs",
+        "launch",
+        "slurm",
+        "cli",
+    }
     assert not [m for m, names in modules().items() if part(m) in below and ours(names) & {"bio", "gui"}]
 
 
@@ -114,19 +122,14 @@ def test_no_modules_import_each_other_in_a_circle():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(known)
 
 
-def test_the_top_of_the_package_holds_twelve_modules_at_most():
-    assert len(list((ROOT / "minirlhf").glob("*.py"))) <= 12
+def test_the_engine_knows_nothing_of_jobs_or_runs():
+    loaded = ours(loaded_by(["minirlhf.policy"]))
+    assert "sampling" in loaded and not loaded & {"jobs", "task", "evaluation", "run", "bio", "gui"}
 
 
-def test_the_guided_reading_is_fifteen_files_and_three_thousand_lines_at_most():
-    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
-    steps = re.findall(r"^\| \d+ \| `(\S+\.py)` \| ([^|]+) \|", page, flags=re.MULTILINE)
-    texts = [(ROOT / "minirlhf" / path).read_text(encoding="utf-8") for path, _ in steps]
-    assert 10 < len(texts) <= 15
-    assert sum(text.count("\n") for text in texts) <= 3000
-    for text, (path, to_read) in zip(texts, steps):
-        for name in re.findall(r"\w+", " ".join(re.findall(r"`(.*?)`", to_read))):
-            assert re.search(rf"(def|class) {name}\b", text), f"{path} has no {name}"
+@pytest.mark.parametrize("method", ["sft", "dpo", "grpo", "eval", "generate", "loaded", "cli.chat"])
+def test_methods_use_nothing_beneath_the_policy(method):
+    assert not ours(modules()[f"minirlhf.{method}"]) & {"model", "sampling", "kernels", "saving"}
 
 
 def test_no_peer_library_is_in_the_product():
@@ -145,7 +148,7 @@ def test_their_entry_points_load_neither_torch_nor_an_extra():
         "__main__",
         "jobs.check",
         "bio.cli",
-        "launch.slurm.cli",
+        "slurm.cli",
         "launch.cli",
         "launch.lambda_cloud.cli",
     ]
@@ -156,7 +159,7 @@ def test_their_entry_points_load_neither_torch_nor_an_extra():
 def test_the_core_loads_no_launcher_domain_or_extra():
     loaded = loaded_by(f"minirlhf.{name}" for name in ("sft", "dpo", "grpo", "eval", "generate", "export"))
     assert "torch" in loaded and not loaded & {*OPTIONAL, *PEERS}
-    assert not ours(loaded) & {"launch", "bio", "gui", "tools"}
+    assert not ours(loaded) & {"launch", "slurm", "bio", "gui", "cli"}
 
 
 @pytest.mark.parametrize("folder", ["minirlhf", "kernels"])

@@ -6,14 +6,13 @@ import shutil
 
 import pytest
 
-from minirlhf import sft
+from minirlhf import policy, sft
+from minirlhf.cli import chat
 from minirlhf.config import DPOConfig, GRPOConfig, SFTConfig
 from minirlhf.data.prompts import ALPACA_TEMPLATE
 from minirlhf.errors import UserError
 from minirlhf.generate import GenerateConfig, generate, load
 from minirlhf.model.weights import Weights
-from minirlhf.rollout import loaded, session
-from minirlhf.tools import chat
 from tests import tiny
 
 QUICK = {"max_completion_length": 10, "bf16": False, "device": "cpu", "kernels": "formula"}
@@ -54,13 +53,13 @@ def live_run(config, tmp_path):
 @pytest.fixture
 def prompts(monkeypatch):
     """The text of each prompt that reaches the engine."""
-    seen, engine = [], session.generate
+    seen, engine = [], policy.complete
 
     def watched(model, adapters, ids, seeds, sampling, *rest, **hooks):
         seen.extend(sampling.tokenizer.decode(prompt, skip_special=False) for prompt in ids)
         return engine(model, adapters, ids, seeds, sampling, *rest, **hooks)
 
-    monkeypatch.setattr(session, "generate", watched)
+    monkeypatch.setattr(policy, "complete", watched)
     return seen
 
 
@@ -74,7 +73,7 @@ def test_later_calls_read_no_weights_and_agree_with_generate(config, monkeypatch
     long = once(config.output_dir, QUESTION * 60, temperature=0, num_generations=3)
     model = load(config.output_dir, **QUICK)
     monkeypatch.setattr(Weights, "__getitem__", lambda *_: pytest.fail("the base was read"))
-    monkeypatch.setattr(loaded, "load_adapter", lambda *_: pytest.fail("the adapter was read"))
+    monkeypatch.setattr(policy, "load_adapter", lambda *_: pytest.fail("the adapter was read"))
     assert model.generate(QUESTION) == sampled != model.generate(QUESTION)
     assert model.generate(QUESTION, seed=42) == sampled
     assert model.generate(CHAT, temperature=0) == greedy
@@ -186,7 +185,7 @@ def test_a_mistake_ends_a_pipe_but_not_a_terminal(base, line, message, monkeypat
     assert message in said.err and "/reset" in said.out
 
 
-def test_a_chat_calls_the_runs_own_tools(base, tmp_path, monkeypatch, capsys):
+def test_a_chat_calls_only_the_tools_that_the_caller_names(base, tmp_path, monkeypatch, capsys):
     (tmp_path / "tools.py").write_text('def roll() -> int:\n    """Rolls."""\n    return 40 + 2\n')
     call = {"type": "function", "function": {"name": "roll", "arguments": {}}}
     turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "42"}]
@@ -197,7 +196,8 @@ def test_a_chat_calls_the_runs_own_tools(base, tmp_path, monkeypatch, capsys):
 
     monkeypatch.setitem(QUICK, "max_completion_length", 150)
     said = talk(monkeypatch, capsys, [QUESTION], run)
-    assert "tools.py:roll" in said.err
+    assert "tools.py:roll" in said.err and "42" not in said.out
+    said = talk(monkeypatch, capsys, [QUESTION], run, f"tools={tools[0]}")
     assert "<tool_response>42</tool_response>" in said.out and said.out.endswith("Done.\n")
     config = GenerateConfig(model_name=run, tools=tools, prompt=QUESTION, temperature=0, **QUICK)
     (result,) = generate(config)

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from minirlhf.config import PROJECTIONS
 from minirlhf.model.adapter_files import adapter_files
-from minirlhf.model.lora import TrainedAdapter
+from minirlhf.model.lora import TrainedAdapter, fresh_adapter
 from minirlhf.plan.architecture import read_architecture
 from tests.tiny_tokenizer import write_tokenizer
 
@@ -47,7 +47,7 @@ def write_model(folder, family="llama", chat=True, seed=0, **overrides):
 
 def random_adapter(shape, rank=4, alpha=8, seed=0, targets=PROJECTIONS):
     """Unlike a fresh one, it changes the model: B is not zero."""
-    adapter = TrainedAdapter(shape, targets, rank, alpha, seed, torch.device("cpu"))
+    adapter = TrainedAdapter(fresh_adapter(shape, targets, rank, alpha, seed), torch.device("cpu"))
     generator = torch.Generator().manual_seed(seed + 1)
     for factors in adapter.factors.values():
         factors.b.detach().normal_(0, 0.05, generator=generator)

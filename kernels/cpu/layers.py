@@ -44,7 +44,7 @@ class _NativeLayers:
 
 def step_fields(tokens: int, heads: int, keys: Tensor, rows: CachedRows) -> bytes:
     """Returns the C++ `Step`."""
-    count, span = rows.cells.shape
+    count, span = rows.kv_slots.shape
     kv_heads, capacity, size = keys.shape
     sizes = [count, tokens // count, heads, kv_heads, size, capacity]
-    return as_struct([rows.cells, rows.cells.stride(0), span, rows.lengths, *sizes])
+    return as_struct([rows.kv_slots, rows.kv_slots.stride(0), span, rows.lengths, *sizes])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import linear, stored
-from ..linear import LowRank, Recipe, Update
+from ..linear import LowRank, Recompute, Update
 from ..stored import Nf4, Stored
 from .call import Field, as_struct, call, weight_fields
 
@@ -39,12 +39,12 @@ def _expand(weight: Stored, dtype: torch.dtype) -> Tensor:
 
 
 def adapted_linear(
-    x: Tensor, weight: Stored, bias: Tensor | None, updates: Sequence[Update], recipe: Recipe | None
+    x: Tensor, weight: Stored, bias: Tensor | None, updates: Sequence[Update], recompute: Recompute | None
 ) -> Tensor:
     if not x.shape[0]:  # the gradients would be sums of nothing
-        return linear.adapted_linear(x, weight, bias, updates, recipe)
+        return linear.adapted_linear(x, weight, bias, updates, recompute)
     factors = [factor.float().contiguous() for update in updates for factor in (update.a, update.b)]
-    return _AdaptedLinear.apply(weight, bias, updates, recipe, x, *factors)
+    return _AdaptedLinear.apply(weight, bias, updates, recompute, x, *factors)
 
 
 def _update_structs(
@@ -69,7 +69,7 @@ class _AdaptedLinear(torch.autograd.Function):
         weight: Stored,
         bias: Tensor | None,
         updates: Sequence[Update],
-        recipe: Recipe | None,
+        recompute: Recompute | None,
         x: Tensor,
         *factors: Tensor,
     ) -> Tensor:
@@ -83,9 +83,9 @@ class _AdaptedLinear(torch.autograd.Function):
 
         ctx.weight = weight
         ctx.updates = updates
-        ctx.make = recipe.make if recipe else None
+        ctx.make = recompute.make if recompute else None
         is_trained = any(ctx.needs_input_grad[5:])
-        source = recipe.source if recipe else x
+        source = recompute.source if recompute else x
         ctx.save_for_backward(source if is_trained else None, narrow, *factors)
         return y if bias is None else y.add_(bias)
 

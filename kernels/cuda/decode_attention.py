@@ -1,11 +1,11 @@
-"""Decode attention in Triton over a paged cache, reading the cells that rows share once for them all.
+"""Decode attention in Triton over a paged cache, reading the KV slots that rows share once for them all.
 
 Attention over a part of the keys gives an output o_i and a log-sum-exp l_i; over all of them it is
 sum_i softmax(l)_i o_i. Three kernels run in turn:
 
-1. `_store` writes the new keys and values to their cells.
-2. `_partial` has two kinds of program. One attends to a row's own cells. The other gathers the queries of
-   a run of rows into one matrix product with their shared cells (Hydragen, arXiv:2402.05099).
+1. `_store` writes the new keys and values to their KV slots.
+2. `_partial` has two kinds of program. One attends to a row's own KV slots. The other gathers the queries of
+   a run of rows into one matrix product with their shared KV slots (Hydragen, arXiv:2402.05099).
 3. `_merge` joins the parts in fp32.
 
 Both kinds cut their keys into parts, so that a few rows still fill the GPU (Flash-Decoding, Dao et al.
@@ -24,7 +24,7 @@ from ..attention import CachedRows, LayerCache
 from .launch import launch, on_tensor_cores, strided
 
 _PROGRAMS = 512  # to aim for: a few for each multiprocessor
-_MAX_PARTS = 16  # of the shared cells, and of a row's own
+_MAX_PARTS = 16  # of the shared KV slots, and of a row's own
 _TILE_BYTES = 16384  # of keys; with the values, the queries and double buffering it fits 99 KiB
 _NO_WINDOW = 2**30
 
@@ -37,22 +37,22 @@ def _store(
     token = tl.program_id(0).to(tl.int64)
     kv_head = tl.program_id(1).to(tl.int64)
     row = token // width
-    cell = tl.load(table + row * table_row + tl.load(lengths + row) + token % width)
+    kv_slot = tl.load(table + row * table_row + tl.load(lengths + row) + token % width)
     dim = tl.arange(0, DIMS)
     inside = dim < SIZE
-    offset = (kv_head * capacity + cell) * SIZE + dim
+    offset = (kv_head * capacity + kv_slot) * SIZE + dim
     tl.store(keys + offset, tl.load(k + token * k_row + kv_head * k_head + dim, mask=inside), mask=inside)
     tl.store(values + offset, tl.load(v + token * v_row + kv_head * v_head + dim, mask=inside), mask=inside)
 
 
 @triton.jit
 def _attend(
-    outputs, sums, q, q_row, q_head, keys, values, cells, lengths,
+    outputs, sums, q, q_row, q_head, keys, values, kv_slots, lengths,
     first_query, end_query, first_key, end_key, part, width, window,
     KV_HEADS: tl.constexpr, RATIO: tl.constexpr, SIZE: tl.constexpr,
     DIMS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Attends from a tile of queries to this program's part of cells[first_key:end_key].
+    """Attends from a tile of queries to this program's part of kv_slots[first_key:end_key].
 
     A query is a (token, head) pair among the heads that share this program's key head.
     """
@@ -78,7 +78,7 @@ def _attend(
     out = tl.zeros([QUERIES, DIMS], tl.float32)
     for start in range(low, high, KEYS):
         key = start + tl.arange(0, KEYS)
-        offset = tl.load(cells + key, mask=key < high, other=0)[:, None] * SIZE + dim
+        offset = tl.load(kv_slots + key, mask=key < high, other=0)[:, None] * SIZE + dim
         inside = (key[:, None] < high) & (dim < SIZE)
         k = tl.load(keys + offset, mask=inside, other=0.0)
         v = tl.load(values + offset, mask=inside, other=0.0)
@@ -113,18 +113,18 @@ def _partial(
     run_end = tl.load(runs + 3 * row + 1).to(tl.int32)
     shared = tl.load(runs + 3 * row + 2).to(tl.int32)
     base = tl.program_id(1).to(tl.int64) * capacity * SIZE
-    cells = table + row.to(tl.int64) * table_row
+    kv_slots = table + row.to(tl.int64) * table_row
     own_query = row * row_queries + tile * OWN_QUERIES
     shared_query = run_first * row_queries + ((row - run_first) * tiles + tile) * SHARED_QUERIES
     if tl.program_id(0) % 2 == 0:
         _attend(
-            outputs, sums, q, q_row, q_head, keys + base, values + base, cells, lengths,
+            outputs, sums, q, q_row, q_head, keys + base, values + base, kv_slots, lengths,
             own_query, (row + 1) * row_queries, shared, 2**30, tl.program_id(2), width, window,
             KV_HEADS, RATIO, SIZE, DIMS, OWN_QUERIES, KEYS,
         )  # fmt: skip
     elif (shared > 0) & (shared_query < run_end * row_queries):
         _attend(
-            outputs, sums, q, q_row, q_head, keys + base, values + base, cells, lengths,
+            outputs, sums, q, q_row, q_head, keys + base, values + base, kv_slots, lengths,
             shared_query, run_end * row_queries, 0, shared, tl.num_programs(2) + tl.program_id(2), width,
             window, KV_HEADS, RATIO, SIZE, DIMS, SHARED_QUERIES, KEYS,
         )  # fmt: skip
@@ -140,7 +140,9 @@ def _merge(
     part = tl.arange(0, PARTS)
     inside = dim < SIZE
     shared = tl.load(runs + 3 * (token // width) + 2)
-    written = part < tl.where(shared > 0, 2 * parts, parts)  # with no shared cells, no program ran for them
+    written = part < tl.where(
+        shared > 0, 2 * parts, parts
+    )  # with no shared KV slots, no program ran for them
     place = query * 2 * parts + part
     log_mass = tl.load(sums + place, mask=written, other=-1e30)
     partial = tl.load(
@@ -158,7 +160,7 @@ def _block(size: int) -> int:
 def decode_attention(q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, rows: CachedRows) -> Tensor:
     tokens, heads, size = q.shape
     kv_heads, capacity, _ = cache.keys.shape
-    count, span = rows.cells.shape
+    count, span = rows.kv_slots.shape
     width = tokens // count
     ratio = heads // kv_heads
     window = min(rows.window or _NO_WINDOW, _NO_WINDOW)
@@ -173,14 +175,14 @@ def decode_attention(q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, rows: C
     out = q.new_empty(q.shape)
     outputs = q.new_empty(tokens, heads, 2 * parts, size, dtype=torch.float32)
     sums = q.new_empty(tokens, heads, 2 * parts, dtype=torch.float32)
-    table = (rows.cells, rows.cells.stride(0), rows.lengths)
+    table = (rows.kv_slots, rows.kv_slots.stride(0), rows.lengths)
     sizes = {"SIZE": size, "DIMS": dims}
     launch(_store, (tokens, kv_heads), *cache, *strided(k), *strided(v), *table, capacity, width, **sizes)
     launch(
         _partial, (2 * count * tiles, kv_heads, parts), outputs, sums, *strided(q), *cache, *table,
         rows.run_of_row, capacity, width, window, KV_HEADS=kv_heads, RATIO=ratio, **sizes,
         OWN_QUERIES=own_queries, SHARED_QUERIES=shared_queries, KEYS=keys,
-        num_stages=3,  # one for a tile's cells, one for its keys and values, and one to compute
+        num_stages=3,  # one for a tile's KV slots, one for its keys and values, and one to compute
     )  # fmt: skip
     launch(
         _merge, (tokens, heads), out, outputs, sums, rows.run_of_row, width, parts, **sizes,

@@ -1,27 +1,19 @@
-"""The settings of every command. `classes.py` lists them, and `loading.py` reads them from files."""
+"""Every setting, with its default and its valid range. `loading.py` reads them from files. No torch."""
 
-from minirlhf.config.classes import (
-    EPISODE_MODEL,
-    PROJECTIONS,
-    DataConfig,
-    DPOConfig,
-    EpisodeConfig,
-    EvalConfig,
-    ExportConfig,
-    GenerateConfig,
-    GRPOConfig,
-    ModelConfig,
-    SamplingConfig,
-    SFTConfig,
-    TaskConfig,
-    ToolConfig,
-    TrainConfig,
-)
+from minirlhf.config.data import EPISODE_MODEL, DataConfig, EpisodeConfig, TaskConfig
+from minirlhf.config.evaluation import EvalConfig
+from minirlhf.config.export import ExportConfig
+from minirlhf.config.methods import METHODS, DPOConfig, GRPOConfig, RolloutConfig, SFTConfig
+from minirlhf.config.model import GenerateConfig, ModelConfig, SamplingConfig, ToolConfig
+from minirlhf.config.policy import PROJECTIONS, AdapterConfig, PolicyConfig
+from minirlhf.config.run import RunConfig, TrainConfig
 from minirlhf.config.types import parse_bytes
 
 __all__ = [
     "EPISODE_MODEL",
+    "METHODS",
     "PROJECTIONS",
+    "AdapterConfig",
     "DPOConfig",
     "DataConfig",
     "EpisodeConfig",
@@ -30,6 +22,9 @@ __all__ = [
     "GRPOConfig",
     "GenerateConfig",
     "ModelConfig",
+    "PolicyConfig",
+    "RolloutConfig",
+    "RunConfig",
     "SFTConfig",
     "SamplingConfig",
     "TaskConfig",

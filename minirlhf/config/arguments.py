@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from minirlhf.config import classes as config
+from minirlhf import config
 from minirlhf.config.peers import comparable, same_value, translate
 from minirlhf.config.synonyms import SYNONYMS
 from minirlhf.config.syntax import read_entries
@@ -23,14 +23,7 @@ FLAGS = {
     "adapter": "sft_model_path",
 }
 COMMAND_LINE = "command line"
-COMMANDS = (
-    config.SFTConfig,
-    config.DPOConfig,
-    config.GRPOConfig,
-    config.EvalConfig,
-    config.GenerateConfig,
-    config.ExportConfig,
-)
+COMMANDS = (*config.METHODS.values(), config.EvalConfig, config.GenerateConfig, config.ExportConfig)
 _GIVES_WAY_TO = {"num_epochs": "max_steps", "warmup_ratio": "warmup_steps"}
 _OVERRIDE = re.compile(r"[A-Za-z_][\w-]*=")
 

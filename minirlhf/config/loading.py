@@ -36,7 +36,7 @@ def load_config(
 
     `flags` maps more short flags to keys. Keys of the classes in `also` are accepted but unused.
     """
-    keys = _types(cls)
+    keys = field_types(cls)
     short = FLAGS | ({"output": "output_path"} if "output_path" in keys else {})
     short = {flag: key for flag, key in short.items() if key in keys}
     short |= {flag.lstrip("-"): key for flag, key in (flags or {}).items()}
@@ -55,7 +55,7 @@ def make_config(cls: type[Config], settings: Mapping[str, Any], also: Sequence[t
     """Returns the config, or raises one error that lists all its problems."""
     if not isinstance(settings, Settings):
         settings = with_our_names((key, value, "") for key, value in settings.items())
-    types = _types(cls)
+    types = field_types(cls)
     others = [key for key in settings if key not in types]
     unused = [key for key in others if any(key in field_types(other) for other in also)]
     found = review(settings, [key for key in others if key not in unused], types)
@@ -84,10 +84,6 @@ def make_config(cls: type[Config], settings: Mapping[str, Any], also: Sequence[t
     for line in notices:
         notice(line)
     return config
-
-
-def _types(cls: type) -> dict[str, Any]:
-    return field_types(cls)
 
 
 def _values(settings: Settings, types: Mapping[str, Any], problems: dict[str, str]) -> dict[str, Any]:
@@ -119,7 +115,7 @@ def _build(cls: type[Config], values: dict[str, Any], problems: dict[str, str]) 
 
 
 def _unknown_hint(key: str, value: Any, types: Mapping[str, Any]) -> str:
-    if owners := [cls.__name__.removesuffix("Config").lower() for cls in COMMANDS if key in _types(cls)]:
+    if owners := [cls.__name__.removesuffix("Config").lower() for cls in COMMANDS if key in field_types(cls)]:
         return f" It is a setting of {', '.join(owners)}, not of this command.{suggest(key, types)}"
     if isinstance(value, dict):
         return " A config is flat: move the keys under it to the top level."
@@ -186,7 +182,7 @@ class _Dumper(yaml.SafeDumper):
 
 def dump_config(config: Any) -> str:
     """YAML that loads back to an equal config."""
-    values = as_settings(config)
+    values = config if isinstance(config, dict) else as_settings(config)
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=sys.maxsize)
 
 
@@ -198,7 +194,7 @@ def _help(cls: type, usage: str, flags: Mapping[str, str]) -> str:
     for field in dataclasses.fields(cls):
         default = field.default_factory() if callable(field.default_factory) else field.default
         shown = "required" if default is dataclasses.MISSING else json.dumps(default)
-        options = alternatives(_types(cls)[field.name])
+        options = alternatives(field_types(cls)[field.name])
         notes = [describe(option) for option in options if get_origin(option) is Literal]
         notes += [comments[field.name]] if field.name in comments else []
         lines.append(f"  {field.name:<30}{shown:<14} {'; '.join(notes)}".rstrip())

@@ -35,8 +35,12 @@ PATHS = (*INPUT_PATHS, "model_name", "adapters", "output_dir", "output_path")
 _NAMES = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
 
 
-@cache
 def field_types(cls: type) -> dict[str, Any]:
+    return _field_types(cls)
+
+
+@cache
+def _field_types(cls: type) -> dict[str, Any]:
     hints = get_type_hints(cls)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 

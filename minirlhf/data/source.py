@@ -32,6 +32,15 @@ class Source:
         """What a stage that has no use for it still saves for the next: the action mode of GUI episodes."""
         return {key: self.inherited[key] for key in ("use_som",) if key in self.inherited}
 
+    @property
+    def stages(self) -> list[dict[str, Any]]:
+        """The records of the stages behind it. Older adapters name only their last one."""
+        if isinstance(self.inherited.get("stages"), list):
+            return self.inherited["stages"]
+        if "step" in self.inherited:
+            return [{"stage": self.inherited.get("stage"), "steps": self.inherited["step"]}]
+        return [{"stage": "an earlier adapter"}] if self.adapter else []
+
     def token_ids(self, tokens: Sequence[str], key: str) -> list[int]:
         """Returns the id of each token that a config key lists, once."""
         ids = []

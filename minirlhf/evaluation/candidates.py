@@ -13,6 +13,7 @@ from minirlhf.errors import UserError, muted, notice, warn
 from minirlhf.evaluation.findings import BASE, RESERVED
 from minirlhf.evaluation.swap import swap_rows
 from minirlhf.files import read_json
+from minirlhf.records.folder import trained_adapter
 from minirlhf.turns.episodes import Turns
 
 
@@ -103,13 +104,6 @@ def named_adapters(config: EvalConfig, with_run: bool) -> dict[str, str]:
         notice(f"Evaluating the {'final' if final else 'unfinished'} adapter in {trained}.")
         named[_free(_stage(config.output_dir), str(trained), named)] = str(trained)
     return named
-
-
-def trained_adapter(run: Path) -> Path | None:
-    """A run's final adapter, or else its newest checkpoint's."""
-    steps = {int(step): path for path in run.glob("checkpoint-*") if (step := path.name[11:]).isdecimal()}
-    places = [run, *(steps[step] for step in sorted(steps, reverse=True))]
-    return next((place for place in places if (place / "adapter_config.json").is_file()), None)
 
 
 def _stage(folder: str) -> str:

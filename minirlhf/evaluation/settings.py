@@ -1,11 +1,11 @@
 """An evaluation's config, from its own file or from a training run's."""
 
-from minirlhf.config import DPOConfig, EvalConfig, GRPOConfig, SFTConfig
+from minirlhf.config import METHODS, EvalConfig
 from minirlhf.config.arguments import COMMAND_LINE, Settings
 from minirlhf.config.loading import make_config
 from minirlhf.config.types import field_types
 
-_TRAINING = (SFTConfig, DPOConfig, GRPOConfig)
+_TRAINING = tuple(METHODS.values())
 _TRAINING_ONLY = {key for cls in _TRAINING for key in field_types(cls)} - set(field_types(EvalConfig))
 
 

@@ -16,10 +16,8 @@ import yaml
 from minirlhf import __version__
 from minirlhf.config.types import FUNCTION_KEYS, as_settings, field_types
 from minirlhf.data.source import Source
-from minirlhf.jobs.job import Job
+from minirlhf.records.folder import MARK
 
-CARD = "README.md"
-MARK = "<!-- minirlhf wrote this card, and may write it again. Remove this line to keep your own edits. -->"
 VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that its --max-lora-rank takes
 # Shown even at their defaults. Every other setting is shown if it was changed.
 _ALWAYS_SHOWN = ("lora_r", "lora_alpha", "learning_rate", "batch_size", "loss_type", "beta", "seed")
@@ -36,31 +34,21 @@ _WITH_MINIRLHF = (
 Stage = Mapping[str, Any]
 
 
-def earlier_stages(source: Source) -> list[Stage]:
-    """Returns the records of the stages behind a source. Older adapters name only their last one."""
-    inherited = source.inherited
-    if isinstance(inherited.get("stages"), list):
-        return inherited["stages"]
-    if "step" in inherited:
-        return [{"stage": inherited.get("stage"), "steps": inherited["step"]}]
-    return [{"stage": "an earlier adapter"}] if source.adapter else []
-
-
-def stage_record(job: Job[Any], step: int, evaluations: Sequence[Mapping[str, Any]]) -> Stage:
-    """Returns the record of a job at `step`. `evaluations` are the lines of its eval.jsonl."""
-    paths = [getattr(job.config, key, None) for key in _DATA_KEYS]
+def stage_record(
+    facts: Mapping[str, Any], config: Any, nf4: bool, step: int, evaluations: Sequence[Mapping[str, Any]]
+) -> Stage:
+    """Returns the record of a run at `step`. `evaluations` are the lines of its eval.jsonl."""
+    paths = [getattr(config, key, None) for key in _DATA_KEYS]
     scores = [
         {key: value for key, value in line.items() if key == "step" or "/" not in key}
         for line in evaluations
         if line["step"] in (0, step)
     ]
     return {
-        "stage": job.stage,
+        **facts,
         "steps": step,
         "data": next((_last_name(path) for path in paths if path), None),
-        "rows": len(job.train),
-        "held_out_rows": len(job.held_out),
-        "settings": _public_settings(job.config) | {"use_4bit": job.source.nf4},
+        "settings": _public_settings(config) | {"use_4bit": nf4},
         "scores": scores,
     }
 
@@ -106,11 +94,6 @@ def vllm_command(base: str, adapter: str, rank: int, nf4: bool, has_token_rows: 
     return shlex.join([*words, "--quantization", "bitsandbytes"] if nf4 else words)
 
 
-def may_write_card(path: Path) -> bool:
-    """True unless the user has a file of their own there."""
-    return not path.exists() or (path.is_file() and MARK.encode() in path.read_bytes())
-
-
 def adapter_card(title: str, source: Source, stages: Sequence[Stage], rank: int, has_token_rows: bool) -> str:
     base = hub_name(source.base)
     usage = ["`MODEL` is this folder, or its name on the hub."]
@@ -147,7 +130,7 @@ def merged_card(title: str, source: Source, dtype: str) -> str:
         _code("bash", "vllm serve MODEL"),
     ]
     what = f"{_base_words(source)} with an adapter merged in, in {dtype}"
-    stages = earlier_stages(source)
+    stages = source.stages
     return _card(
         title, what, source, stages, usage, library_name="transformers", base_model_relation="finetune"
     )
@@ -156,7 +139,7 @@ def merged_card(title: str, source: Source, dtype: str) -> str:
 def gguf_card(title: str, source: Source, dtype: str, commands: Sequence[str]) -> str:
     what = f"A GGUF file in {dtype}, made from {_base_words(source)}"
     usage = [_code("bash", *commands)]
-    return _card(title, what, source, earlier_stages(source), usage, library_name="gguf")
+    return _card(title, what, source, source.stages, usage, library_name="gguf")
 
 
 def _model_class(source: Source) -> str:
@@ -193,7 +176,11 @@ def _stage_parts(stage: Stage) -> list[str]:
     if "settings" not in stage:
         return [f"{steps}, with data and settings that were not recorded."]
     data = _quoted(stage["data"]) if stage["data"] else "data passed in Python"
-    parts = [f"{steps} on {stage['rows']:,} rows of {data}, with {stage['held_out_rows']:,} rows held out."]
+    parts = [f"{steps}."]
+    if "rows" in stage:  # a user's own loop keeps its rows to itself
+        parts = [
+            f"{steps} on {stage['rows']:,} rows of {data}, with {stage['held_out_rows']:,} rows held out."
+        ]
     if scores := stage["scores"]:
         keys = [key for key in scores[-1] if key != "step"]
         heads = ["Held out", *(f"Step {line['step']}" for line in scores)]

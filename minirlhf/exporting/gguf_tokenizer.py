@@ -15,10 +15,10 @@ import gguf
 from gguf import TokenType
 
 from minirlhf.data.chat import ChatTemplate, Message
+from minirlhf.data.handover import QUESTION, literal, template_body
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.tokenizer import Tokenizer
 from minirlhf.errors import UserError, warn
-from minirlhf.exporting.handover import QUESTION, literal, template_body
 from minirlhf.files import read_json
 
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"

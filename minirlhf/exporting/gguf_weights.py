@@ -16,7 +16,7 @@ from torch import Tensor
 
 from minirlhf.exporting.gguf_tokenizer import GgufTokenizer
 from minirlhf.exporting.rounding import Q8_BLOCK, rounded
-from minirlhf.model.decoder import rope_frequencies
+from minirlhf.model.rotary import rope_frequencies
 from minirlhf.plan.architecture import HEAD, Architecture
 
 ARCHITECTURES = {

@@ -11,13 +11,12 @@ from minirlhf.exporting.rounding import ROWS_AT_ONCE, as_float
 from minirlhf.kernels.attention import Segment
 from minirlhf.kernels.backend import Backend
 from minirlhf.kernels.stored import BLOCK, expand
-from minirlhf.model.decoder import Decoder
-from minirlhf.model.delta_net import DeltaInputs
-from minirlhf.model.loader import build_layer, norm_weight
+from minirlhf.model.decoder import Context, Decoder
+from minirlhf.model.families.qwen3_5 import DeltaInputs, DeltaLayer
+from minirlhf.model.loader import build_layer
 from minirlhf.model.lora import Adapter, rows_of
-from minirlhf.model.projection import Nf4Weight, Projection
+from minirlhf.model.projection import LayerWeights, Nf4Weight, Projection, norm_weight
 from minirlhf.model.quantise import quantise
-from minirlhf.model.rotary import cos_and_sin
 from minirlhf.model.token_rows import head_follows_embedding
 from minirlhf.model.weights import Weights
 from minirlhf.plan.architecture import EMBEDDING, HEAD, Architecture, fused_parts, module_name
@@ -130,8 +129,7 @@ class _Pass:
         self.undone = undone
         self.ids = ids * len(undone)
         self.segments = [Segment(len(ids)) for _ in undone]
-        positions = torch.arange(len(ids)).repeat(len(undone))
-        self.angles = positions[:, None].float() * self.model.frequencies
+        self.positions = torch.arange(len(ids)).repeat(len(undone))
         self.layers_done = 0
         self.x = nothing  # [T, width]; at the end the logits, [T, V]
         self.residual: Tensor | None = None
@@ -170,16 +168,15 @@ class _Pass:
             return model.ops.segment_attention(q, k, v, self.segments, 0, model.shape.windows[index])
 
         def recur(_: int, inputs: DeltaInputs) -> Tensor:
-            assert layer.delta
-            return layer.delta.over_segments(inputs, self.segments)[0]
+            assert isinstance(layer, DeltaLayer)
+            return layer.over_segments(inputs, self.segments)[0]
 
         def unloaded(index: int, kind: str) -> Projection:
             return Projection(index, kind, None, None, None)
 
-        layer = build_layer(model.shape, index, model.ops, torch.float32, read, unloaded)
-        self.x, self.residual = model.run_layer(
-            layer, self.x, self.residual, *cos_and_sin(model.shape, self.angles), attend, project, recur=recur
-        )
+        layer = build_layer(LayerWeights(model.shape, index, model.ops, torch.float32, read, unloaded))
+        context = Context(self.positions, *model.rope_angles(self.positions), attend, project, recur)
+        self.x, self.residual = layer(self.x, self.residual, context)
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:

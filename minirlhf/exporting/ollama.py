@@ -8,9 +8,9 @@ import re
 from dataclasses import dataclass, replace
 
 from minirlhf.data.chat import ChatTemplate
+from minirlhf.data.handover import template_body
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.errors import UserError, warn
-from minirlhf.exporting.handover import template_body
 
 _ROLES = {"S": "system", "U": "user", "A": "assistant"}
 _PLACEHOLDER = "MINIRLHF0{}0TURN"

@@ -4,7 +4,14 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from minirlhf.config import DPOConfig, EpisodeConfig, EvalConfig, ModelConfig, SFTConfig, TaskConfig
+from minirlhf.config import (
+    EpisodeConfig,
+    EvalConfig,
+    ModelConfig,
+    SFTConfig,
+    TaskConfig,
+    TrainConfig,
+)
 from minirlhf.data.chat import Message
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.row import Row
@@ -57,7 +64,7 @@ class GuiTask(Task):
 
     def examples(
         self,
-        config: SFTConfig | DPOConfig,
+        config: TrainConfig,
         given: Iterable[Any] | None,
         given_held_out: Iterable[Any] | None = None,
     ) -> Split:

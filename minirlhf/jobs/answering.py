@@ -7,23 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from minirlhf.config import DataConfig, EvalConfig, GenerateConfig, ModelConfig, TrainConfig
-from minirlhf.config.arguments import COMMAND_LINE, COMMANDS, with_our_names
-from minirlhf.config.loading import load_config, make_config, read_settings
+from minirlhf.config.arguments import COMMAND_LINE, COMMANDS
+from minirlhf.config.loading import load_config, read_settings
 from minirlhf.config.types import field_types
 from minirlhf.data.source import find_source
 from minirlhf.errors import UserError, notice, warn
-from minirlhf.evaluation.candidates import trained_adapter
+from minirlhf.records.folder import trained_adapter
+from minirlhf.spec import Model, keys_of_name, shared_keys, typed_keys
 
-Model = str | os.PathLike[str] | ModelConfig  # a folder, a hub name, a config file or a config
-# What a run's own config says of how an answer goes on and ends. Its prompt format is saved with its adapter.
-RUN_KEYS = (
-    "stop_strings",
-    "eos_token_ids",
-    "tools",
-    "max_tool_calling_iterations",
-    "tool_timeout",
-    "tool_threads",
-)
 _STAGES = [cls for cls in COMMANDS if issubclass(cls, DataConfig)]
 
 
@@ -44,8 +35,7 @@ def from_any_stage(config: ModelConfig) -> GenerateConfig:
         return config
     if not isinstance(config, ModelConfig):
         raise UserError(f"expected a GenerateConfig or a stage's config, but got {type(config).__name__}.")
-    shared = [key for key in field_types(GenerateConfig) if hasattr(config, key)]
-    answering = GenerateConfig(**{key: getattr(config, key) for key in shared})
+    answering = shared_keys(GenerateConfig, config)
     if not isinstance(config, DataConfig):
         return answering
     if isinstance(config, EvalConfig) and config.output_dir == EvalConfig.output_dir:  # it names no run
@@ -61,56 +51,18 @@ def for_loading(model: Model, settings: Mapping[str, Any]) -> GenerateConfig:
     elif Path(model).suffix.lower() in (".yaml", ".yml", ".json") and not Path(model).is_dir():
         config = from_command_line([f"--config={os.fspath(model)}"])
     else:
-        config = _from_name(os.fspath(model), chosen)
+        config = GenerateConfig(**keys_of_name(os.fspath(model), chosen))
     # A group's size and a limit that leaves prompts out belong to a data set, not to the model.
     count = config.num_generations if isinstance(model, GenerateConfig) else 1
     return dataclasses.replace(config, **{"num_generations": count, **chosen, "max_prompt_length": None})
 
 
 def typed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns keyword arguments under our own names, once they are checked as a config's keys."""
-    named = with_our_names((key, value, "") for key, value in settings.items())
-    config = make_config(GenerateConfig, named)
-    for key in ("prompt", "dataset_path", "output_path", "max_prompt_length"):
-        if key in named:
-            raise UserError(
-                f"{key} is for `minirlhf generate`, not for a model that stays loaded. Remove it."
-            )
-    return {key: getattr(config, key) for key in named if key in field_types(GenerateConfig)}
-
-
-def run_of(name: str) -> Path | None:
-    """Returns the run's folder, if `name` is one, or a checkpoint or `best` in one."""
-    folder = Path(name).expanduser()
-    places = (folder, folder.parent) if folder.is_dir() else ()
-    return next((place for place in places if (place / "run.json").is_file()), None)
-
-
-def _from_name(name: str, chosen: Mapping[str, Any]) -> GenerateConfig:
-    folder = Path(name).expanduser()
-    run = run_of(name)
-    if run is None or (folder / "config.json").is_file():
-        if "model_name" in chosen:
-            return GenerateConfig(sft_model_path=name)
-        return GenerateConfig(model_name=name)
-    adapter = trained_adapter(folder)
-    if adapter is None:
-        raise UserError(f"{name} has no adapter yet. Wait for its first checkpoint, or lower save_steps.")
-    if adapter != folder:
-        notice(f"The run has not finished, so its newest checkpoint answers: {adapter}")
-    return GenerateConfig(sft_model_path=str(adapter), **_run_settings(run, chosen))
-
-
-def _run_settings(run: Path, chosen: Mapping[str, Any]) -> dict[str, Any]:
-    if not (run / "config.yaml").is_file():
-        return {}
-    saved = read_settings([f"--config={run / 'config.yaml'}"])
-    found = typed_settings({key: saved[key] for key in RUN_KEYS if key in saved and key not in chosen})
-    if found.get("tools"):
-        notice(f"Loading the run's tools: {', '.join(found['tools'])}. Set tools to name others, or to [].")
-    if saved.get("environment_factory") and "environment_factory" not in chosen:
-        notice("The run's environment is not started, as it sets its own problems. See environment_factory.")
-    return found
+    """Returns the keyword arguments of a model that stays loaded, checked and under our own names."""
+    chosen = typed_keys(GenerateConfig, settings)
+    for key in chosen.keys() & {"prompt", "dataset_path", "output_path", "max_prompt_length"}:
+        raise UserError(f"{key} is for `minirlhf generate`, not for a model that stays loaded. Remove it.")
+    return chosen
 
 
 def _with_trained_adapter(config: GenerateConfig, output_dir: str) -> GenerateConfig:

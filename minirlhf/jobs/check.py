@@ -1,7 +1,6 @@
 """`minirlhf check`: everything about a job that can be known without its weights. No torch."""
 
 import argparse
-import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from minirlhf.config import DPOConfig, GRPOConfig, SFTConfig, parse_bytes
+from minirlhf.config import METHODS, DPOConfig, GRPOConfig, SFTConfig, TrainConfig, parse_bytes
 from minirlhf.config.arguments import split_files
 from minirlhf.config.loading import make_config, read_settings
 from minirlhf.data import summary
@@ -19,7 +18,7 @@ from minirlhf.data.hub import model_folder
 from minirlhf.data.source import Source, find_source, portable_name
 from minirlhf.errors import UserError, run_command, warn
 from minirlhf.jobs.estimate import Estimate
-from minirlhf.jobs.job import Job, StageConfig, dpo_job, grpo_job, sft_job
+from minirlhf.jobs.job import Job, load_job
 from minirlhf.plan.gpus import GPUS, find_gpu
 from minirlhf.plan.memory import Hardware, Planner, gpu_hardware
 from minirlhf.turns.preview import describe_episodes
@@ -28,31 +27,26 @@ USAGE = """minirlhf check config.yaml [more.yaml ...] [key=value ...] [--gpu NAM
 
 Reads the config, the tokenizer and the data, but no weights. Several configs are checked as a chain,
 in which a stage may start from an earlier one's output_dir before that exists."""
-CONFIGS: dict[str, Any] = {"sft": SFTConfig, "dpo": DPOConfig, "grpo": GRPOConfig}
 
 
-def load_job(argv: Sequence[str], stage: str | None = None) -> Job[Any]:
+def job_of(argv: Sequence[str], stage: str | None = None) -> Job[Any]:
     """The job that `config.yaml [key=value ...]` describes. What it starts from must exist."""
-    return _job(_config(argv, stage))
+    return load_job(_config(argv, stage))
 
 
-def _config(argv: Sequence[str], stage: str | None) -> StageConfig:
+def _config(argv: Sequence[str], stage: str | None) -> TrainConfig:
     settings = read_settings(argv)
     stage = stage or guess_stage(settings)
-    if stage not in CONFIGS:
-        raise UserError(f"--stage must be sft, dpo or grpo, but is {stage!r}.")
-    return make_config(CONFIGS[stage], settings)
-
-
-def _job(config: StageConfig, source: Source | None = None) -> Job[Any]:
-    if isinstance(config, GRPOConfig):
-        return grpo_job(config, source=source)[0]
-    return sft_job(config, source=source) if isinstance(config, SFTConfig) else dpo_job(config, source=source)
+    if stage not in METHODS:
+        raise UserError(f"--stage must be one of {', '.join(METHODS)}, but is {stage!r}.")
+    return make_config(METHODS[stage], settings)
 
 
 def guess_stage(settings: Mapping[str, Any]) -> str:
     """From a key that only GRPO has, or else from the first row."""
-    sft, dpo, grpo = (set(settings) & set(cls.__dataclass_fields__) for cls in CONFIGS.values())
+    sft, dpo, grpo = (
+        set(settings) & set(cls.__dataclass_fields__) for cls in (SFTConfig, DPOConfig, GRPOConfig)
+    )
     if grpo - sft - dpo:
         return "grpo"
     if settings.get("environment_factory") and not settings.get("dataset_path"):
@@ -75,7 +69,7 @@ def guess_stage(settings: Mapping[str, Any]) -> str:
     return "dpo" if dpo - sft else "sft"
 
 
-def _stand_in(config: StageConfig, earlier: Sequence[Job[Any]]) -> Source | None:
+def _stand_in(config: TrainConfig, earlier: Sequence[Job[Any]]) -> Source | None:
     """What a stage will start from, where that is an adapter which is yet to be trained."""
     name = config.sft_model_path or config.model_name
     for before in reversed(earlier):
@@ -86,7 +80,7 @@ def _stand_in(config: StageConfig, earlier: Sequence[Job[Any]]) -> Source | None
             return replace(
                 before.source,
                 inherited=before.format.settings(),
-                adapter_rank=before.source.adapter_rank + before.config.lora_r,
+                adapter_rank=before.adapter_rank,
                 nf4=before.source.nf4 if config.use_4bit is None else config.use_4bit,
             )
     if not config.sft_model_path:
@@ -109,15 +103,14 @@ def _stand_in(config: StageConfig, earlier: Sequence[Job[Any]]) -> Source | None
 
 
 def planner(job: Job[Any], hardware: Hardware, processes: int = 1) -> Planner:
-    step, rollout = (math.ceil(size / processes) for size in job.sizes(processes))
-    return Planner(job.source.shape, job.workload(step, rollout), hardware)
+    return Planner(job.source.shape, job.workload(job.sizes(processes), processes), hardware)
 
 
 def describe(job: Job[Any], processes: int) -> str:
     describers: dict[str, Any] = {
-        "sft": summary.describe_examples,
-        "dpo": summary.describe_pairs,
-        "grpo": partial(describe_episodes, job.turns) if job.turns else summary.describe_prompts,
+        "examples": summary.describe_examples,
+        "pairs": summary.describe_pairs,
+        "prompts": partial(describe_episodes, job.turns) if job.turns else summary.describe_prompts,
     }
     step, rollout = job.sizes(processes)
     unit = f"completions, {rollout} to a rollout" if rollout else "rows"
@@ -127,9 +120,9 @@ def describe(job: Job[Any], processes: int) -> str:
     about_task = job.task.describe([item.row for item in job.train], [item.row for item in job.held_out])
     return (
         f"Stage: {job.stage}\nModel: {model}\n{job.format.describe()}\n\n"
-        f"{describers[job.stage](job.train, job.format)}\n"
+        f"{describers[job.config.row_form](job.train, job.format)}\n"
         f"Held out: {len(job.held_out)}\n{about_task}"
-        f"Steps: {job.config.total_steps(len(job.train), step)} of {step} {unit}"
+        f"Steps: {job.total_steps(step)} of {step} {unit}"
     )
 
 
@@ -166,7 +159,7 @@ def main(argv: Sequence[str]) -> None:
         config = _config(command, stage)
         if any(os.path.abspath(job.config.output_dir) == os.path.abspath(config.output_dir) for job in jobs):
             raise UserError(f"{command[0]} has an earlier config's output_dir. Give each its own.")
-        jobs.append(_job(config, _stand_in(config, jobs)))
+        jobs.append(load_job(config, source=_stand_in(config, jobs)))
         print(describe(jobs[-1], options.gpus), flush=True)
         if memory:
             plans = planner(jobs[-1], gpu_hardware(config, memory), options.gpus)

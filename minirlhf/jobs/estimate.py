@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from minirlhf.config import DPOConfig, GRPOConfig
+from minirlhf.config import RolloutConfig
+from minirlhf.config.run import Advice
 from minirlhf.errors import UserError
 from minirlhf.jobs.job import Job, token_parts
 from minirlhf.plan.gpus import Gpu
@@ -57,13 +58,7 @@ class Rows(NamedTuple):
 
     prompt: float
     answers: float  # 0 for GRPO
-    shared: int  # the start that all prompts have in common
-
-
-class Advice(NamedTuple):
-    key: str
-    value: Any
-    price: str  # what it changes beside the time
+    shared: int  # the prefix that all prompts have in common
 
 
 @dataclass(frozen=True)
@@ -81,15 +76,17 @@ class Estimate:
         job, config = self.job, self.job.config
         step, rollout = self._shares()
         steps = config.total_steps(len(job.train), job.sizes(self.processes)[0])
-        if isinstance(config, GRPOConfig):
-            return self._grpo(config, case, self.speed(case), steps, step, rollout)
+        if isinstance(config, RolloutConfig):
+            return self._with_rollouts(config, case, self.speed(case), steps, step, rollout)
         return self._supervised(self.speed(case), steps, step)
 
     def speed(self, case: Case = LIKELY) -> Speed:
         """Returns the card's speed under the memory plan that a run would choose."""
         job, gpu = self.job, self.gpu
         planner = Planner(
-            job.source.shape, job.workload(*self._shares()), gpu_hardware(job.config, gpu.memory)
+            job.source.shape,
+            job.workload(job.sizes(self.processes), self.processes),
+            gpu_hardware(job.config, gpu.memory),
         )
         plan = replace(planner.choose(), cuda_graphs=job.config.cuda_graphs)
         card = gpu._replace(bandwidth=case.speed_factor * gpu.bandwidth, rate=case.speed_factor * gpu.rate)
@@ -100,35 +97,35 @@ class Estimate:
         step, rollout = self.job.sizes(self.processes)
         return math.ceil(step / self.processes), math.ceil(rollout / self.processes)
 
-    def lengths(self, config: GRPOConfig, case: Case = LIKELY) -> Lengths:
+    def lengths(self, config: RolloutConfig, case: Case = LIKELY) -> Lengths:
         limit = config.max_completion_length
         guess = case.length_factor * max(USUAL_COMPLETION, USUAL_SHARE * limit)
         return Lengths(self.mean_completion or guess, limit)
 
-    def _grpo(
-        self, config: GRPOConfig, case: Case, speed: Speed, steps: int, step: int, rollout: int
+    def _with_rollouts(
+        self, config: RolloutConfig, case: Case, speed: Speed, steps: int, step: int, rollout: int
     ) -> Outcome:
         """`step` and `rollout` are one process's completions."""
-        rows, lengths = self._rows(), self.lengths(config, case)
+        rows, lengths, passes = self._rows(), self.lengths(config, case), config.passes
         sampler = Sampler(speed, lengths, config.draft_tokens, case.draft_gain)
         steps_a_pass = rollout / step
-        rollouts = steps / (steps_a_pass * config.num_iterations)
+        rollouts = steps / (steps_a_pass * passes.iterations)
 
         def prompt_tokens(prompts: float) -> float:
             return rows.shared + math.ceil(prompts) * (rows.prompt - rows.shared)
 
-        samplings = min(case.extra_sampling, 1 + config.max_resample_times) if config.dynamic_sampling else 1
+        samplings = min(case.extra_sampling, 1 + passes.resamplings)
         prefill = speed.forward(prompt_tokens(rollout / config.num_generations), rows.prompt / 2)
         alone = first = sampler.rollout(rollout)
-        if config.overlap_rollouts:  # the groups that replace equal ones overlap with nothing
-            first = sampler.overlapped_rollout(rollout, config.max_staleness)
+        if passes.rollouts_ahead:  # the groups that replace equal ones overlap with nothing
+            first = sampler.overlapped_rollout(rollout, passes.rollouts_ahead)
         sampling = samplings * prefill + first + (samplings - 1) * alone
 
         step_tokens = prompt_tokens(step / config.num_generations) + step * lengths.mean
         context = rows.prompt + lengths.mean_position
         # A rollout's first step gets its old log-probs from its own training pass.
-        old_passes = 0 if config.use_sampler_logprobs or config.overlap_rollouts else steps_a_pass - 1
-        reference_passes = steps_a_pass if config.beta else 0
+        old_passes = steps_a_pass - 1 if passes.old_logprobs else 0
+        reference_passes = steps_a_pass if passes.reference else 0
         seconds = {
             "sampling": rollouts * sampling,
             "log-probs": rollouts * (old_passes + reference_passes) * speed.forward(step_tokens, context),
@@ -144,7 +141,7 @@ class Estimate:
         row = rows.prompt + rows.answers
         own = row - rows.shared
         seconds = {"training": steps * (speed.training(rows.shared + step * own, row / 2) + speed.update())}
-        if isinstance(job.config, DPOConfig):  # the reference is computed once for each row
+        if job.config.passes.reference:  # the reference is computed once for each row
             seen = min(steps * step, len(job.train) / self.processes)
             seconds["log-probs"] = speed.forward(seen * own, row / 2)
         if job.held_out:
@@ -171,7 +168,7 @@ class Estimate:
     def best_advice(self) -> tuple[Advice, float] | None:
         """Returns the one setting that shortens the likely case most, and the hours with it."""
         tried = []
-        for advice in _candidates(self.job, self.processes):
+        for advice in self.job.config.advice(self.job.sizes(self.processes)):
             job = copy.copy(self.job)  # `replace` would check every row again
             try:
                 object.__setattr__(job, "config", replace(job.config, **{advice.key: advice.value}))
@@ -196,7 +193,7 @@ class Estimate:
             if seconds:
                 low, middle, high = (duration(case.seconds[phase] / 3600) for case in (quick, likely, slow))
                 lines.append(f"  {phase}: {middle} ({low} to {high})")
-        if isinstance(config, GRPOConfig):
+        if isinstance(config, RolloutConfig):
             mean = self.lengths(config).mean
             hint = "" if self.mean_completion else " That is a guess; --mean-completion TOKENS replaces it."
             lines.append(
@@ -213,29 +210,6 @@ class Estimate:
         else:
             lines.append("No single setting would shorten it much, short of doing less work.")
         return "\n".join(lines)
-
-
-def _candidates(job: Job[Any], processes: int) -> list[Advice]:
-    same = "The maths stays the same."
-    candidates = [
-        Advice("kernels", "auto", same),
-        Advice("cuda_graphs", True, same),
-        Advice("share_prefixes", True, same),
-        Advice("micro_batch_tokens", None, same),
-        Advice("bf16", True, "It then computes in 16 bits."),
-        Advice("use_4bit", True, "The base is then rounded to NF4."),
-    ]
-    if isinstance(job.config, GRPOConfig):
-        stale = "More steps then learn from samples of an older policy."
-        candidates += [
-            Advice("draft_tokens", None, same),
-            Advice("overlap_rollouts", True, stale),
-            Advice("generation_batch_size", 4 * job.sizes(processes)[1], stale),
-            Advice("use_sampler_logprobs", True, "The ratio then has the sampler's rounding noise."),
-            Advice("beta", 0.0, "Nothing then holds the policy near its reference."),
-            Advice("num_iterations", 1, "Each rollout is then learnt from once."),
-        ]
-    return candidates
 
 
 def duration(hours: float) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from minirlhf.config import DPOConfig, EvalConfig, GRPOConfig, SFTConfig
+from minirlhf.config import METHODS, EvalConfig
 from minirlhf.config.types import field_types
 from minirlhf.data.examples import places
 from minirlhf.data.images import pictures
@@ -12,7 +12,8 @@ from minirlhf.data.rows import Row
 from minirlhf.errors import UserError, muted, notice, warn
 from minirlhf.evaluation.candidates import named_adapters
 from minirlhf.evaluation.runs import run_settings
-from minirlhf.jobs.job import Job, dpo_job, fingerprint, grpo_job, sft_job
+from minirlhf.jobs.checksums import fingerprint
+from minirlhf.jobs.job import load_job
 from minirlhf.jobs.rewards import Function
 from minirlhf.jobs.tasks import LoadedTask, choose_task, load_task, rereadable
 from minirlhf.task import in_both
@@ -74,7 +75,7 @@ def _held_out_of_run(adapter: str, rows: Iterable[Any]) -> list[Row] | None:
     The run's split is made again, and must give the checksum that the run recorded of its training rows.
     """
     recorded = run_settings(adapter)
-    config_class = {"sft": SFTConfig, "dpo": DPOConfig, "grpo": GRPOConfig}.get(recorded.get("stage", ""))
+    config_class = METHODS.get(recorded.get("stage", ""))
     if config_class is None or "dataset_path" not in recorded:
         return None
     settings = {
@@ -83,7 +84,8 @@ def _held_out_of_run(adapter: str, rows: Iterable[Any]) -> list[Row] | None:
     for test_size in dict.fromkeys([settings.pop("test_size", 0.0), 0.0]):  # a held-out file overrides it
         try:
             with muted():
-                job = _job(config_class(sft_model_path=adapter, test_size=test_size, **settings), rows)
+                config = config_class(sft_model_path=adapter, test_size=test_size, **settings)
+                job = load_job(config, rows, [_no_reward])
         except UserError:  # the run could not have been trained from these
             continue
         if fingerprint(job.train)[:12] in recorded["dataset_path"]:
@@ -93,12 +95,6 @@ def _held_out_of_run(adapter: str, rows: Iterable[Any]) -> list[Row] | None:
 
 def _place(row: Row) -> Hashable:
     return row.where, tuple(picture.digest for picture in pictures(row))  # episodes may share a name
-
-
-def _job(config: SFTConfig | DPOConfig | GRPOConfig, rows: Iterable[Any]) -> Job[Any]:
-    if isinstance(config, GRPOConfig):
-        return grpo_job(config, rows, [_no_reward])[0]
-    return sft_job(config, rows) if isinstance(config, SFTConfig) else dpo_job(config, rows)
 
 
 def _no_reward(completions: list[Any]) -> list[None]:

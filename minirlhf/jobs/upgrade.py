@@ -8,20 +8,23 @@ correction can change the checksum of rows that are the same.
 import itertools
 from collections import Counter
 from collections.abc import Container, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from minirlhf.data.marks import MARKS, WEIGHTS, unwanted_rows
 from minirlhf.data.messages import END_THINK, THINK, messages_in
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.row import Row, places
 from minirlhf.errors import UserError, notice
-from minirlhf.jobs.job import Job, fingerprint_rows
+from minirlhf.jobs.checksums import rows_checksum
+
+if TYPE_CHECKING:
+    from minirlhf.jobs.job import Job
 
 _NEWLY_READ = ("system", "system_prompt", "history", "tools", "functions", "enable_thinking")
 _CHAT_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
 
 
-def carried_over(job: Job[Any], before: dict[str, Any]) -> dict[str, Any]:
+def carried_over(job: "Job[Any]", before: dict[str, Any]) -> dict[str, Any]:
     """Returns a stored run's identity, with today's checksum of its rows if only a correction changed it."""
     if "chat_template" in before or before.get("stage") != job.stage:  # every later release has that key
         return before
@@ -31,21 +34,17 @@ def carried_over(job: Job[Any], before: dict[str, Any]) -> dict[str, Any]:
     if not corrected:
         return before
     earlier = _earlier_examples(job, corrected, unwanted)
-    if not any(_checksum(rows) == before.get("dataset_path") for rows in earlier):
+    if not any(rows_checksum(rows) == before.get("dataset_path") for rows in earlier):
         return before
     notice(
         f"This run began under an earlier release, and {len(corrected)} of its rows may now give other "
         f"tokens, as their reading was corrected: {places(corrected)}. It goes on with the corrected ones, "
         "which `minirlhf check` shows."
     )
-    return before | {"dataset_path": _checksum([item.row for item in job.train])}
+    return before | {"dataset_path": rows_checksum([item.row for item in job.train])}
 
 
-def _checksum(rows: list[Row]) -> str:
-    return f"{len(rows)} training rows, checksum {fingerprint_rows(rows)[:12]}"
-
-
-def _earlier_examples(job: Job[Any], corrected: list[Row], unwanted: Container[int]) -> Iterator[list[Row]]:
+def _earlier_examples(job: "Job[Any]", corrected: list[Row], unwanted: Container[int]) -> Iterator[list[Row]]:
     """Yields each likely list of the rows of that release's examples.
 
     A corrected row gave as many as now, or one, or one for each answer. If it is left out now, it may or
@@ -65,7 +64,7 @@ def _earlier_examples(job: Job[Any], corrected: list[Row], unwanted: Container[i
         yield rows
 
 
-def _is_corrected(row: Row, job: Job[Any], everywhere: bool) -> bool:
+def _is_corrected(row: Row, job: "Job[Any]", everywhere: bool) -> bool:
     """Whether the row has anything that a correction touches. `everywhere`: any row in a chat template."""
     prompt_column = job.config.prompt_column
     if any(row.get(name) for name in _NEWLY_READ):

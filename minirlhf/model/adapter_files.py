@@ -17,8 +17,8 @@ from minirlhf.model.lora import Adapter, AdapterWithRows, Factors, rows_of
 from minirlhf.model.token_rows import Rows, TokenRows, head_follows_embedding
 from minirlhf.model.weights import read_header
 from minirlhf.plan.architecture import EMBEDDING, HEAD, Architecture, module_name
+from minirlhf.records.folder import SETTINGS, TENSORS
 
-SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 # Wrappers add prefixes, and a raw state dict holds the adapter's name.
 _KEY = re.compile(r"(?:\w+\.)*?(layers\.\d+\.\w+\.\w+)\.lora_([AB])(?:\.\w+)?\.weight")
 _TOWER = re.compile(r"\.(visual|vision_model|vision_tower|connector|multi_modal_projector)\.")
@@ -214,7 +214,3 @@ def _saved_rows(rows: TokenRows, shape: Architecture) -> dict[str, Rows]:
 def _alpha(scale: float, rank: int) -> float:
     alpha = round(scale * rank, 10)
     return int(alpha) if alpha == int(alpha) else alpha
-
-
-def has_adapter(folder: Path) -> bool:
-    return (folder / SETTINGS).exists() or (folder / TENSORS).exists()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from minirlhf.errors import notice
 from minirlhf.kernels import stored
-from minirlhf.kernels.linear import Joined, LowRank, Recipe
+from minirlhf.kernels.linear import Joined, LowRank, Recompute
 from minirlhf.model.decoder import Decoder
 from minirlhf.model.lora import Adapter, updates_of
 from minirlhf.model.projection import Projection
@@ -43,7 +43,7 @@ class Decoding:
         for projection, joined in self.joined.items():
             joined.copy_from(updates_of(self.model, projection, adapters))
 
-    def __call__(self, projection: Projection, x: Tensor, recipe: Recipe | None) -> Tensor:
+    def __call__(self, projection: Projection, x: Tensor, recompute: Recompute | None) -> Tensor:
         if projection.nf4 is None or not self.model.ops.nf4_products:
             return self._multiply(EXPANDED, projection, x)
         rows = _batch_size(len(x))

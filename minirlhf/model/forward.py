@@ -1,69 +1,51 @@
 """Log-probs of samples, and their gradients, in micro-batches that never change the result.
 
-Samples share a pass while they fit the token budget. A start that is shared by more samples than fit,
+Samples share a pass while they fit the token budget. A prefix that is shared by more samples than fit,
 such as a large group's prompt, is still computed once. Later passes attend to its keys and values, whose
 gradients add up and then go back through it in one pass. That is the chain rule, cut in two.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
-from typing import Generic
 
 import torch
 from torch import Tensor
 
 from minirlhf.kernels.head import Head, TokenScores, token_logprobs
 from minirlhf.model.decoder import Decoder
-from minirlhf.model.delta_net import States
 from minirlhf.model.dropout import Dropout
-from minirlhf.model.layout import Packed, Path, S, common_length, fill
+from minirlhf.model.layout import Packed, Path, States, common_length, fill
 from minirlhf.model.lora import Adapted, Adapter, rows_of
+from minirlhf.model.sample import Sample, Unit
+from minirlhf.model.vision.decoder import hidden_with_images, skips_unscored_tokens
 from minirlhf.plan.architecture import HEAD
 from minirlhf.plan.memory import Plan
 
 KeysValues = dict[int, tuple[Tensor, Tensor]]  # by layer, each [T, Hkv, D]; or a recurrent layer's last state
+UseBatch = Callable[[list[Sample], Packed], None]  # takes a micro-batch's samples, and their flat tokens
 
 
-@dataclass
-class MicroBatch(Generic[S]):
-    """The samples of one forward pass. Its N scored tokens are in the samples' order."""
+class _Entry:
+    """A unit in the sorted order in which micro-batches take them."""
 
-    samples: list[S]
-    packed: Packed
-
-    def tensor(self, values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
-        return self.packed.model.tensor(values, dtype)
-
-    @cached_property
-    def answer_of_token(self) -> Tensor:
-        """The index of each scored token's answer, [N]."""
-        counts = self.packed.counts
-        return self.tensor([answer for answer, count in enumerate(counts) for _ in range(count)], torch.long)
-
-    def sum_by_answer(self, values: Tensor) -> Tensor:
-        """Returns each answer's sum of [N] values. It adds in fp64, since a long sum loses digits in fp32."""
-        totals = values.new_zeros(len(self.packed.counts), dtype=torch.float64)
-        return totals.index_add(0, self.answer_of_token, values.double()).float()
-
-    def split_by_answer(self, values: Tensor) -> Sequence[Tensor]:
-        return values.split(self.packed.counts)
-
-
-@dataclass
-class _Entry(Generic[S]):
-    """A sample in the sorted order in which micro-batches take them."""
-
-    sample: S
-    paths: list[Path]
-    shared: int = 0  # inputs in common with the entry before, none of which predicts a target
+    def __init__(self, unit: Unit, whole_prompts_only: bool) -> None:
+        self.paths = [Path.of(sample, whole_prompts_only) for sample in unit]
+        self.unit = unit
+        # The inputs that all its samples start with, none of which predicts a target.
+        self.prefix = self.paths[0].labels
+        for sample, path in zip(unit, self.paths):
+            unscored = path.labels[: len(sample.prompt_ids) - 1]
+            self.prefix = unscored[: common_length(self.prefix, unscored)]
+        self.inputs = len(self.prefix) + sum(len(path.labels) - len(self.prefix) for path in self.paths)
+        self.shared = 0  # of its prefix, with the entry before it
 
 
 @dataclass(frozen=True)
 class _Past:
-    """A start that earlier passes computed, piece by piece."""
+    """A prefix that earlier passes computed, piece by piece."""
 
     length: int = 0
     pieces: tuple[KeysValues, ...] = ()
@@ -81,6 +63,10 @@ class _Past:
         return torch.cat([*keys, k]), torch.cat([*values, v])
 
 
+Branch = tuple[list[_Entry], _Past]  # entries that all go on from that past
+SendBack = Callable[[], None]  # the backward pass of a prefix, once all that follows it has had its own
+
+
 @dataclass
 class ForwardPass:
     """The model with its adapters as they are now. Make a new one after each update."""
@@ -88,7 +74,6 @@ class ForwardPass:
     model: Decoder
     adapters: Sequence[Adapter]
     plan: Plan
-    temperature: float = 1.0
     dropout: Dropout | None = None
     dropout_key: int = 0  # differs from step to step
     poll: Callable[[], None] = lambda: None  # may raise, to abandon the work
@@ -97,28 +82,31 @@ class ForwardPass:
         self.model = self.model.with_rows(rows_of(self.adapters))
         self.adapted = Adapted(self.model, self.adapters, self.dropout.rate if self.dropout else 0.0)
 
-    def micro_batches(self, samples: Sequence[S]) -> Iterator[MicroBatch[S]]:
-        """Yields every sample once. With gradients on, call `backward` before asking for the next batch."""
-        # Dropout gives each prompt masks of its own, so that two prompts have no start in common.
+    def for_each_batch(self, units: Sequence[Unit], use: UseBatch) -> None:
+        """Hands every sample to `use` once. With gradients on, `use` runs its batch's backward pass."""
+        # Dropout gives each prompt masks of its own, so that two prompts have no prefix in common.
         whole_prompts_only = self.dropout is not None or not self.plan.share_prefixes
-        entries = [
-            _Entry(sample, [Path.of(sample.prompt, answer, whole_prompts_only) for answer in sample.answers])
-            for sample in samples
-        ]
+        entries = [_Entry(unit, whole_prompts_only) for unit in units]
         entries.sort(key=lambda entry: entry.paths[0].labels)
         for before, entry in pairwise(entries):
-            unscored = min(len(before.sample.prompt), len(entry.sample.prompt)) - 1
-            entry.shared = common_length(before.paths[0].labels[:unscored], entry.paths[0].labels[:unscored])
-        if entries:
-            yield from self._batches(entries, _Past())
+            entry.shared = common_length(before.prefix, entry.prefix)
 
-    def logprobs(self, batch: MicroBatch[S], with_entropies: bool = False) -> TokenScores:
+        to_do: list[Branch | SendBack] = [(entries, _Past())] if entries else []
+        while to_do:
+            work = to_do.pop()
+            if callable(work):
+                work()
+            elif len(work[0]) == 1 or _cost(work[0], work[1].length) <= self.plan.micro_batch_tokens:
+                use(*self._pack(*work))
+            else:
+                to_do += reversed(self._split(*work))
+
+    def scores(self, packed: Packed, temperature: float = 1.0, with_entropies: bool = False) -> TokenScores:
         """Runs the decoder over a micro-batch, and returns the log-probs of its N scored tokens."""
         model = self.model
-        packed = batch.packed
         hidden = self.hidden(packed, packed.scored)  # [N, width]
         head = Head(
-            model.lm_head, self.temperature, self.plan.logit_chunk, model.ops.pick_logprobs, model.ops.matmul
+            model.lm_head, temperature, self.plan.logit_chunk, model.ops.pick_logprobs, model.ops.matmul
         )
         if HEAD in model.rows:  # trainable tokens
             hidden, head = model.rows[HEAD].in_head(hidden, head)
@@ -127,16 +115,12 @@ class ForwardPass:
     def hidden(self, packed: Packed, indices: list[int]) -> Tensor:
         """Returns the decoder's output at these of a pass's tokens."""
         model = self.model
-        vision = model.shape.vision
         positions = model.tensor(packed.positions)
-        at = model.tensor(indices)
-        # Most of a pass with images predicts nothing, so the last layer may skip it, unless DeepStack
-        # adds to it after that layer.
-        wanted = at if vision and len(vision.deepstack) < model.shape.layers else None
+        wanted = model.tensor(indices)
         masks = None
         if self.dropout:
             keys = model.tensor(packed.dropout_keys) ^ self.dropout_key
-            masks = self.dropout.masks(keys, positions, wanted)
+            masks = self.dropout.masks(keys, positions, wanted if skips_unscored_tokens(model) else None)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             self.poll()
@@ -145,63 +129,49 @@ class ForwardPass:
             return packed.attend(layer, q, k, v)
 
         project = partial(self.adapted, masks=masks)
-        tokens = packed.tokens
-        seen = model.images.seen(tokens, packed.places) if model.images else None
-        if seen:  # an image's ids are negative, and its features replace their embeddings
-            tokens = [max(token, 0) for token in tokens]
-        if vision:  # text after an image has moved too, even if an earlier pass held the image
-            positions = model.tensor(packed.places)[:, list(vision.axes)]
         recompute = self.plan.recompute_layers
-        hidden = model(
-            model.tensor(tokens), positions, attend, project, recompute, seen, wanted, packed.recur
-        )
-        return hidden.index_select(0, at) if wanted is None else hidden
+        if model.shape.vision:
+            return hidden_with_images(model, packed.tokens, packed.places, wanted, attend, project, recompute)
+        hidden = model(model.tensor(packed.tokens), positions, attend, project, recompute, packed.recur)
+        return hidden.index_select(0, wanted)
 
-    def _batches(self, entries: list[_Entry[S]], past: _Past) -> Iterator[MicroBatch[S]]:
-        """Yields the entries in passes that fit the budget. All of them go on from `past`."""
+    def _split(self, entries: list[_Entry], past: _Past) -> list[Branch | SendBack]:
+        """Returns smaller work, in order, in place of entries that do not fit one pass."""
         budget = self.plan.micro_batch_tokens
-        cost = self._cost(entries, past.length)
-        if cost <= budget or len(entries) == 1:
-            yield self._pack(entries, past)
-            return
         shared = min(entry.shared for entry in entries[1:])
-        start_length = shared - past.length
-        repeats = math.ceil((cost - start_length) / budget)  # of the start, if every pass held it
-        if start_length * repeats > budget / 2:  # less is not worth a pass of its own
-            yield from self._batches_after_start(entries, past, shared)
-            return
+        prefix_length = shared - past.length
+        repeats = math.ceil(_cost(entries, shared) / budget)  # of the prefix, if every pass held it
+        if prefix_length * repeats > budget / 2:  # less is not worth a pass of its own
+            return self._after_prefix(entries, past, shared)
 
-        # Entries that share more than the common start stay together, as one branch of the tree.
-        branches: list[list[_Entry[S]]] = []
+        # Entries that share more than the common prefix stay together, as one branch of the tree.
+        branches: list[list[_Entry]] = []
         for entry in entries:
             if not branches or entry.shared == shared:
                 branches.append([])
             branches[-1].append(entry)
-        costs = [self._cost(branch, shared) for branch in branches]
-        for batch in fill(branches, costs, budget - start_length):
-            yield from self._batches([entry for branch in batch for entry in branch], past)
+        costs = [_cost(branch, shared) for branch in branches]
+        batches = fill(branches, costs, budget - prefix_length)
+        return [([entry for branch in batch for entry in branch], past) for batch in batches]
 
-    def _batches_after_start(
-        self, entries: list[_Entry[S]], past: _Past, end: int
-    ) -> Iterator[MicroBatch[S]]:
-        """Computes the entries' shared inputs up to `end`, yields the rest, then sends the gradient back."""
+    def _after_prefix(self, entries: list[_Entry], past: _Past, end: int) -> list[Branch | SendBack]:
+        """Computes the entries' shared inputs up to `end`. Returns the rest, and then the way back."""
         path = entries[0].paths[0]
-        training = torch.is_grad_enabled()
-        # The memory plan has room for a group's prompt to keep its activations, and for no other start.
-        is_one_prompt = entries[0].sample.prompt == entries[-1].sample.prompt
+        if not torch.is_grad_enabled():
+            return [(entries, _Past(end, (*past.pieces, self._keys_values(path, past, end))))]
+
+        # The memory plan has room for a group's prompt to keep its activations, and for no other prefix.
+        is_one_prompt = entries[0].unit[0].prompt_ids == entries[-1].unit[0].prompt_ids
         recompute = self.plan.recompute_prompts or not is_one_prompt
-        with torch.set_grad_enabled(training and not recompute):
+        with torch.set_grad_enabled(not recompute):
             computed = self._keys_values(path, past, end)
-        leaves = computed
-        if training:  # in fp32, because their gradients are sums over micro-batches
-            leaves = {layer: (_leaf(k), _leaf(v)) for layer, (k, v) in computed.items()}
+        leaves = {layer: (_leaf(k), _leaf(v)) for layer, (k, v) in computed.items()}
+        kept = None if recompute else computed
 
-        yield from self._batches(entries, _Past(end, (*past.pieces, leaves)))
+        def send_back() -> None:
+            _backward(kept or self._keys_values(path, past, end), leaves)
 
-        if training:
-            if recompute:
-                computed = self._keys_values(path, past, end)
-            _send_gradients_back(leaves, computed)
+        return [(entries, _Past(end, (*past.pieces, leaves))), send_back]
 
     def _keys_values(self, path: Path, past: _Past, end: int) -> KeysValues:
         """Returns the keys and values of a path's inputs, from the past's end up to `end`."""
@@ -222,22 +192,25 @@ class ForwardPass:
         packed.keep_states = None
         return kept
 
-    def _pack(self, entries: list[_Entry[S]], past: _Past) -> MicroBatch[S]:
+    def _pack(self, entries: list[_Entry], past: _Past) -> tuple[list[Sample], Packed]:
+        samples = [sample for entry in entries for sample in entry.unit]
+        paths = [path for entry in entries for path in entry.paths]
         packed = Packed(self.model, join_past=past.join, past_states=past.states)
-        packed.add_samples([(entry.sample, entry.paths) for entry in entries], past.length)
-        return MicroBatch([entry.sample for entry in entries], packed)
+        packed.add_samples(samples, paths, past.length)
+        return samples, packed
 
-    def _cost(self, entries: list[_Entry[S]], start: int) -> int:
-        """Returns the tokens of the budget that these entries take in one pass, from `start` on."""
-        inputs = sum(len(entry.sample.prompt) - 1 + entry.sample.length for entry in entries)
-        return inputs - start - sum(entry.shared for entry in entries[1:])
+
+def _cost(entries: list[_Entry], start: int) -> int:
+    """Returns the tokens of the budget that these entries take in one pass, from `start` on."""
+    return sum(entry.inputs for entry in entries) - start - sum(entry.shared for entry in entries[1:])
 
 
 def _leaf(x: Tensor) -> Tensor:
+    """Returns a copy that gathers a gradient: in fp32, because that is a sum over micro-batches."""
     return x.detach().float().requires_grad_()
 
 
-def _send_gradients_back(leaves: KeysValues, computed: KeysValues) -> None:
+def _backward(computed: KeysValues, leaves: KeysValues) -> None:
     """Runs the backward pass of `computed`, from the gradients that its copies in `leaves` have gathered."""
     tensors = []
     gradients = []

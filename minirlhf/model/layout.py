@@ -1,7 +1,7 @@
-"""How samples become flat tokens: no padding, and every start that they share laid out once.
+"""How samples become flat tokens: no padding, and every prefix that they share laid out once.
 
 The sequences of a pass form a tree. A system prompt may be its root, the prompts its branches and the
-answers its leaves. Each node is a segment of tokens, which attends to its ancestors and to itself.
+completions its leaves. Each node is a segment of tokens, which attends to its ancestors and to itself.
 """
 
 import math
@@ -9,7 +9,7 @@ import zlib
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import compress, groupby
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -17,48 +17,31 @@ from torch import Tensor
 from minirlhf.data.image_tokens import Place, places
 from minirlhf.kernels.attention import Segment
 from minirlhf.model.decoder import Decoder
-from minirlhf.model.delta_net import DeltaInputs, States
+from minirlhf.model.sample import Sample
 
-MIN_SHARED = 8  # tokens; a shorter start is repeated, since a segment has a cost of its own
-
-
-@dataclass
-class Sample:
-    """What one term of a loss needs, and so what a micro-batch never splits."""
-
-    prompt: list[int]
-    answers: list[list[int]]  # one, or DPO's two
-    where: str = ""  # its row, for messages
-    scored: list[bool] | None = None  # which tokens count, over the answers end to end; None is all
-
-    @property
-    def length(self) -> int:
-        return sum(map(len, self.answers))
-
-    @property
-    def scored_length(self) -> int:
-        return self.length if self.scored is None else sum(self.scored)
+MIN_SHARED = 8  # tokens; a shorter prefix is repeated, since a segment has a cost of its own
 
 
-S = TypeVar("S", bound=Sample)
 T = TypeVar("T")
+States = tuple[Tensor, Tensor]  # what a recurrent layer knows of each of several sequences
 # (layer, this pass's keys, its values) -> the same, after those of the segments that came before the pass
 JoinPast = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 @dataclass
 class Path:
-    """A prompt with one answer: a way from the tree's root to a leaf. Its last token is no input."""
+    """A prompt with one completion: a way from the tree's root to a leaf. Its last token is no input."""
 
     ids: list[int]
-    dropout_keys: list[int]  # for each input: a checksum of the prompt, or in the answer of all the ids
-    labels: list[Any]  # for each input; two paths share a start in which these are equal
+    dropout_keys: list[int]  # for each input: a checksum of the prompt, or in the completion of all the ids
+    labels: list[Any]  # for each input; two paths share a prefix in which these are equal
     indices: list[int] = field(default_factory=list)  # where the inputs stand among the flat tokens
 
     @staticmethod
-    def of(prompt: list[int], answer: list[int], whole_prompts_only: bool) -> "Path":
-        ids = prompt + answer
-        keys = [_checksum(prompt)] * (len(prompt) - 1) + [_checksum(ids)] * len(answer)
+    def of(sample: Sample, whole_prompts_only: bool) -> "Path":
+        prompt, completion = sample.prompt_ids, sample.completion_ids
+        ids = prompt + completion
+        keys = [_checksum(prompt)] * (len(prompt) - 1) + [_checksum(ids)] * len(completion)
         # With the checksums in the labels, two paths are equal in a whole prompt or nowhere.
         labels = list(zip(keys, ids)) if whole_prompts_only else ids[:-1]
         return Path(ids, keys, labels)
@@ -81,7 +64,6 @@ class Packed:
     dropout_keys: list[int] = field(default_factory=list)
     scored: list[int] = field(default_factory=list)  # which tokens predict a target
     targets: list[int] = field(default_factory=list)
-    counts: list[int] = field(default_factory=list)  # of each answer's targets
 
     def add_past(self, length: int) -> int | None:
         """Adds a segment that has keys and values but no tokens here, and returns its index."""
@@ -101,35 +83,31 @@ class Packed:
         self.segments.append(Segment(end - start, parent))
         return len(self.segments) - 1
 
-    def add_samples(self, samples: Sequence[tuple[Sample, list[Path]]], past_length: int) -> None:
+    def add_samples(self, samples: Sequence[Sample], paths: Sequence[Path], past_length: int) -> None:
         """Lays out the samples' paths, whose first `past_length` inputs an earlier pass computed."""
-        all_paths = [path for _, paths in samples for path in paths]
-        all_paths.sort(key=lambda path: path.labels)
-        root = self.add_past(past_length)
-        self._add_tree(all_paths, past_length, root)
-
-        for sample, paths in samples:
-            is_scored = iter(sample.scored or [True] * sample.length)
-            for answer, path in zip(sample.answers, paths):
-                chosen = [at for at in range(len(answer)) if next(is_scored)]
-                # The answer's first token is predicted by the prompt's last.
-                first = len(sample.prompt) - 1 - past_length
-                self.scored += [path.indices[first + at] for at in chosen]
-                self.targets += [answer[at] for at in chosen]
-                self.counts.append(len(chosen))
+        self._add_tree(sorted(paths, key=lambda path: path.labels), past_length, self.add_past(past_length))
+        for sample, path in zip(samples, paths):
+            mask = sample.mask or [True] * len(sample.completion_ids)
+            # The completion's first token is predicted by the prompt's last.
+            first = len(sample.prompt_ids) - 1 - past_length
+            self.scored += compress(path.indices[first:], mask)
+            self.targets += sample.scored_ids
 
     def _add_tree(self, paths: list[Path], start: int, parent: int | None) -> None:
         """Adds sorted paths from `start` on: first what they all share, then each branch."""
-        end = common_length(paths[0].labels, paths[-1].labels)
-        all_equal = end == len(paths[-1].labels)
-        if end - start >= MIN_SHARED or (all_equal and end > start):
-            for path in paths:
-                path.indices += range(len(self.tokens), len(self.tokens) + end - start)
-            parent = self.add_segment(paths[0], start, end, parent)
-            start = end
-        unfinished = [path for path in paths if len(path.labels) > start]
-        for _, branch in groupby(unfinished, key=lambda path: path.labels[end : end + 1]):
-            self._add_tree(list(branch), start, parent)
+        to_do = [(paths, start, parent)]
+        while to_do:
+            paths, start, parent = to_do.pop()
+            end = common_length(paths[0].labels, paths[-1].labels)
+            all_equal = end == len(paths[-1].labels)
+            if end - start >= MIN_SHARED or (all_equal and end > start):
+                for path in paths:
+                    path.indices += range(len(self.tokens), len(self.tokens) + end - start)
+                parent = self.add_segment(paths[0], start, end, parent)
+                start = end
+            unfinished = [path for path in paths if len(path.labels) > start]
+            branches = groupby(unfinished, key=lambda path: path.labels[end : end + 1])
+            to_do += reversed([(list(branch), start, parent) for _, branch in branches])
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self.join_past:
@@ -137,26 +115,16 @@ class Packed:
         window = self.model.shape.windows[layer]
         return self.model.ops.segment_attention(q, k, v, self.segments, self.past_segments, window)
 
-    def recur(self, layer: int, inputs: DeltaInputs) -> Tensor:
-        delta = self.model.layers[layer].delta
-        assert delta is not None
-        mixed, states = delta.over_segments(inputs, self.segments, self.past_states.get(layer))
+    def recur(self, layer: int, inputs: Any) -> Tensor:
+        recurrent: Any = self.model.layers[layer]
+        mixed, states = recurrent.over_segments(inputs, self.segments, self.past_states.get(layer))
         if self.keep_states:
             self.keep_states(layer, states)
         return mixed
 
 
-def by_prompt(samples: Sequence[S]) -> list[list[S]]:
-    """Returns the runs of neighbours that share a prompt."""
-    return [list(group) for _, group in groupby(samples, key=lambda sample: sample.prompt)]
-
-
-def group_tokens(group: Sequence[Sample]) -> int:
-    return len(group[0].prompt) - 1 + sum(sample.length for sample in group)
-
-
 def common_length(first: list[Any], second: list[Any]) -> int:
-    """Returns the length of the start that two lists share."""
+    """Returns the length of the prefix that two lists share."""
     differences = (at for at, (one, other) in enumerate(zip(first, second)) if one != other)
     return next(differences, min(len(first), len(second)))
 

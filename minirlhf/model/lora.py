@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from minirlhf.kernels.linear import Linear, Recipe, Update
-from minirlhf.model.decoder import Decoder, Project
+from minirlhf.kernels.linear import Linear, Recompute, Update
+from minirlhf.model.decoder import Decoder
 from minirlhf.model.projection import Projection
 from minirlhf.model.token_rows import Rows, TokenRows, overlay
 from minirlhf.plan.architecture import EMBEDDING, HEAD, Architecture, fused_parts, module_name
@@ -41,52 +41,44 @@ def rows_of(adapters: Sequence[Adapter]) -> TokenRows:
     return overlay([adapter.rows for adapter in adapters if isinstance(adapter, AdapterWithRows)])
 
 
+def fresh_adapter(shape: Architecture, targets: Sequence[str], rank: int, alpha: float, seed: int) -> Adapter:
+    """Returns an adapter that changes nothing yet."""
+    generator = torch.Generator().manual_seed(seed)
+    adapter = {}
+    for name, (outputs, inputs) in shape.modules(targets).items():
+        bound = inputs**-0.5  # as PEFT draws A
+        a = torch.empty(rank, inputs).uniform_(-bound, bound, generator=generator)
+        adapter[name] = Factors(a, torch.zeros(outputs, rank), alpha / rank)
+    return adapter
+
+
 class TrainedAdapter:
-    """A fresh adapter whose tensors, and their gradients, are views of one vector each.
+    """A copy of an adapter whose tensors, and their gradients, are views of one vector each.
 
     fp32 whatever the model's dtype: a step at a learning rate of 5e-7 rounds to nothing in bf16.
     """
 
-    def __init__(
-        self,
-        shape: Architecture,
-        targets: Sequence[str],
-        rank: int,
-        alpha: float,
-        seed: int,
-        device: torch.device,
-        rows: TokenRows | None = None,
-    ) -> None:
+    def __init__(self, start: Adapter, device: torch.device, rows: TokenRows | None = None) -> None:
         """`rows` are those of the trainable tokens, as they start."""
-        sizes = shape.modules(targets)
-        count = sum(rank * (outputs + inputs) for outputs, inputs in sizes.values())
-        if rows:
-            count += sum(start.values.numel() for start in rows.values())
+        count = sum(a.numel() + b.numel() for a, b, _ in start.values())
+        count += sum(values.numel() for _, values in (rows or {}).values())
         self.parameters = torch.zeros(count, device=device)
         self.gradient = torch.zeros_like(self.parameters)
         self._used = 0
-        self.factors: Adapter = {}
-        generator = torch.Generator().manual_seed(seed)
-        for name, (outputs, inputs) in sizes.items():
-            a = self._next_tensor(rank, inputs)
-            b = self._next_tensor(outputs, rank)
-            bound = inputs**-0.5  # as PEFT draws A
-            a.detach().copy_(torch.empty(a.shape).uniform_(-bound, bound, generator=generator))
-            self.factors[name] = Factors(a, b, alpha / rank)
+        self.factors: Adapter = {
+            name: Factors(self._trained(a), self._trained(b), scale) for name, (a, b, scale) in start.items()
+        }
         if rows:
-            own = {}
-            for name, (ids, start) in rows.items():
-                own[name] = Rows(ids, self._next_tensor(*start.shape))
-                own[name].values.detach().copy_(start)
+            own = {name: Rows(ids, self._trained(values)) for name, (ids, values) in rows.items()}
             # A tied head has no entry in `own`, so it keeps the embedding's rows.
             self.factors = AdapterWithRows(self.factors, {HEAD: own[EMBEDDING], **own})
 
-    def _next_tensor(self, rows: int, columns: int) -> Tensor:
-        """Returns the next unused stretch of `parameters`, whose gradient is that stretch of `gradient`."""
-        stretch = slice(self._used, self._used + rows * columns)
+    def _trained(self, start: Tensor) -> Tensor:
+        """Returns a copy in the next stretch of `parameters`, with its gradient in that of `gradient`."""
+        stretch = slice(self._used, self._used + start.numel())
         self._used = stretch.stop
-        tensor = self.parameters[stretch].view(rows, columns).detach().requires_grad_()
-        tensor.grad = self.gradient[stretch].view(rows, columns)
+        tensor = self.parameters[stretch].view(start.shape).copy_(start).detach().requires_grad_()
+        tensor.grad = self.gradient[stretch].view(start.shape)
         return tensor
 
 
@@ -138,12 +130,12 @@ class Adapted:
         self.layers: dict[Projection, Linear] = {}
 
     def __call__(
-        self, projection: Projection, x: Tensor, recipe: Recipe | None, masks: Masks | None = None
+        self, projection: Projection, x: Tensor, recompute: Recompute | None, masks: Masks | None = None
     ) -> Tensor:
         if projection not in self.layers:
             self.layers[projection] = self._layer(projection)
         mask = partial(masks, projection, x.shape[1]) if masks else None
-        return self.layers[projection](x, recipe, mask)
+        return self.layers[projection](x, recompute, mask)
 
     def _layer(self, projection: Projection) -> Linear:
         model = self.model
@@ -151,10 +143,3 @@ class Adapted:
         with_dropout = updates_of(model, projection, self.adapters[:dropped], 1 / (1 - self.dropout))
         without = updates_of(model, projection, self.adapters[dropped:])
         return model.ops.layer(projection.weight(), projection.bias, with_dropout, without, model.dtype)
-
-
-def with_adapters(
-    model: Decoder, adapters: Sequence[Adapter], masks: Masks | None = None, dropout: float = 0.0
-) -> Project:
-    """Returns how to apply a projection in a single pass."""
-    return partial(Adapted(model, adapters, dropout), masks=masks)

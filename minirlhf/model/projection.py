@@ -1,7 +1,7 @@
 """A frozen projection, or several fused, stored as the back end reads it best."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -11,8 +11,9 @@ from minirlhf.kernels.backend import Backend
 from minirlhf.kernels.nf4 import BLOCK, Quantised, bitsandbytes
 from minirlhf.kernels.stored import Stored, expand
 from minirlhf.model.quantise import quantise
+from minirlhf.plan.architecture import Architecture
 
-__all__ = ["Nf4Weight", "Projection", "bitsandbytes", "kept_dtype", "load_projection"]
+__all__ = ["LayerWeights", "Nf4Weight", "Projection", "bitsandbytes", "kept_dtype", "load_projection"]
 
 
 class Nf4Weight:
@@ -57,6 +58,33 @@ class Projection:
             self.ready = None
         elif self.ready is None:
             self.ready = self.nf4.expand()
+
+
+@dataclass
+class LayerWeights:
+    """Where a layer takes its weights from, as it is built."""
+
+    shape: Architecture
+    index: int
+    ops: Backend
+    dtype: torch.dtype
+    read: Callable[[str], Tensor]  # by its name in `Architecture.tensors`, on the model's device
+    load: Callable[[int, str], Projection]  # by the layer's index, and a kind that `fused_parts` knows
+    projections: list[Projection] = field(default_factory=list)  # those that have been taken
+
+    def tensor(self, name: str) -> Tensor:
+        return self.read(f"model.layers.{self.index}.{name}")
+
+    def norm(self, name: str) -> Tensor:
+        return norm_weight(self.shape, self.tensor(f"{name}.weight"), self.dtype)
+
+    def projection(self, kind: str) -> Projection:
+        self.projections.append(self.load(self.index, kind))
+        return self.projections[-1]
+
+
+def norm_weight(shape: Architecture, stored: Tensor, dtype: torch.dtype) -> Tensor:
+    return (stored.float() + shape.norm_offset).to(dtype)
 
 
 def kept_dtype(matrix: Tensor, ops: Backend, dtype: torch.dtype) -> torch.dtype:

@@ -1,21 +1,19 @@
-"""The ways in which families vary RoPE."""
+"""RoPE's frequencies, and how models with a lengthened context stretch them."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from minirlhf.kernels.rowwise import Rope
-from minirlhf.plan.architecture import Architecture, QueryGrowth
+from minirlhf.plan.architecture import Architecture
 from minirlhf.plan.rope import Llama3, Yarn
 
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> [T, H, D]
 
-
-def stretched(frequencies: Tensor, shape: Architecture) -> Tensor:
-    """Returns RoPE's frequencies as a model with a lengthened context uses them."""
-    size, scaling = 2 * len(frequencies), shape.rope_scaling
+def rope_frequencies(shape: Architecture) -> Tensor:
+    """Returns radians per position, one for each pair of a head's values that RoPE turns."""
+    size = shape.head_size - shape.unrotated_size
+    frequencies = 1.0 / shape.rope_theta ** (torch.arange(0, size, 2).float() / size)
+    scaling = shape.rope_scaling
     if scaling is None:
         return frequencies
     # Waves that turn rarely within the first context are slowed, quick ones kept, and the rest blended.
@@ -38,21 +36,6 @@ def _blended_waves(yarn: Yarn, size: int, theta: float) -> tuple[float, float]:
     return max(first, 0), min(last, size - 1)
 
 
-def cos_and_sin(shape: Architecture, angles: Tensor) -> tuple[Tensor, Tensor]:
-    if isinstance(shape.rope_scaling, Yarn):
-        return angles.cos() * shape.rope_scaling.magnitude, angles.sin() * shape.rope_scaling.magnitude
-    return angles.cos(), angles.sin()
-
-
-def rotate(rope: Rope, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Turns as many of each head's values as there are angles for. The others pass unchanged."""
-    size = 2 * cos.shape[1]
-    if size == q.shape[2]:
-        return rope(q, k, cos, sin)
-    turned_q, turned_k = rope(q[..., :size].contiguous(), k[..., :size].contiguous(), cos, sin)
-    return torch.cat([turned_q, q[..., size:]], 2), torch.cat([turned_k, k[..., size:]], 2)
-
-
-def with_growing_queries(attend: Attend, growth: QueryGrowth, positions: Tensor) -> Attend:
-    scale = 1 + growth.rate * (positions // growth.period).log1p().view(-1, 1, 1)
-    return lambda layer, q, k, v: attend(layer, q * scale.to(q.dtype), k, v)
+def rope_magnitude(shape: Architecture) -> float:
+    """Returns the factor on the cosines and sines, by which YaRN sharpens attention."""
+    return shape.rope_scaling.magnitude if isinstance(shape.rope_scaling, Yarn) else 1.0

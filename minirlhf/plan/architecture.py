@@ -121,6 +121,7 @@ class Architecture:
     biased: frozenset[str]  # projections that have a bias
     tied: bool  # the output head is the embedding
     max_positions: int
+    layer: str = ""  # the file in model/families/ that has its layer, where that is not Mistral's
     names: Names = field(default_factory=Names)
     vision: Vision | None = None
     bf16_weights: bool = False  # as config.json has it; only the memory plan relies on that
@@ -133,18 +134,6 @@ class Architecture:
     query_growth: QueryGrowth | None = None
     gated_attention: bool = False  # q_proj also gives a gate for each value of attention's output
     delta: DeltaShape | None = None
-
-    @property
-    def departures(self) -> list[str]:
-        """What its layers do that the plain layer does not. A tuned path may not cover these."""
-        found = {
-            "layers without RoPE": self.unrotated_layers,
-            "partial RoPE": self.unrotated_size,
-            "queries that grow with position": self.query_growth,
-            "gated attention": self.gated_attention,
-            "Gated DeltaNet layers": self.delta,
-        }
-        return [name for name, present in found.items() if present]
 
     @property
     def parameters(self) -> int:

@@ -191,7 +191,7 @@ class Planner:
 
     @property
     def most_rows(self) -> int:
-        """The rows that are worth a seat. On a GPU, later rollouts' rows get the seats that cost little."""
+        """The rows that are worth a slot. On a GPU, later rollouts' rows get the slots that cost little."""
         rows = self.work.decode_rows
         if not self.hardware.gpu:
             return rows

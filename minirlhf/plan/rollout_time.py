@@ -64,10 +64,10 @@ class Work(NamedTuple):
     prefilled_again: int  # tokens of the rows that were unfinished at an update
 
 
-def overlapped_work(lengths: list[int], rows: int, seats: int, max_staleness: int) -> Work:
+def overlapped_work(lengths: list[int], rows: int, slots: int, max_staleness: int) -> Work:
     """Follows the engine's schedule through rollouts of `rows` completions, which have these lengths.
 
-    The last `max_staleness` rollouts only fill free seats.
+    The last `max_staleness` rollouts only fill free slots.
     """
     steps: Counter[int] = Counter()
     prefilled_again = 0
@@ -80,7 +80,7 @@ def overlapped_work(lengths: list[int], rows: int, seats: int, max_staleness: in
         if unfinished:
             prefilled_again += sum(lengths[row] - (last_step - now) for last_step, row in live)
         while unfinished:
-            while waiting and waiting[0] < end + rows * max_staleness and len(live) < seats:
+            while waiting and waiting[0] < end + rows * max_staleness and len(live) < slots:
                 row = waiting.popleft()
                 heapq.heappush(live, (now + lengths[row], row))
             last_step, row = live[0]
@@ -99,19 +99,19 @@ class Sampler:
     draft_gain: float  # how many times fewer steps are needed with drafts
 
     def rollout(self, rows: int) -> float:
-        """Returns the seconds to decode `rows` completions. Waiting rows fill the seats; then they empty."""
+        """Returns the seconds to decode `rows` completions. Waiting rows fill the slots; then they empty."""
         lengths = self.lengths
-        seats = min(rows, self.speed.plan.decode_rows)
-        full_steps = (rows - seats) * lengths.mean / seats
-        seconds = full_steps * self._step(seats, lengths.mean_position)
+        slots = min(rows, self.speed.plan.decode_rows)
+        full_steps = (rows - slots) * lengths.mean / slots
+        seconds = full_steps * self._step(slots, lengths.mean_position)
         for length, share in lengths.longer.items():
-            any_live = 1 - (1 - share) ** seats
+            any_live = 1 - (1 - share) ** slots
             if any_live > 0:
-                seconds += lengths.stride * any_live * self._step(seats * share / any_live, length)
+                seconds += lengths.stride * any_live * self._step(slots * share / any_live, length)
         return seconds
 
     def overlapped_rollout(self, rows: int, max_staleness: int) -> float:
-        """Returns a rollout's mean seconds, when its seats go on to later rollouts' rows."""
+        """Returns a rollout's mean seconds, when its slots go on to later rollouts' rows."""
         rollouts = max(8, SIMULATED_ROWS // rows)
         lengths = self.lengths.shuffled(rows * (rollouts + max_staleness))
         work = overlapped_work(lengths, rows, self.speed.plan.decode_rows, max_staleness)

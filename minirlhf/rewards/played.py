@@ -1,7 +1,7 @@
 """What the rewards and the logs see of an episode of several turns."""
 
 import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from minirlhf.data.chat import Message
@@ -35,14 +35,13 @@ class Played(Prompt):
     completion_ids: list[int]  # of all turns, sampled or not
     environment: Any = None  # in its final state until the next rollout starts
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An environment stays in the process that it runs in."""
+        return Played, (self.row, self.prompt, self.ids, self.transcript, self.completion_ids)
+
 
 def completion_of(prompt: Prompt, text: str) -> str | list[Message]:
     """Returns a completion as TRL hands it to a reward: text after text, and messages after a chat."""
     if isinstance(prompt, Played):
         return copy.deepcopy(prompt.transcript.messages)
     return text if isinstance(prompt.prompt, str) else [{"role": "assistant", "content": text}]
-
-
-def portable(prompt: Prompt) -> Played | None:
-    """Returns what other processes need to learn of an episode: nothing, if it had a single turn."""
-    return replace(prompt, environment=None) if isinstance(prompt, Played) else None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from minirlhf.config import GRPOConfig
+from minirlhf.config import TrainConfig
 
 
 @dataclass
@@ -42,7 +42,7 @@ class TrainerState:
         *whole_lines, _ = self.metrics_file.read_text(encoding="utf-8").split("\n")
         return [json.loads(line) for line in whole_lines]
 
-    def update(self, config: GRPOConfig, step: int, total_steps: int, epoch_steps: float) -> None:
+    def update(self, config: TrainConfig, step: int, total_steps: int, epoch_steps: float) -> None:
         """`epoch_steps` is how many optimizer steps one pass over the prompts takes."""
         self.global_step = step
         self.max_steps = total_steps

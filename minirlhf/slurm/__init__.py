@@ -1,1 +1,1 @@
-"""The two module paths that users' copies of `slurm/job.sh` run. The code is in `launch/slurm/`."""
+"""Runs jobs on a Slurm cluster, from a laptop or its login node. No torch."""

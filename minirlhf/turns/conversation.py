@@ -1,4 +1,4 @@
-"""One episode. The engine calls `respond` whenever the model ends a turn, and gets the reply's ids.
+"""One episode. The scheduler calls `respond` whenever the model ends a turn, and gets the reply's ids.
 
     prompt | sampled turn | reply | sampled turn | reply | ... | sampled turn
 
@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from minirlhf.data.chat import Message
 from minirlhf.data.examples import Prompt
@@ -29,26 +29,6 @@ class Reply(NamedTuple):
     ids: list[int]  # none ends the episode
 
 
-class Sampled(Protocol):
-    """The engine's `Completion`, as far as this package needs it."""
-
-    @property
-    def ids(self) -> list[int]: ...
-    @property
-    def sampled(self) -> list[bool] | None: ...
-    @property
-    def truncated(self) -> bool: ...
-
-
-class Outcome(NamedTuple):
-    """A finished episode, in the terms of `Rewards.score`."""
-
-    prompt: Any  # a `Played`; in a job of single turns, the plain `Prompt`
-    completion: Any  # the engine's
-    text: str  # the model's last turn, without its calls; so no reward takes a tool's words for the model's
-    sampled_ids: list[int]
-
-
 @dataclass
 class Conversation:
     prompt: Prompt  # with the environment's observation
@@ -62,7 +42,7 @@ class Conversation:
 
     def __post_init__(self) -> None:
         self.transcript = Transcript()
-        self._at_start = Transcript()  # of the engine's attempt
+        self._at_start = Transcript()  # of the scheduler's attempt
         self.has_timed_out = False  # then a call may still be running in the environment
         self._answering: Future[Reply] | None = None
 
@@ -82,24 +62,24 @@ class Conversation:
         self._answering = self.runner.submit(partial(self._reply, calls, has_ended, room))
         return self._answering
 
-    def finish(self, completion: Sampled) -> Outcome:
-        """Returns the episode that the engine's completion ends."""
-        mask = completion.sampled or [True] * len(completion.ids)
+    def finish(self, ids: list[int], sampled: list[bool] | None) -> tuple[Played, str]:
+        """Returns the episode that ends in these ids, and the text of the model's last turn.
+
+        That text has no calls and no results, so no reward takes a tool's words for the model's.
+        """
+        mask = sampled or [True] * len(ids)
         turn_starts = [at for at, sampled in enumerate(mask) if sampled and (at == 0 or not mask[at - 1])]
         turns = [message for message in self.messages if message["role"] == "assistant"]
         if len(turn_starts) > len(turns):  # the length limit cut the last turn off, so `respond` never saw it
-            last_turn = completion.ids[turn_starts[-1] :]
+            last_turn = ids[turn_starts[-1] :]
             turns.append(self.dialect.read(last_turn, len(self.transcript.results))[0])
             self.messages.append(turns[-1])
         prompt = self.prompt
-        played = Played(
-            prompt.row, prompt.prompt, prompt.ids, self.transcript, completion.ids, self.environment
-        )
-        sampled_ids = [token for token, sampled in zip(completion.ids, mask) if sampled]
-        return Outcome(played, completion, turns[-1]["content"], sampled_ids)
+        played = Played(prompt.row, prompt.prompt, prompt.ids, self.transcript, ids, self.environment)
+        return played, turns[-1]["content"]
 
     def restart(self) -> None:
-        """Forgets an attempt that the engine gave up, as it does when memory runs out."""
+        """Forgets an attempt that the scheduler gave up, as it does when memory runs out."""
         if self._answering:
             concurrent.futures.wait([self._answering])
             self._answering = None
@@ -123,7 +103,9 @@ class Conversation:
             return Reply([])
         shown = [reply | {"content": reply["content"][: LONGEST_TOKEN * (room + 1)]} for reply in replies]
         ids = self.dialect.reply_ids(shown, has_ended)
-        if len(ids) < room:  # otherwise the engine cuts the episode off here, and the model never sees them
+        if (
+            len(ids) < room
+        ):  # otherwise the scheduler cuts the episode off here, and the model never sees them
             self.messages.extend(replies)
         return Reply(ids)
 

@@ -1,4 +1,4 @@
-"""A job's tools and environments, loaded and checked. `Turns.play` runs a batch of episodes with them."""
+"""A job's tools and environments, loaded and checked. `Turns.begin` starts a batch of episodes."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -17,9 +17,8 @@ from minirlhf.data.rows import Row, column
 from minirlhf.data.tool_format import Schema, with_tools
 from minirlhf.errors import UserError, notice, suggest, warn
 from minirlhf.rewards.function import load_function
-from minirlhf.rewards.isolation import Isolation
 from minirlhf.rewards.played import Transcript
-from minirlhf.turns.conversation import Conversation, Outcome, Sampled
+from minirlhf.turns.conversation import Conversation
 from minirlhf.turns.dialect import Dialect
 from minirlhf.turns.environments import Pool
 from minirlhf.turns.metrics import ENOUGH_CALLS, call_metrics, failure_warning
@@ -27,8 +26,6 @@ from minirlhf.turns.runner import Runner
 from minirlhf.turns.schemas import tool_schema
 from minirlhf.turns.tools import Tool
 
-# Samples so many completions of each prompt, given the prompts' ids and seeds, and a conversation for each.
-Generate = Callable[[list[list[int]], list[int], int, list[Conversation]], Sequence[Sampled]]
 ReplaceResult = Callable[[int, int, str], str]  # of an episode's index, a call's number in it, and its result
 BLANK_PROMPT = [{"role": "user", "content": ""}]
 EVALUATED_EPISODES = 100  # of an environment with no data set
@@ -90,32 +87,27 @@ class Turns:
         shown = [row if row.get("tools") else self._with_schemas(row) for row in rows]
         return encode_sft(shown, with_tools(format), config)
 
-    def play(
+    def begin(
         self,
         format: PromptFormat,
         prompts: Sequence[Prompt],
         seeds: Sequence[int],
         count: int,
-        generate: Generate,
         replace_result: ReplaceResult | None = None,
-    ) -> list[Outcome]:
-        """Plays `count` episodes of the first prompt, then of the second, and so on. One seed a prompt."""
+    ) -> tuple[list[Conversation], bool]:
+        """Returns `count` conversations for each prompt, and whether each group's members start alike."""
         conversations = self.start(format, prompts, seeds, count)
         for index, conversation in enumerate(conversations):
             conversation.replace_result = partial(replace_result, index) if replace_result else None
         ids = [conversation.prompt.ids for conversation in conversations]
-        if any(ids[index] != ids[index - index % count] for index in range(len(ids))):
+        are_alike = all(ids[index] == ids[index - index % count] for index in range(len(ids)))
+        if not are_alike:
             self._warn(
                 "observations",
                 "reset gave a group's members different observations, so their rewards do not compare fairly "
                 "and they share no prompt. Give reset a `seed` argument, and draw the problem from it alone.",
             )
-            seeds, count = [seed + member for seed in seeds for member in range(count)], 1
-        with Isolation():  # for as long as tools run in their threads
-            completions = generate(ids[::count], list(seeds), count, conversations)
-        return [
-            conversation.finish(done) for conversation, done in zip(conversations, completions, strict=True)
-        ]
+        return conversations, are_alike
 
     def start(
         self, format: PromptFormat, prompts: Sequence[Prompt], seeds: Sequence[int], count: int

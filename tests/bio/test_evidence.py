@@ -15,7 +15,7 @@ from minirlhf.bio.task import build_questions
 from minirlhf.bio.truth import read_truth
 from minirlhf.config import GRPOConfig
 from minirlhf.errors import UserError
-from minirlhf.jobs.job import grpo_job
+from minirlhf.jobs.job import load_job
 from minirlhf.jobs.tasks import load_task
 from tests.bio.samples import make_row, reward, score, write_tables
 
@@ -93,7 +93,7 @@ def test_only_tool_rows_bring_the_tool(questions):
 def test_the_tool_is_an_environment_so_overlap_is_refused(tables):
     rows = build_questions(tables, hold_out=HELD, evidence="tool", rows=30).train
     with pytest.raises(UserError, match="their task brings an environment"):
-        grpo_job(GRPOConfig(overlap_rollouts=True), rows)
+        load_job(GRPOConfig(overlap_rollouts=True), rows)
 
 
 def test_an_echo_earns_nothing(questions):

@@ -44,14 +44,12 @@ def test_a_recipe_needs_only_its_model_and_data_and_lists_what_is_not_followed(t
 
 def test_the_schedule_with_a_floor_is_transformers():
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    from minirlhf.training.optimizer import learning_rate
-
     config = SFTConfig(
         learning_rate=1, warmup_steps=2, lr_scheduler_type="cosine_with_min_lr", min_lr_rate=0.2
     )
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
     theirs = transformers.get_scheduler("cosine_with_min_lr", optimizer, 2, 9, {"min_lr_rate": 0.2})
-    assert [learning_rate(config, step, 9) for step in range(9)] == pytest.approx(
+    assert [config.scheduled(1, step, 9) for step in range(9)] == pytest.approx(
         [*map(theirs.lr_lambdas[0], range(9))]
     )
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from minirlhf.config import METHODS
 from minirlhf.config.loading import load_config
 from minirlhf.jobs import check
 from minirlhf.plan.architecture import read_architecture
@@ -35,7 +36,7 @@ LONGEST = {
 
 
 def shipped(stage):
-    return load_config(check.CONFIGS[stage], [str(FOLDER / f"mistral-7b-{stage}.yaml")])
+    return load_config(METHODS[stage], [str(FOLDER / f"mistral-7b-{stage}.yaml")])
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def test_each_stage_starts_from_the_one_before():
 def test_the_memory_plan_fits(model, stage, tokens):
     (model / "rows.json").write_text(json.dumps([LONGEST[stage]] * 64))
     keys = [f"model_name={model}", f"dataset_path={model}/rows.json", "sft_model_path=null", "test_size=0"]
-    job = check.load_job([str(FOLDER / f"mistral-7b-{stage}.yaml"), *keys, "prompt_template="])
+    job = check.job_of([str(FOLDER / f"mistral-7b-{stage}.yaml"), *keys, "prompt_template="])
     frozen = sum(shipped(name).lora_r for name in list(LONGEST)[: list(LONGEST).index(stage)])
     job = replace(job, source=replace(job.source, adapter_rank=frozen))
     planner = check.planner(job, gpu_hardware(job.config, 44 * 2**30))  # a little under 48e9 bytes

@@ -4,12 +4,12 @@ import pytest
 from PIL import Image
 
 from minirlhf import sft
+from minirlhf.cli.chat import Chat
 from minirlhf.errors import UserError
 from minirlhf.generate import load
 from minirlhf.gui import Action
 from minirlhf.gui.rows import next_step_chat, step_rows
 from minirlhf.model.weights import Weights
-from minirlhf.tools.chat import Chat
 from tests.gui.login import login
 from tests.tiny_vision import write_vision_model
 

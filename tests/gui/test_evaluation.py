@@ -14,10 +14,10 @@ from minirlhf.config import EvalConfig
 from minirlhf.errors import UserError
 from minirlhf.evaluation.results import Answers
 from minirlhf.gui import screens, write_parquet
-from minirlhf.rollout.engine import Completion
-from minirlhf.rollout.session import Session
+from minirlhf.sampling.completion import Completion
 from tests.gui.login import ACTIONS, login
 from tests.tiny_vision import random_image, write_vision_model
+from tests.turns.scripts import answering
 
 pytestmark = pytest.mark.slow
 
@@ -146,12 +146,12 @@ def test_clicks_that_coincide_stand_side_by_side(config, model, tmp_path):
 
 
 def test_a_model_that_ignores_its_screenshots_is_flagged(model, tmp_path, monkeypatch):
-    def generate(self, prompts, adapters):
+    def generate(prompts, _):
         shown.append(prompts)
         return [Completion([5], [0.0], False) for _ in prompts]
 
     shown = []
-    monkeypatch.setattr(Session, "generate", generate)
+    answering(monkeypatch, generate)
     episodes = [login(tmp_path, n, STEPS, f"e{n}") for n in range(2)]
     results = evaluation.evaluate(EvalConfig(model_name=model, output_dir=str(tmp_path / "out")), episodes)
     for own, swapped in zip(*shown, strict=True):  # an image's tokens are negative, and tell which it is

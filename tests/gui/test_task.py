@@ -15,7 +15,8 @@ from minirlhf.gui import Action, load_episodes, write_parquet
 from minirlhf.gui.rows import grammar
 from minirlhf.gui.training import episode_rows, settle
 from minirlhf.jobs import check
-from minirlhf.jobs.job import fingerprint, grpo_job, sft_job
+from minirlhf.jobs.checksums import fingerprint
+from minirlhf.jobs.job import load_job
 from minirlhf.jobs.tasks import load_task
 from tests.gui.login import ACTIONS, login
 from tests.tiny_vision import write_vision_model
@@ -63,7 +64,7 @@ def test_a_thought_is_the_steps_own_or_absent(tmp_path):
 
 
 def test_the_loss_is_on_the_answer_alone(tmp_path, model):
-    job = sft_job(SFTConfig(model_name=model), iter([login(tmp_path)]))
+    job = load_job(SFTConfig(model_name=model), iter([login(tmp_path)]))
     assert len(job.train) == len(ACTIONS)
     for example in job.train:
         trained = [token for token, counts in zip(example.ids, example.trained) if counts]
@@ -86,7 +87,7 @@ def test_a_step_without_a_screenshot_is_reported_and_stays_in_the_history(tmp_pa
 def test_marks_need_numbers_and_coordinates_need_points(tmp_path):
     path = parquet(tmp_path / "e.parquet", [login(tmp_path, actions=[Action("click", point=(0.1, 0.1))])])
     with pytest.raises(UserError, match=r"e.parquet, episode login, step 0: .*element_index.*use_som=false"):
-        sft_job(load_config(SFTConfig, ["--parquet", path, "--use-som"]))
+        load_job(load_config(SFTConfig, ["--parquet", path, "--use-som"]))
     with pytest.raises(UserError, match=r"step 0: the click has no point, only a mark number.*--use-som"):
         rows_of(login(tmp_path, actions=[Action("click", mark=1)]))
 
@@ -109,7 +110,7 @@ def test_flags_and_the_default_model(flag):
 def test_the_shipped_config_is_a_job(tmp_path, model):
     path = parquet(tmp_path / "e.parquet", [login(tmp_path, n, name=f"login {n}") for n in range(5)])
     config = Path(__file__).resolve().parents[2] / "configs/gui-sft.yaml"
-    job = check.load_job([str(config), "--parquet", path, "--model", model])
+    job = check.job_of([str(config), "--parquet", path, "--model", model])
     assert (job.stage, len(job.train), len(job.held_out)) == ("sft", 28, 7)
 
 
@@ -122,7 +123,7 @@ def test_every_stage_holds_out_the_same_whole_episodes(tmp_path, model):
     for number in range(8):  # one id in every file
         parquet(data / f"{number}.parquet", [login(data, number, ACTIONS[: 2 + number % 3])])
     keys = {"model_name": model, "episodes_path": str(data), "test_size": 0.3}
-    sft, grpo = sft_job(SFTConfig(**keys)), grpo_job(GRPOConfig(**keys, use_som=True))[0]
+    sft, grpo = load_job(SFTConfig(**keys)), load_job(GRPOConfig(**keys, use_som=True))
     held_out = [row.where for row in load_task(EvalConfig(**keys)).held_out]
     assert held_out == [item.row.where for item in sft.held_out] == [item.row.where for item in grpo.held_out]
     seen, unseen = ({item.row.where.partition(",")[0] for item in part} for part in (sft.train, sft.held_out))
@@ -158,7 +159,7 @@ def test_a_later_stage_keeps_the_action_mode_and_hears_of_another_split(tmp_path
 
 def test_keys_that_do_not_go_with_the_data_are_refused(model):
     with pytest.raises(UserError, match="use_som is for GUI episodes"):
-        sft_job(SFTConfig(model_name=model, use_som=True), [{"text": "a b"}])
+        load_job(SFTConfig(model_name=model, use_som=True), [{"text": "a b"}])
     with pytest.raises(UserError, match="action reward is for GUI episodes"):
         load_task(GRPOConfig(reward_funcs=["action"]), [{"prompt": "a"}])
     with pytest.raises(UserError, match="episodes_path and dataset_path are both set"):
@@ -179,8 +180,8 @@ def test_check_describes_the_episodes(tmp_path, model, capsys, keys, stage):
 def test_step_numbers_with_gaps_survive_python_and_an_export(tmp_path, model):
     episode = login(tmp_path, actions=ACTIONS[:3])
     episode = replace(episode, steps=[replace(step, index=n) for step, n in zip(episode.steps, (1, 2, 5))])
-    given = sft_job(SFTConfig(model_name=model), [episode])
-    exported = sft_job(SFTConfig(model_name=model, episodes_path=parquet(tmp_path / "e.parquet", [episode])))
+    given = load_job(SFTConfig(model_name=model), [episode])
+    exported = load_job(SFTConfig(model_name=model, episodes_path=parquet(tmp_path / "e.parquet", [episode])))
     assert [example.row["step"] for example in exported.train] == [1, 2, 5]
     assert fingerprint(given.train) == fingerprint(exported.train)
 
@@ -196,7 +197,9 @@ def test_a_copied_screenshot_counts_as_trained_on(tmp_path, capsys):
 def test_episodes_may_be_dicts_but_a_row_with_steps_is_still_a_row(tmp_path, model):
     step = {"screenshot_path": str(login(tmp_path).steps[0].screenshot), "action": {"type": "done"}}
     episode = {"episode_id": "e", "instruction": "Log in", "steps": [step]}
-    (example,) = sft_job(SFTConfig(model_name=model), [episode]).train
+    (example,) = load_job(SFTConfig(model_name=model), [episode]).train
     assert example.row["completion"][0]["content"] == "Action: DONE()"
-    (example,) = sft_job(SFTConfig(model_name=model), [{**episode, "prompt": "Hi", "completion": "Ho"}]).train
+    (example,) = load_job(
+        SFTConfig(model_name=model), [{**episode, "prompt": "Hi", "completion": "Ho"}]
+    ).train
     assert example.row["completion"] == "Ho"

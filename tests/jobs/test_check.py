@@ -62,7 +62,7 @@ def test_a_stage_alone_is_checked_on_its_base_but_cannot_be_launched(said):
     text = said("grpo.yaml")
     assert "./dpo/best: no such folder" in text and "check both" in text and "<|user|>\nAdd 0." in text
     with pytest.raises(UserError, match="no such folder"):
-        check.load_job(["grpo.yaml"])
+        check.job_of(["grpo.yaml"])
     Path("dpo/best").mkdir(parents=True)
     assert "holds no finished adapter" in said("grpo.yaml")
 

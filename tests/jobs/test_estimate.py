@@ -45,7 +45,7 @@ def keys(folder, data="grpo"):
 
 def estimate(folder, changes="", gpu="a40", data="grpo", processes=1):
     settings = dict(pair.split("=") for pair in f"{GRPO} {changes}".split())
-    job = check.load_job([*keys(folder, data), *map("=".join, settings.items())])
+    job = check.job_of([*keys(folder, data), *map("=".join, settings.items())])
     return Estimate(replace(job, source=replace(job.source, adapter_rank=64)), GPUS[gpu], processes)
 
 
@@ -62,10 +62,10 @@ def test_the_lengths_are_those_of_a_simulation():
 
 def test_the_schedule_of_overlapping_rollouts():
     """The first rollout takes 10 steps. The second waits for its row of 20, which began at step 2."""
-    work = overlapped_work([2, 10, 20, 3, 50, 50], rows=2, seats=2, max_staleness=1)
+    work = overlapped_work([2, 10, 20, 3, 50, 50], rows=2, slots=2, max_staleness=1)
     assert (work.steps.total(), work.prefilled_again) == (22, 8)
-    # With seats to spare, the third rollout still may not begin before the first is complete.
-    work = overlapped_work([2, 10, 20, 3, 50, 50], rows=2, seats=9, max_staleness=1)
+    # With slots to spare, the third rollout still may not begin before the first is complete.
+    work = overlapped_work([2, 10, 20, 3, 50, 50], rows=2, slots=9, max_staleness=1)
     assert (+work.steps, work.prefilled_again) == ({4: 2, 3: 1 + 10, 2: 7}, 10)
 
 
@@ -100,7 +100,7 @@ def test_a_setting_moves_its_phase(folder, change, phase, least, most):
     assert least <= round(after / before, 3) <= most
 
 
-def test_overlap_seats_the_next_rollouts_rows_on_a_gpu(folder):
+def test_overlap_slots_the_next_rollouts_rows_on_a_gpu(folder):
     assert estimate(folder).speed().plan.decode_rows == 16
     assert estimate(folder, "overlap_rollouts=true").speed().plan.decode_rows == 48
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from minirlhf.config import SFTConfig
-from minirlhf.jobs.job import sft_job
+from minirlhf.jobs.job import load_job
 from minirlhf.jobs.upgrade import carried_over
 from tests.data.chat_models import chat
 
@@ -30,7 +30,7 @@ def identity_of(rows):
     ],
 )
 def test_corrected_rows_are_the_same_run_with_a_notice(row, is_kept, capsys):
-    job = sft_job(SFTConfig(model_name=MODEL), [PLAIN, row])
+    job = load_job(SFTConfig(model_name=MODEL), [PLAIN, row])
     assert carried_over(job, identity_of([PLAIN, row])) == identity_of([PLAIN, row][: 1 + is_kept])
     assert (
         "1 of its rows may now give other tokens, as their reading was corrected: row 2"
@@ -42,5 +42,5 @@ def test_corrected_rows_are_the_same_run_with_a_notice(row, is_kept, capsys):
 
 def test_plain_rows_get_no_notice(capsys):
     before = identity_of([PLAIN])
-    assert carried_over(sft_job(SFTConfig(model_name=MODEL), [PLAIN]), before) == before
+    assert carried_over(load_job(SFTConfig(model_name=MODEL), [PLAIN]), before) == before
     assert not capsys.readouterr().err

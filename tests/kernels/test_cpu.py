@@ -11,7 +11,7 @@ from minirlhf.kernels import linear
 from minirlhf.kernels.attention import Segment
 from minirlhf.kernels.backend import Backend
 from minirlhf.kernels.cpu import build
-from minirlhf.kernels.linear import LowRank, Recipe, Update
+from minirlhf.kernels.linear import LowRank, Recompute, Update
 from minirlhf.kernels.self_check import compare
 from minirlhf.kernels.trials import TRIALS, Inputs, Shape
 from tests.model.plain import native, relative_error
@@ -126,7 +126,7 @@ def test_adapted_linear_gives_the_gradients_that_are_wanted_from_a_recipe(tokens
         inputs = {"x": randn(tokens, 40).to(dtype), "a": randn(3, 40), "b": randn(20, 3)}
         x, a, b = (tensor.requires_grad_(name in trained) for name, tensor in inputs.items())
         weight, update = randn(50, 40).bfloat16(), Update(a, b, 0.5, 30)
-        y = op(-x, weight, None, [update], Recipe(torch.neg, x))
+        y = op(-x, weight, None, [update], Recompute(torch.neg, x))
         return y, *torch.autograd.grad(y, [inputs[name] for name in trained], randn(*y.shape).to(dtype))
 
     got, wanted = run(native(dtype).adapted_linear, dtype), run(linear.adapted_linear, torch.float32)

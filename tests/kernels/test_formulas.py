@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from minirlhf.kernels import head as chunked
 from minirlhf.kernels.attention import LayerCache, Segment, decode_attention, segment_attention
 from minirlhf.kernels.head import token_logprobs_formula
-from minirlhf.kernels.linear import JoinedLinear, LowRank, Recipe, Update, decode_linear
+from minirlhf.kernels.linear import JoinedLinear, LowRank, Recompute, Update, decode_linear
 from minirlhf.kernels.rowwise import add_rms_norm, rope, swiglu
 from minirlhf.kernels.trials import Shape, decode_rows
 from tests.model.plain import DEVICES, relative_error
@@ -84,16 +84,16 @@ def test_segment_attention(device, window, past):
 @on_each_device
 @pytest.mark.parametrize("window", [None, 1, 3, 6])
 @pytest.mark.parametrize("width", [1, 3])
-def test_decode_attention_sees_its_rows_cells_and_no_others(device, window, width):
-    rows, cells = decode_rows(Shape(1, 6, 2, 8, span=10), width, device)
-    before = torch.randn(2, 2, cells, 8)
+def test_decode_attention_sees_its_rows_kv_slots_and_no_others(device, window, width):
+    rows, kv_slots = decode_rows(Shape(1, 6, 2, 8, span=10), width, device)
+    before = torch.randn(2, 2, kv_slots, 8)
     cache = LayerCache(*before.to(device, copy=True))
     q, k, v = torch.randn(5 * width, 10, 8).split([6, 2, 2], dim=1)
     got = decode_attention(
         q.to(device), k.to(device), v.to(device), cache, rows._replace(window=window)
     ).cpu()
     for token in range(len(q)):
-        row, own = token // width, rows.cells[token // width].cpu()
+        row, own = token // width, rows.kv_slots[token // width].cpu()
         keys, values = (
             torch.cat([pool[:, own[: rows.lengths[row]]].transpose(0, 1), new[row * width : token + 1]])
             for pool, new in zip(before, (k, v))
@@ -192,7 +192,7 @@ def test_fused_projections_and_an_input_made_again(device):
     def ours(source, a, b):
         updates = [Update(a[:3], b[:4], 1.0, 0), Update(a[3:], b[6:, :2], 3.0, 6)]
         layer = JoinedLinear(weight.to(source), None, [], updates, source.dtype)
-        shapes, y = saved_shapes(lambda: layer(make(source), Recipe(make, source), None))
+        shapes, y = saved_shapes(lambda: layer(make(source), Recompute(make, source), None))
         assert (5, 11) not in shapes
         return y
 

@@ -66,7 +66,7 @@ WRONG = [
     ("segment_attention", "(window)", lambda *inputs: FORMULAS.segment_attention(*inputs[:-1], None)),
     ("segment_attention", "gradient of q", lambda q, *rest: FORMULAS.segment_attention(steeper(q), *rest)),
     ("decode_attention", "window=40", with_rows(lambda r: r._replace(window=r.window and r.window + 1))),
-    ("decode_attention", "the output", with_rows(lambda r: r._replace(cells=r.cells.flip(0)))),
+    ("decode_attention", "the output", with_rows(lambda r: r._replace(kv_slots=r.kv_slots.flip(0)))),
     ("decode_attention", "cached values", without_store),
     ("decode_linear", "the sum", lambda x, w, bias, term: FORMULAS.decode_linear(x, w, bias, None)),
     ("matmul", "add=True", lambda x, w, transposed, out, add: FORMULAS.matmul(x, w, transposed, out, False)),

@@ -157,9 +157,9 @@ def test_a_target_outside_the_vocabulary_gives_nan():
 
 
 def decode_step():
-    """Three rows that share 10 cells, and two that share none."""
-    rows, cells = decode_rows(Shape(1, 2, 1, 16, span=20), 1, DEVICE)
-    return *normal(5, 4, 16).split([2, 1, 1], dim=1), LayerCache(*normal(2, 1, cells, 16)), rows
+    """Three rows that share 10 KV slots, and two that share none."""
+    rows, kv_slots = decode_rows(Shape(1, 2, 1, 16, span=20), 1, DEVICE)
+    return *normal(5, 4, 16).split([2, 1, 1], dim=1), LayerCache(*normal(2, 1, kv_slots, 16)), rows
 
 
 def assert_as_formula(out, q, k, v, cache, rows):
@@ -169,8 +169,8 @@ def assert_as_formula(out, q, k, v, cache, rows):
 def test_decode_attention_reads_nothing_unwritten(monkeypatch):
     q, k, v, cache, rows = decode_step()
     for pool in cache:
-        for cells, length in zip(rows.cells, rows.lengths):
-            pool[:, cells[length:]] = torch.nan
+        for kv_slots, length in zip(rows.kv_slots, rows.lengths):
+            pool[:, kv_slots[length:]] = torch.nan
 
     def stale(x, *size, **how):
         scratch = x.new_zeros(*size, **how)
@@ -196,7 +196,7 @@ def test_a_captured_decode_step_follows_its_rows():
     rows = step[-1]
     rows.lengths[1:3] += 2
     rows.run_of_row[:3, 2] = 4
-    rows.cells[3] = rows.cells[3].flip(0)
+    rows.kv_slots[3] = rows.kv_slots[3].flip(0)
     graph.replay()
     assert_as_formula(out, *step)
 

@@ -1,5 +1,7 @@
 """Loads a tiny model on a chosen backend, and runs it the plain way: one sequence, whole logits."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ from minirlhf.kernels import cpu, cuda
 from minirlhf.kernels.attention import Segment
 from minirlhf.kernels.backend import Backend
 from minirlhf.model.loader import load_decoder
-from minirlhf.model.lora import Factors, with_adapters
+from minirlhf.model.lora import Adapted, Factors
 from minirlhf.model.weights import Weights
 from minirlhf.plan.architecture import read_architecture
 
@@ -44,6 +46,28 @@ def on_device(adapter, device, trained=False):
     }
 
 
+def with_adapters(model, adapters, masks=None, dropout=0.0):
+    return partial(Adapted(model, adapters, dropout), masks=masks)
+
+
+def backward(forward, samples, *scoring):
+    """Adds the gradient of the samples' summed scores, and returns the size of each micro-batch."""
+    sizes = []
+
+    def use(batch, packed):
+        sum(scores.sum() for scores in forward.scores(packed, *scoring) if scores is not None).backward()
+        sizes.append(len(batch))
+
+    forward.for_each_batch([s if isinstance(s, tuple) else (s,) for s in samples], use)
+    return sizes
+
+
+def scored(forward, sample, temperature=1.0):
+    found = []
+    forward.for_each_batch([(sample,)], lambda _, packed: found.append(forward.scores(packed, temperature)))
+    return found[0].logprobs
+
+
 def logits(model, ids, adapters=()):
     """fp32 [T, V] on the CPU."""
 
@@ -51,7 +75,7 @@ def logits(model, ids, adapters=()):
         return model.ops.segment_attention(q, k, v, [Segment(len(ids))], 0, model.shape.windows[layer])
 
     def recur(layer, inputs):
-        return model.layers[layer].delta.over_segments(inputs, [Segment(len(ids))])[0]
+        return model.layers[layer].over_segments(inputs, [Segment(len(ids))])[0]
 
     tokens, positions = torch.tensor(ids, device=model.device), torch.arange(len(ids), device=model.device)
     hidden = model(tokens, positions, attend, with_adapters(model, adapters), recur=recur)

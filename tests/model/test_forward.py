@@ -1,12 +1,16 @@
 """Sharing a prompt, packing, micro-batches and recomputation change neither log-probs nor gradients."""
 
+import inspect
+import sys
+
 import pytest
 import torch
 
 from minirlhf.kernels.stored import expand
 from minirlhf.model.dropout import Dropout
 from minirlhf.model.forward import ForwardPass
-from minirlhf.model.layout import Sample, fill
+from minirlhf.model.layout import fill
+from minirlhf.model.sample import Sample
 from minirlhf.plan.memory import Plan
 from tests import tiny
 from tests.model import plain
@@ -15,14 +19,20 @@ from tests.model.plain import some_ids
 TEMPERATURE = 0.7
 SYSTEM = some_ids(24, 40)
 SAMPLES = [
-    *(Sample(some_ids(13), [some_ids(length, length)]) for length in (9, 1, 17, 4)),  # a GRPO group
-    *(Sample([1], [some_ids(length, 20 + length)]) for length in (6, 8)),  # no prompt token to share
-    Sample(some_ids(5, 1), [some_ids(3, 30), some_ids(7, 31)]),  # a DPO pair
-    Sample(some_ids(2, 2), [some_ids(5, 32)], scored=[True, False, False, True, True]),  # an SFT chat
+    *((Sample(some_ids(13), some_ids(length, length)),) for length in (9, 1, 17, 4)),  # a GRPO group
+    *((Sample([1], some_ids(length, 20 + length)),) for length in (6, 8)),  # no prompt token to share
+    (Sample(some_ids(5, 1), some_ids(3, 30)), Sample(some_ids(5, 1), some_ids(7, 31))),  # a DPO pair
+    (Sample(some_ids(2, 2), some_ids(5, 32), mask=[True, False, False, True, True]),),  # an SFT chat
     # A tree: a system prompt, worked examples under it, and chats whose earlier turns are the same.
-    *(Sample(SYSTEM + some_ids(14, 41) + some_ids(3, n), [some_ids(4, n)]) for n in (42, 43, 44)),
-    *(Sample([*SYSTEM, 7], [some_ids(10, 45) + some_ids(n, n)]) for n in (0, 2, 3)),
-    Sample(SYSTEM, [some_ids(3, 46), some_ids(2, 47)], scored=[True, False, True, False, True]),
+    *((Sample(SYSTEM + some_ids(14, 41) + some_ids(3, n), some_ids(4, n)),) for n in (42, 43, 44)),
+    *((Sample([*SYSTEM, 7], some_ids(10, 45) + some_ids(n, n)),) for n in (0, 2, 3)),
+    (
+        Sample(SYSTEM, some_ids(3, 46), mask=[True, False, True]),
+        Sample(SYSTEM, some_ids(2, 47), mask=[False, True]),
+    ),
+    # Samples that stay together, though their prompts part early or at once.
+    (Sample(SYSTEM + some_ids(9, 48), some_ids(3, 49)), Sample(SYSTEM[:11], some_ids(4, 50))),
+    (Sample(SYSTEM + some_ids(14, 41), some_ids(2, 51)), Sample(some_ids(6, 52), some_ids(2, 53))),
 ]
 PLANS = {
     "one-pass": Plan(1000),
@@ -46,49 +56,36 @@ def adapters(model):
     return [plain.on_device(trained, model.device, trained=True), plain.on_device(frozen, model.device)]
 
 
-def outcome(batches, adapter):
-    """Every log-prob, and every gradient of a loss in which each token has a weight of its own."""
-    values = {}
-    for answers in batches:
-        if torch.is_grad_enabled():
-            sum((3 * logprobs).sin().sum() for logprobs in answers.values()).backward()
-        values |= {key: logprobs.detach().cpu() for key, logprobs in answers.items()}
-    return values, [x.grad.cpu() for a, b, _ in adapter.values() for x in (a, b) if x.grad is not None]
+def learn(values, logprobs):
+    """Keeps the log-probs, and adds the gradient of a loss in which each token has a weight of its own."""
+    if torch.is_grad_enabled():
+        sum((3 * own).sin().sum() for own in logprobs.values()).backward()
+    values |= {(*s.prompt_ids, *s.completion_ids): own.detach().cpu() for s, own in logprobs.items()}
 
 
-def apart(sample):
-    """A sample for each of its answers."""
-    masks = torch.tensor(sample.scored or [True] * sample.length).split([*map(len, sample.answers)])
-    return [
-        Sample(sample.prompt, [answer], scored=mask.tolist()) for answer, mask in zip(sample.answers, masks)
-    ]
+def gradients(adapter):
+    return [x.grad.cpu() for a, b, _ in adapter.values() for x in (a, b) if x.grad is not None]
 
 
 def naive(model):
-    both = adapters(model)
-    alone = (
-        {
-            (*s.prompt, *s.answers[0]): plain.logprobs(model, s.prompt, s.answers[0], both, TEMPERATURE)[
-                s.scored
-            ]
-        }
-        for sample in SAMPLES
-        for s in apart(sample)
-    )
-    return outcome(alone, both[0])
+    both, values = adapters(model), {}
+    for sample in (sample for unit in SAMPLES for sample in unit):
+        own = plain.logprobs(model, sample.prompt_ids, sample.completion_ids, both, TEMPERATURE)
+        learn(values, {sample: own[sample.mask] if sample.mask else own})
+    return values, gradients(both[0])
 
 
 def scored(model, plan, dropout=None, key=0, parts=(SAMPLES,)):
-    both = adapters(model)
-    forward = ForwardPass(model, both, plan, TEMPERATURE, dropout, key)
+    both, values = adapters(model), {}
+    forward = ForwardPass(model, both, plan, dropout, key)
 
-    def by_answer(batch):
-        keys = [(*sample.prompt, *answer) for sample in batch.samples for answer in sample.answers]
-        return dict(zip(keys, batch.split_by_answer(forward.logprobs(batch).logprobs), strict=True))
+    def use(samples, packed):
+        flat = forward.scores(packed, TEMPERATURE).logprobs
+        learn(values, dict(zip(samples, flat.split([sample.length for sample in samples]), strict=True)))
 
-    return outcome(
-        (by_answer(batch) for samples in parts for batch in forward.micro_batches(samples)), both[0]
-    )
+    for units in parts:
+        forward.for_each_batch(units, use)
+    return values, gradients(both[0])
 
 
 def assert_same(got, wanted):
@@ -113,7 +110,7 @@ def test_dropout_follows_the_row_and_the_step_and_not_the_plan(folder, backend):
     model = plain.load(folder, backend)
     dropout = Dropout(model, 0.3, seed=1)
     # As if every answer had a process to itself.
-    wanted = scored(model, Plan(1000), dropout, 11, [[one] for sample in SAMPLES for one in apart(sample)])
+    wanted = scored(model, Plan(1000), dropout, 11, [[(one,)] for unit in SAMPLES for one in unit])
     for plan in PLANS.values():
         assert_same(scored(model, plan, dropout, 11), wanted)
     for other in (scored(model, Plan(1000), dropout, 12), scored(model, Plan(1000))):
@@ -143,7 +140,7 @@ def test_nf4_trains_after_a_pass_without_gradients(folder, backend, hold):
     ],
     ids=["a split group", "a tree", "a split tree"],
 )
-def test_a_shared_start_is_not_computed_for_each_sample(folder, monkeypatch, samples, budget, tokens):
+def test_a_shared_prefix_is_not_computed_for_each_sample(folder, monkeypatch, samples, budget, tokens):
     model, fed = plain.load(folder), []
     call = type(model).__call__
     monkeypatch.setattr(
@@ -163,3 +160,18 @@ def test_a_shared_start_is_not_computed_for_each_sample(folder, monkeypatch, sam
 )
 def test_batches_are_even_and_within_the_budget(sizes, budget, batches):
     assert list(fill(sizes, sizes, budget)) == batches
+
+
+@pytest.mark.parametrize("budget", [10**6, 40])
+def test_a_deep_chain_of_prefixes_needs_no_recursion(folder, budget, monkeypatch):
+    ids, seen = some_ids(9 * 120), []
+    units = [(Sample(ids[: 9 * turn], [5]),) for turn in range(1, 120)]
+    forward = ForwardPass(plain.load(folder), [], Plan(budget))
+    monkeypatch.setattr(forward, "hidden", lambda *_: None)  # the layout alone is on trial
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(len(inspect.stack()) + 40)
+    try:
+        forward.for_each_batch(units, lambda samples, _: seen.extend(samples))
+    finally:
+        sys.setrecursionlimit(limit)
+    assert len(seen) == len(units)

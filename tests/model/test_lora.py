@@ -5,9 +5,10 @@ from minirlhf.config import PROJECTIONS
 from minirlhf.kernels import linear, stored
 from minirlhf.model.decoding import Decoding
 from minirlhf.model.dropout import Dropout
-from minirlhf.model.lora import Adapted, TrainedAdapter, with_adapters
+from minirlhf.model.lora import Adapted, TrainedAdapter, fresh_adapter
 from tests import tiny
 from tests.model import plain
+from tests.model.plain import with_adapters
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +18,7 @@ def folder(tmp_path_factory):
 
 def test_a_fresh_adapter_changes_nothing_and_has_a_gradient(folder):
     model, ids = plain.load(folder), plain.some_ids(9)
-    adapter = TrainedAdapter(model.shape, PROJECTIONS, 4, 8, 0, model.device)
+    adapter = TrainedAdapter(fresh_adapter(model.shape, PROJECTIONS, 4, 8, 0), model.device)
     logits = plain.logits(model, ids, [adapter.factors])
     torch.testing.assert_close(logits, plain.logits(model, ids))
     logits.square().sum().backward()

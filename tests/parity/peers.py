@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerC
 
 from minirlhf.config import PROJECTIONS
 from minirlhf.model.lora import TrainedAdapter
-from minirlhf.training.optimizer import AdamW
+from minirlhf.model.trainer import Trainer
 from tests import tiny
 from tests.model.plain import relative_error
 
@@ -42,7 +42,7 @@ def _copies(tensors, gradients=False):
 def run_ours(train, config, *arguments, spread=0.05):
     """The trained adapter starts with a random B, so the policy differs from the reference at once."""
     record, tensors = Record(), {}
-    create, update = TrainedAdapter.__init__, AdamW.update
+    create, update = TrainedAdapter.__init__, Trainer.update
 
     def randomised(adapter, *sizes):
         create(adapter, *sizes)
@@ -58,7 +58,7 @@ def run_ours(train, config, *arguments, spread=0.05):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TrainedAdapter, "__init__", randomised)
-        patch.setattr(AdamW, "update", noted)
+        patch.setattr(Trainer, "update", noted)
         folder = train(config, *arguments)
     record.metrics = tiny.read_lines(folder / "metrics.jsonl")
     record.end = _copies(tensors)

@@ -12,10 +12,10 @@ from minirlhf.config import DPOConfig, ExportConfig, GRPOConfig, SFTConfig
 from minirlhf.export import export
 from minirlhf.model.adapter_files import load_adapter
 from minirlhf.model.forward import ForwardPass
-from minirlhf.model.layout import Sample
+from minirlhf.model.sample import Sample
 from minirlhf.plan.memory import Plan
-from minirlhf.rollout.engine import generate
-from minirlhf.rollout.sampling import Sampling
+from minirlhf.sampling.scheduler import complete
+from minirlhf.sampling.settings import Sampling
 from tests import tiny
 from tests.model import plain
 from tests.model.plain import some_ids
@@ -27,10 +27,10 @@ IDS = some_ids(150)
 SYSTEM = some_ids(30, 1)
 # Two prompts with a start in common, each with answers that have one too; and a prompt of one token.
 SAMPLES = [
-    Sample(SYSTEM + some_ids(40, seed), [some_ids(9, 7) + some_ids(count, count)])
+    Sample(SYSTEM + some_ids(40, seed), some_ids(9, 7) + some_ids(count, count))
     for seed in (2, 3)
     for count in (1, 5, 70)
-] + [Sample([1], [[9], some_ids(4)])]
+] + [Sample([1], [9]), Sample([1], some_ids(4))]
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -56,7 +56,7 @@ def test_logits_and_greedy_tokens(folder, backend):
     model, theirs = plain.load(folder, backend), their_model(folder)
     torch.testing.assert_close(plain.logits(model, IDS), their_logits(theirs).detach(), atol=1e-4, rtol=0)
     wanted = theirs.generate(torch.tensor([IDS[:11]]), do_sample=False, max_new_tokens=12, eos_token_id=None)
-    (completion,) = generate(model, [], [IDS[:11]], [0], Sampling(None, 1, 12, temperature=0), Plan(64))
+    (completion,) = complete(model, [], [IDS[:11]], [0], Sampling(None, 1, 12, temperature=0), Plan(64))
     assert completion.ids == wanted[0, 11:].tolist()
 
 
@@ -85,8 +85,7 @@ def test_gradients_through_shared_prompts_are_those_of_separate_sequences(folder
     model = plain.load(folder, backend)
     adapter = plain.on_device(tiny.random_adapter(model.shape), "cpu", trained=True)
     forward = ForwardPass(model, [adapter], plan)
-    for batch in forward.micro_batches(SAMPLES):
-        forward.logprobs(batch).logprobs.sum().backward()
+    plain.backward(forward, SAMPLES)
     assert sum(x.requires_grad for x in unshared.parameters()) == 2 * len(adapter)
     for module, factors in adapter.items():
         for part, tensor in zip("AB", factors):

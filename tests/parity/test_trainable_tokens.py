@@ -10,15 +10,15 @@ from minirlhf.config import DPOConfig, ExportConfig, SFTConfig
 from minirlhf.data.tokenizer import load_tokenizer
 from minirlhf.errors import UserError
 from minirlhf.export import export
-from minirlhf.jobs.job import sft_job
+from minirlhf.jobs.job import load_job
 from minirlhf.model.adapter_files import load_adapter
 from minirlhf.model.forward import ForwardPass
-from minirlhf.model.layout import Sample
 from minirlhf.model.lora import rows_of
+from minirlhf.model.sample import Sample
 from minirlhf.plan.architecture import EMBEDDING, HEAD
 from minirlhf.plan.memory import Plan
-from minirlhf.rollout.engine import generate
-from minirlhf.rollout.sampling import Sampling
+from minirlhf.sampling.scheduler import complete
+from minirlhf.sampling.settings import Sampling
 from tests import tiny
 from tests.model import plain
 from tests.parity.peers import their_model
@@ -39,9 +39,7 @@ def their_logprobs(model, answer):
 
 
 def our_logprobs(model, adapters, answer):
-    forward = ForwardPass(model, adapters, Plan(99), temperature=0.7)
-    (batch,) = forward.micro_batches([Sample(PROMPT, [answer])])
-    return forward.logprobs(batch).logprobs
+    return plain.scored(ForwardPass(model, adapters, Plan(99)), Sample(PROMPT, answer), 0.7)
 
 
 @pytest.mark.parametrize("backend", ["formula", "native"])
@@ -60,14 +58,13 @@ def test_pefts_rows_give_its_scores_gradients_and_samples(folder, backend, tmp_p
 
     adapter = load_adapter(str(tmp_path), model.shape)
     ours = [adapter.rows[name].values.requires_grad_() for name in (EMBEDDING, HEAD)]
-    forward = ForwardPass(model, [adapter], Plan(8, logit_chunk=3), temperature=0.7)
-    for batch in forward.micro_batches([Sample(PROMPT, [answer]) for answer in ANSWERS]):
-        sum(scores.sum() for scores in forward.logprobs(batch, with_entropies=True)).backward()
+    forward = ForwardPass(model, [adapter], Plan(8, logit_chunk=3))
+    plain.backward(forward, [Sample(PROMPT, answer) for answer in ANSWERS], 0.7, True)
     assert len(their_rows) == (1 if model.shape.tied else 2)
     for got, wanted in zip(ours, their_rows):
         assert plain.relative_error(got.grad, wanted.grad) < 1e-4
 
-    completions = generate(
+    completions = complete(
         model, [adapter], [PROMPT], [0], Sampling(None, 8, 12, temperature=0.7), Plan(99, decode_rows=8)
     )
     assert any(set(completion.ids[:-1]) & set(TOKENS) for completion in completions)
@@ -145,7 +142,7 @@ def test_a_token_that_was_never_trained_gets_a_warning_until_it_is_listed(kind, 
 )
 def test_what_the_model_lacks_is_refused_before_any_weight_loads(folder, settings, message):
     with pytest.raises(UserError, match=message):
-        sft_job(SFTConfig(model_name=str(folder), **settings), ROWS)
+        load_job(SFTConfig(model_name=str(folder), **settings), ROWS)
 
 
 def test_rows_that_do_not_fit_their_indices_are_refused(folder, tmp_path):

@@ -7,8 +7,8 @@ import torch
 from transformers import BitsAndBytesConfig, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from minirlhf.plan.memory import Plan
-from minirlhf.rollout.engine import generate
-from minirlhf.rollout.sampling import Sampling
+from minirlhf.sampling.scheduler import complete
+from minirlhf.sampling.settings import Sampling
 from tests import tiny
 from tests.model import plain
 from tests.parity.peers import their_model
@@ -73,7 +73,7 @@ def test_logits_and_greedy_tokens(peer, backend):
     folder, _, wanted, greedy = peer
     model = plain.load(folder, backend)
     torch.testing.assert_close(plain.logits(model, IDS), wanted, atol=1e-4, rtol=0)
-    (completion,) = generate(model, [], [IDS[:11]], [0], Sampling(None, 1, 12, temperature=0), Plan(64))
+    (completion,) = complete(model, [], [IDS[:11]], [0], Sampling(None, 1, 12, temperature=0), Plan(64))
     assert completion.ids == greedy
 
 

@@ -5,7 +5,7 @@ import trl
 from datasets import Dataset
 
 from minirlhf import dpo, sft
-from minirlhf.training.order import step_rows
+from minirlhf.seeds import step_rows
 from tests.model.plain import DEVICES
 from tests.parity import peers
 

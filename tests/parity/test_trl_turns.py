@@ -7,12 +7,10 @@ import trl
 from datasets import Dataset
 
 from minirlhf.grpo import GRPOConfig, train
-from minirlhf.rollout.completion import Completion
-from minirlhf.training.policy import Policy
 from tests import tiny
 from tests.parity.peers import ALPHA, COMMON, RANK, assert_same_steps, run_ours, run_theirs, their_arguments
 from tests.turns.callers import ROWS, twice
-from tests.turns.scripts import scripted_engine, write_family
+from tests.turns.scripts import answering, scripted_engine, write_family
 
 pytestmark = pytest.mark.slow
 
@@ -87,12 +85,10 @@ def test_ids_losses_and_gradients_are_trls(loss_type, environment, model, tmp_pa
         seen.append((completions, completion_ids))
         return [sum(ids) % 7 / 7 for ids in completion_ids]
 
-    def generate(_, prompts, seeds, sampling, conversations):
+    def generate(_, conversations):
         asked.extend(conversation.prompt.row["prompt"] for conversation in conversations[::GROUP])
-        rows = scripted_engine(sampling.tokenizer, scripts, sampling.max_tokens)(
-            prompts, seeds, GROUP, conversations
-        )
-        return [Completion(row.ids, [0.0] * sum(row.sampled), row.truncated, row.sampled) for row in rows]
+        tokenizer = conversations[0].dialect.format.tokenizer
+        return scripted_engine(tokenizer, scripts, config.max_completion_length)(conversations)
 
     class Replaying(trl.GRPOTrainer):
         turn = 0
@@ -103,7 +99,7 @@ def test_ids_losses_and_gradients_are_trls(loss_type, environment, model, tmp_pa
             return self.processing_class(turns, add_special_tokens=False)["input_ids"], None, None
 
     asked = []
-    monkeypatch.setattr(Policy, "generate", generate)
+    answering(monkeypatch, generate)
     ours = run_ours(train, config, ROWS, [noted])
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     monkeypatch.setattr("trl.trainer.grpo_trainer.shuffle_sequence_dict", lambda batch: batch)

@@ -11,6 +11,9 @@ from minirlhf.config import GenerateConfig
 from minirlhf.data.prompts import choose_format
 from minirlhf.data.rows import as_rows
 from minirlhf.data.tokenizer import load_tokenizer
+from minirlhf.sampling.completion import Completion
+from minirlhf.sampling.request import Asked, Request
+from minirlhf.sampling.settings import Sampling
 from minirlhf.turns.episodes import load_turns
 from tests.data.chat_models import format_of
 from tests.tiny_tokenizer import byte_level
@@ -80,7 +83,7 @@ def tagged(name, arguments="{}"):
 def scripted_engine(tokenizer, scripts, limit):
     """Keeps the engine's side of the contract. All rows take a turn before any reply is waited for."""
 
-    def generate(prompts, seeds, count, conversations):
+    def complete(conversations):
         rows = [SimpleNamespace(ids=[], sampled=[], truncated=False) for _ in conversations]
         live = dict(enumerate(map(iter, scripts)))
         while live:
@@ -102,20 +105,42 @@ def scripted_engine(tokenizer, scripts, limit):
                     row.sampled += [False] * len(reply)
                     going_on.append(index)
             live = {index: live[index] for index in going_on}
-        return rows
+        return [Completion(row.ids, [0.0] * sum(row.sampled), row.truncated, row.sampled) for row in rows]
 
-    return generate
+    return complete
 
 
-def play(scripts, rows=({"prompt": "Hi"},), model="plain", limit=2000, seed=1, turns=None, **settings):
+def answering(monkeypatch, answer):
+    """Puts `answer(prompts, conversations)`, which returns the completions, in the scheduler's place."""
+
+    def complete(model, adapters, prompts, *_, conversations, **__):
+        return answer(prompts, conversations)
+
+    monkeypatch.setattr("minirlhf.policy.complete", complete)
+
+
+def play(
+    scripts,
+    rows=({"prompt": "Hi"},),
+    model="plain",
+    limit=2000,
+    seed=1,
+    turns=None,
+    replace_result=None,
+    **settings,
+):
     """Plays one group for each row, with a script of the model's turns for each episode."""
     config, format = GenerateConfig(**settings), model_format(model)
     turns = turns or load_turns(config)
     prompts = turns.encode(as_rows(rows), format, config)
     seeds = [seed + 1000 * number for number in range(len(prompts))]
-    engine = scripted_engine(format.tokenizer, scripts, limit)
-    return turns.play(format, prompts, seeds, len(scripts) // len(prompts), engine)
+    sampling = Sampling(format.tokenizer, len(scripts) // len(prompts), limit)
+    request = Request(format, sampling, [*map(Asked, prompts, seeds)], [])
+    request.start_episodes(turns, replace_result)
+    with request.watched(None):
+        completions = scripted_engine(format.tokenizer, scripts, limit)(request.conversations)
+    return [sample for group in request.groups(completions) for sample in group]
 
 
 def results(outcome):
-    return outcome.prompt.transcript.results
+    return outcome.episode.transcript.results

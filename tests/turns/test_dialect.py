@@ -35,17 +35,17 @@ def call_turn(model, name, arguments):
 def test_an_episode_is_the_text_that_the_template_makes_of_its_messages(model):
     first = call_turn(model, "add", {"a": 2, "b": 3}).removeprefix("<think>\n\n</think>\n\n")
     (outcome,) = play([[first, "Five."]], model=model, tools=[add])
-    call, result, answer = outcome.prompt.transcript.messages
+    call, result, answer = outcome.episode.transcript.messages
     assert call["tool_calls"][0]["function"] == {"name": "add", "arguments": {"a": 2, "b": 3}}
     assert (call["content"], result["role"], result["name"], result["content"]) == ("", "tool", "add", "5")
     assert answer == {"role": "assistant", "content": "Five."} and outcome.text == "Five."
 
     format = with_tools(model_format(model), [tool_schema(add)])
-    before_answer = format.encode([*outcome.prompt.prompt, call, result], "")
+    before_answer = format.encode([*outcome.episode.prompt, call, result], "")
     rendered = [*before_answer, *format.tokenizer.encode("Five."), format.tokenizer.eos_id]
-    played = outcome.prompt.ids + outcome.completion.ids
+    played = outcome.episode.ids + outcome.completion_ids
     assert text_of(format, played) == text_of(format, rendered)
-    from_the_reply_on = outcome.completion.ids[outcome.completion.sampled.index(False) :]
+    from_the_reply_on = outcome.completion_ids[outcome.mask.index(False) :]
     assert rendered[-len(from_the_reply_on) :] == from_the_reply_on
 
 
@@ -54,10 +54,10 @@ def test_sft_trains_on_the_ids_that_an_episode_in_the_plain_format_has(model):
     script = [tagged("add", '{"a": 1}') + "\n" + tagged("add", '{"a": 2}'), "Done."]
     (outcome,) = play([script], model=model, tools=[add])
     config = SFTConfig(tools=[add])
-    rows = as_rows([{"messages": outcome.prompt.prompt + outcome.prompt.transcript.messages}])
+    rows = as_rows([{"messages": outcome.episode.prompt + outcome.episode.transcript.messages}])
     (example,) = load_turns(config).encode_sft(rows, model_format(model), config)
-    assert example.ids == outcome.prompt.ids + outcome.completion.ids
-    assert example.trained == [False] * len(outcome.prompt.ids) + outcome.completion.sampled
+    assert example.ids == outcome.episode.ids + outcome.completion_ids
+    assert example.trained == [False] * len(outcome.episode.ids) + outcome.mask
 
 
 def test_the_plain_format_is_the_one_that_adapters_were_trained_with():
@@ -69,7 +69,7 @@ def test_the_plain_format_is_the_one_that_adapters_were_trained_with():
         """
 
     (outcome,) = play([[tagged("pick", '{"size": "s"}'), "Done."]], model="base", tools=[pick])
-    assert text_of(model_format("base"), outcome.prompt.ids + outcome.completion.ids) == (
+    assert text_of(model_format("base"), outcome.episode.ids + outcome.completion_ids) == (
         "<s>User:\nTools:\npick: Picks.\n"
         '- size ({"type": "string", "enum": ["s", "m"]})\n'
         "- count (integer, optional): How many.\n"
@@ -111,7 +111,7 @@ def test_after_a_stop_string_the_reply_ends_the_turn():
 def test_a_call_inside_thinking_is_not_made():
     turn = f"<think>\nMaybe {tagged('echo')}?\n</think>\n\nWait." + tagged("add", '{"a": 4}')
     (outcome,) = play([[turn, "Four."]], model="qwen3", tools=[add, echo])
-    first = outcome.prompt.transcript.messages[0]
+    first = outcome.episode.transcript.messages[0]
     assert results(outcome) == ["4"] and first["content"] == "Wait."
     assert first["reasoning_content"] == f"Maybe {tagged('echo')}?"
 

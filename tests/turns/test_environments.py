@@ -10,6 +10,8 @@ from minirlhf.config import GenerateConfig, GRPOConfig
 from minirlhf.data.rows import as_rows
 from minirlhf.errors import UserError
 from minirlhf.jobs.tasks import load_task
+from minirlhf.sampling.request import Asked, Request
+from minirlhf.sampling.settings import Sampling
 from minirlhf.turns.episodes import load_turns
 from tests.turns.scripts import add, model_format, play, results, tagged
 
@@ -43,7 +45,7 @@ class Game(Counter):
 
 
 def roles(outcome):
-    return " ".join(message["role"] for message in outcome.prompt.transcript.messages)
+    return " ".join(message["role"] for message in outcome.episode.transcript.messages)
 
 
 def test_each_episode_has_its_own_instance_and_instances_are_used_again():
@@ -53,10 +55,10 @@ def test_each_episode_has_its_own_instance_and_instances_are_used_again():
     assert list(map(results, first)) == [["7", "9"], ["7"]]
     assert first[0].prompt.prompt == [{"role": "user", "content": "Count. Start at 5."}]
     assert "Count. Start at 5." in model_format("plain").tokenizer.decode(first[0].prompt.ids)
-    assert first[0].prompt.environment.row == {"prompt": "Count."}
+    assert first[0].episode.environment.row == {"prompt": "Count."}
     assert [schema["function"]["name"] for schema in turns.schemas(first[0].prompt.row)] == ["add", "step"]
     second = play([[STEP, ""]] * 2, rows, turns=turns)
-    assert [o.prompt.environment for o in second] == [o.prompt.environment for o in first]
+    assert [o.episode.environment for o in second] == [o.episode.environment for o in first]
     assert list(map(results, second)) == [["7"], ["7"]]
 
 
@@ -82,7 +84,7 @@ def test_a_groups_members_meet_the_same_problem_and_groups_differ(draw):
         outcomes = play(
             [[""]] * 4, [{"prompt": "A"}, {"prompt": "B"}], seed=seed, environment_factory=Secretive
         )
-        return [outcome.prompt.environment.secret for outcome in outcomes]
+        return [outcome.episode.environment.secret for outcome in outcomes]
 
     before = random.getstate()
     a, b, c, d = secrets(1)
@@ -99,14 +101,14 @@ def test_members_that_no_seed_brings_together_keep_their_own_prompts_with_a_warn
 
     config, format = GenerateConfig(environment_factory=Restless), model_format("plain")
     turns = load_turns(config)
-
-    def engine(prompts, seeds, count, conversations):
-        assert count == 1 and len(set(seeds)) == 2
-        assert [f"Problem {n + 1}." in format.tokenizer.decode(prompts[n]) for n in (0, 1)] == [True, True]
-        raise InterruptedError
-
-    with pytest.raises(InterruptedError):
-        turns.play(format, turns.encode(as_rows([{"prompt": "Hi"}]), format, config), [0], 2, engine)
+    (prompt,) = turns.encode(as_rows([{"prompt": "Hi"}]), format, config)
+    request = Request(format, Sampling(format.tokenizer, 2, 9), [Asked(prompt, 0)], [])
+    request.start_episodes(turns, None)
+    assert request.sampling.count == 1 and len(set(request.seeds)) == 2
+    assert [f"Problem {n + 1}." in format.tokenizer.decode(request.prompts[n]) for n in (0, 1)] == [
+        True,
+        True,
+    ]
     assert "different observations" in capsys.readouterr().err
 
 
@@ -116,7 +118,7 @@ def test_an_environment_answers_plain_turns_and_says_when_it_is_done():
     assert roles(won) == "assistant user assistant user assistant user" and won.text == "7"
     assert results(won)[0] == "Now 3." and "invalid literal" in results(won)[1]
     assert roles(called) == "assistant user assistant tool" and roles(left) == "assistant"
-    assert all(o.completion.sampled[-1] and not o.completion.truncated for o in (won, called, left))
+    assert all(o.mask[-1] and not o.truncated for o in (won, called, left))
 
 
 def test_a_restart_takes_the_environment_back():
@@ -137,8 +139,8 @@ def test_an_instance_with_a_call_that_timed_out_is_not_used_again():
             released.wait(600)
 
     turns = load_turns(GenerateConfig(environment_factory=Stuck, tool_timeout=0.3))
-    stuck, fine = [o.prompt.environment for o in play([[STEP, ""], [""]], turns=turns)]
-    later = [o.prompt.environment for o in play([[""], [""]], turns=turns)]
+    stuck, fine = [o.episode.environment for o in play([[STEP, ""], [""]], turns=turns)]
+    later = [o.episode.environment for o in play([[""], [""]], turns=turns)]
     released.set()
     assert fine in later and stuck not in later
 
@@ -169,14 +171,14 @@ def test_rewards_get_the_turns_and_the_environments_that_the_rows_choose():
     rows = [{"environment": "count", "start": 1}, {"environment": "game", "prompt": "Play."}]
     loaded = load_task(config, rows, [noted])
     outcomes = play([[STEP, "Three."], ["10"]], rows, turns=loaded.turns)
-    scores = loaded.rewards.score(*zip(*[(o.prompt, o.text, o.sampled_ids) for o in outcomes]))
+    scores = loaded.rewards.score(*zip(*[(o.episode, o.text, o.scored_ids) for o in outcomes]))
     assert [score.parts for score in scores] == [
         {"noted": 0.5, "Counter": 3.0, "Game": None},
         {"noted": 0.5, "Counter": None, "Game": -1.0},
     ]
     assert seen["prompts"][0] == [{"role": "user", "content": " Start at 1."}]
     assert [message["content"] for message in seen["completions"][0]] == ["", "3", "Three."]
-    assert seen["completion_ids"][0] == outcomes[0].completion.ids != outcomes[0].sampled_ids
+    assert seen["completion_ids"][0] == outcomes[0].completion_ids != outcomes[0].scored_ids
     assert [type(one) for one in seen["environments"]] == [Counter, Game]
     assert seen["environments"][0].row == {}
 

@@ -12,7 +12,7 @@ from minirlhf.config import GenerateConfig
 from minirlhf.data.rows import as_rows
 from minirlhf.errors import UserError
 from minirlhf.turns.episodes import load_turns
-from tests.turns.scripts import add, echo, model_format, play, results, scripted_engine, tagged
+from tests.turns.scripts import add, echo, model_format, play, results, tagged
 
 ADD = tagged("add", '{"a": 1, "b": 2}')
 
@@ -51,9 +51,9 @@ def test_every_failure_goes_back_to_the_model_and_is_counted(threads):
     wanted = ["not valid JSON", "Tool sub not found.", "unexpected keyword argument 'c'", "SystemExit: 3"]
     for outcome, words in zip(outcomes, [*wanted, "within 0.5 seconds", "within 0.5 seconds"], strict=True):
         assert results(outcome)[0].startswith("{'error': ") and words in results(outcome)[0]
-        assert words in model_format("plain").tokenizer.decode(outcome.completion.ids)
+        assert words in model_format("plain").tokenizer.decode(outcome.completion_ids)
         assert results(outcome)[1] == outcome.text == "3"
-    assert turns.metrics([outcome.prompt.transcript for outcome in outcomes]) == {
+    assert turns.metrics([outcome.episode.transcript for outcome in outcomes]) == {
         "tools/call_frequency": 2,
         "tools/failure_frequency": 6 / 12,
         "tools/malformed": 1 / 12,
@@ -68,7 +68,7 @@ def test_every_failure_goes_back_to_the_model_and_is_counted(threads):
 def test_the_run_says_so_if_nearly_every_call_fails(good, warns, capsys):
     turns = load_turns(GenerateConfig(tools=[add]))
     outcomes = play([[ADD, ""]] * good + [[tagged("sum"), ""]] * 9, turns=turns)
-    turns.metrics([outcome.prompt.transcript for outcome in outcomes])
+    turns.metrics([outcome.episode.transcript for outcome in outcomes])
     assert (
         "tool calls failed, most often with \"{'error': 'Tool sum not" in capsys.readouterr().err
     ) == warns
@@ -131,20 +131,20 @@ def test_arguments_are_typed_by_the_schema():
 @pytest.mark.parametrize("size", [300, 10**8])
 def test_a_result_over_the_limit_cuts_the_episode_off(size):
     (outcome,) = play([[tagged("tool"), "Unsaid."]], tools=[returning("x" * size)], limit=200)
-    assert outcome.completion.truncated and all(outcome.completion.sampled)
-    assert [message["role"] for message in outcome.prompt.transcript.messages] == ["assistant"]
+    assert outcome.truncated and all(outcome.mask)
+    assert [message["role"] for message in outcome.episode.transcript.messages] == ["assistant"]
 
 
 def test_a_turn_that_the_limit_cuts_off_reaches_the_rewards():
     (outcome,) = play([[ADD, "y" * 500]], tools=[add], limit=200)
-    assert outcome.completion.truncated and set(outcome.text) == {"y"}
-    assert outcome.prompt.transcript.messages[-1] == {"role": "assistant", "content": outcome.text}
+    assert outcome.truncated and set(outcome.text) == {"y"}
+    assert outcome.episode.transcript.messages[-1] == {"role": "assistant", "content": outcome.text}
 
 
 @pytest.mark.parametrize("most", [0, 2])
 def test_at_the_most_iterations_the_last_turns_calls_do_not_run(most):
     (outcome,) = play([[ADD] * 9], tools=[add], max_tool_calling_iterations=most)
-    assert results(outcome) == ["3"] * most and len(outcome.prompt.transcript.messages) == 2 * most + 1
+    assert results(outcome) == ["3"] * most and len(outcome.episode.transcript.messages) == 2 * most + 1
 
 
 def test_a_conversation_goes_on_from_its_saved_state():
@@ -162,11 +162,7 @@ def test_a_conversation_goes_on_from_its_saved_state():
 
 
 def test_a_control_replaces_results():
-    config, format = GenerateConfig(tools=[add]), model_format("plain")
-    turns = load_turns(config)
-    prompts = turns.encode(as_rows([{"prompt": "Hi"}]), format, config)
-    engine = scripted_engine(format.tokenizer, [[ADD, ADD, ""]] * 2, 999)
-    outcomes = turns.play(format, prompts, [0], 2, engine, lambda *given: repr(given))
+    outcomes = play([[ADD, ADD, ""]] * 2, tools=[add], replace_result=lambda *given: repr(given))
     assert results(outcomes[1]) == ["(1, 0, '3')", "(1, 1, '3')"]
 
 
@@ -179,5 +175,5 @@ def test_failures_are_gathered_over_batches_too_small_to_judge_by(capsys):
     turns = load_turns(GenerateConfig(tools=[add]))
     for warns in (False, True):
         outcomes = play([[tagged("sum"), ""]] * 4, turns=turns)
-        turns.metrics([outcome.prompt.transcript for outcome in outcomes])
+        turns.metrics([outcome.episode.transcript for outcome in outcomes])
         assert ("8 of 8 tool calls failed" in capsys.readouterr().err) == warns

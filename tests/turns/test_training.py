@@ -8,11 +8,10 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from minirlhf import grpo
+from minirlhf import grpo, policy
 from minirlhf.eval import evaluate
 from minirlhf.jobs import check
-from minirlhf.rollout import engine
-from minirlhf.training import policy
+from minirlhf.sampling import scheduler
 from tests import tiny
 from tests.turns.callers import ROWS, SETTINGS, teach, twice
 
@@ -83,12 +82,12 @@ def test_after_running_out_of_memory_the_episodes_start_afresh(caller, tmp_path,
     attempts = []
 
     def failing_once(*arguments, **options):
-        attempts.append(engine.generate(*arguments, **options))
+        attempts.append(scheduler.complete(*arguments, **options))
         if len(attempts) == 1:
             raise MemoryError
         return attempts[-1]
 
-    monkeypatch.setattr(policy, "generate", failing_once)
+    monkeypatch.setattr(policy, "complete", failing_once)
     retried = train(caller, tmp_path / "retried", max_steps=1)
     episodes = [
         [line["turns"] for line in tiny.read_lines(f / "completions.jsonl")] for f in (plain, retried)

@@ -2,13 +2,13 @@
 #include "decoding.h"
 #include "team.h"
 
-// The cells that one token sees, in one head's pools.
-struct Seen { const Value *keys, *values; const int32_t* cells; i64 count; };
+// The KV slots that one token sees, in one head's pools.
+struct Seen { const Value *keys, *values; const int32_t* kv_slots; i64 count; };
 
-constexpr i64 AHEAD = 16;  // cells; they lie anywhere and are cold, so they are fetched before they are needed
+constexpr i64 AHEAD = 16;  // KV slots; they lie anywhere and are cold, so they are fetched before they are needed
 
-static inline void fetch(const Value* cell, i64 size) {
-  for (i64 i = 0; i < size * i64(sizeof(Value)); i += 64) __builtin_prefetch((const char*)cell + i, 0, 2);
+static inline void fetch(const Value* kv_slot, i64 size) {
+  for (i64 i = 0; i < size * i64(sizeof(Value)); i += 64) __builtin_prefetch((const char*)kv_slot + i, 0, 2);
 }
 
 // The attention of H neighbouring heads, whose keys are read once for all of them.
@@ -21,9 +21,9 @@ static void attend(const Value* q, const Seen& seen, i64 any_size, float* scores
     const Value* keys[GROUP];
 #pragma GCC unroll 8
     for (int i = 0; i < GROUP; i++) {
-      const i64 cell = seen.cells[min(j + i, count - 1)];
-      keys[i] = seen.keys + cell * size;
-      if (cold) fetch(seen.values + cell * size, size), fetch(seen.keys + seen.cells[min(j + i + AHEAD, count - 1)] * size, size);
+      const i64 kv_slot = seen.kv_slots[min(j + i, count - 1)];
+      keys[i] = seen.keys + kv_slot * size;
+      if (cold) fetch(seen.values + kv_slot * size, size), fetch(seen.keys + seen.kv_slots[min(j + i + AHEAD, count - 1)] * size, size);
     }
     Floats dots[H][GROUP] = {}, sums[2];
     for (i64 d = 0; d < size; d += LINE)
@@ -53,7 +53,7 @@ static void attend(const Value* q, const Seen& seen, i64 any_size, float* scores
     const i64 left = SIZE ? 4 * W : size - d;
     Floats mixed[H][4] = {};
     for (i64 j = 0; j < count; j++) {
-      const Value* value = seen.values + seen.cells[j] * size + d;
+      const Value* value = seen.values + seen.kv_slots[j] * size + d;
 #pragma GCC unroll 4
       for (int i = 0; i < 4; i++)
 #pragma GCC unroll 3
@@ -82,12 +82,12 @@ void decode_attention(const Value* q, const Value* k, const Value* v, i64 v_stri
     for (i64 item = share.begin; item < share.end; item++) {
       const i64 h = item / rows, r = item % rows;  // by head first, so that a prompt's keys stay cached for its group
       Value *head_keys = keys + h * step->capacity * size, *head_values = values + h * step->capacity * size;
-      const int32_t* cells = step->table + r * step->table_stride;
+      const int32_t* kv_slots = step->table + r * step->table_stride;
       for (i64 w = 0; w < width; w++) {
         const i64 token = r * width + w, position = step->lengths[r] + w, count = min(position + 1, window);
-        memcpy(head_keys + cells[position] * size, k + (token * kv_heads + h) * size, size * sizeof(Value));
-        memcpy(head_values + cells[position] * size, v + token * v_stride + h * size, size * sizeof(Value));
-        const Seen seen = {head_keys, head_values, cells + position + 1 - count, count};
+        memcpy(head_keys + kv_slots[position] * size, k + (token * kv_heads + h) * size, size * sizeof(Value));
+        memcpy(head_values + kv_slots[position] * size, v + token * v_stride + h * size, size * sizeof(Value));
+        const Seen seen = {head_keys, head_values, kv_slots + position + 1 - count, count};
         for (i64 turn = 0; turn < turns; turn++) {
           const i64 from = sharing * turn / turns, together = sharing * (turn + 1) / turns - from;
           const i64 at = (token * heads + h * sharing + from) * size;

@@ -12,7 +12,7 @@ struct Linear {
 
 // A decoding step's rows, each with `width` new tokens. A pool of keys or values is [kv_heads, capacity, size].
 struct Step {
-  const int32_t* table;  // each row's cells
+  const int32_t* table;  // each row's KV slots
   i64 table_stride, span;
   const i64* lengths;
   i64 rows, width, heads, kv_heads, size, capacity;

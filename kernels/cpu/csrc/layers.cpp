@@ -1,5 +1,5 @@
 // Every layer of a decoding step in one call, since Python between the ops would take a quarter of the step.
-// Formula: `Decoder.run_layer`.
+// Formula: `Layer.__call__` in model/decoder.py.
 #include "decoding.h"
 
 struct Layer {

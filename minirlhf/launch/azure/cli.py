@@ -50,7 +50,6 @@ def main(argv: Sequence[str]) -> None:
         add("--size", help="unset: as last time, else Standard_NC24ads_A100_v4")
         add(
             "--spot",
-            "--low-priority",
             dest="low_priority",
             action=argparse.BooleanOptionalAction,
             help="spare capacity, at a price that varies; it may be evicted",

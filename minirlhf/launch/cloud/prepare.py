@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from minirlhf.config import METHODS
+from minirlhf.config.run import Sizes
 from minirlhf.data.source import portable_name
 from minirlhf.errors import UserError
 from minirlhf.jobs import check
@@ -38,7 +40,7 @@ def positive(text: str) -> float:
 
 def add_job_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--stage", choices=list(check.CONFIGS), help="unset: told from the config")
+    add("--stage", choices=list(METHODS), help="unset: told from the config")
     add("--copy", action="append", default=[], metavar="PATH", help="one more file or folder to send")
     add("--pip", action="append", default=[], metavar="PACKAGE", help="one more package to install")
     add("--dry-run", action="store_true", help="check the job and print the plan, but rent nothing")
@@ -69,7 +71,7 @@ class Prepared:
         steps = config.total_steps(len(self.job.train), self.job.sizes(gpus)[0])
         saves = steps // config.save_steps if config.save_steps else 0
         kept = min(saves, config.save_total_limit or saves) + 1  # a new one is written before an old one goes
-        checkpoint = _CHECKPOINT_BYTES * self.job.workload(1, 1).trained_parameters
+        checkpoint = _CHECKPOINT_BYTES * self.job.workload(Sizes(1, 1)).trained_parameters
         return self.bundle.size() + download + kept * checkpoint
 
     def is_done(self, gpus: int) -> bool:
@@ -100,7 +102,7 @@ class Prepared:
 
 
 def prepare(options: argparse.Namespace, argv: Sequence[str]) -> Prepared:
-    job = check.load_job(argv, options.stage)
+    job = check.job_of(argv, options.stage)
     config = job.config
     for name in filter(None, (job.source.base, job.source.adapter)):
         if (folder := Path(name).expanduser()).is_dir() and not any(folder.glob("*.safetensors")):
@@ -114,7 +116,7 @@ def prepare(options: argparse.Namespace, argv: Sequence[str]) -> Prepared:
     output_dir = Path(config.output_dir).expanduser().absolute()
     results.require_nothing_to_lose(output_dir)
     require_same_run(job, results.identity(output_dir), output_dir)
-    images = bool(job.workload(1, 1).image_tokens)
+    images = bool(job.workload(Sizes(1, 1)).image_tokens)
     bundle = stage_job(sent, extra=options.copy, images=images)
     packages = bundle.packages + options.pip
     variables = read_variables(config.use_wandb, _uses_hub(bundle))

@@ -8,8 +8,8 @@ from typing import Any
 from minirlhf.config.types import FUNCTION_KEYS, as_settings
 from minirlhf.errors import UserError
 from minirlhf.files import read_json
-from minirlhf.jobs.job import Job, fingerprint
-from minirlhf.jobs.upgrade import carried_over
+from minirlhf.jobs.checksums import fingerprint
+from minirlhf.jobs.job import Job
 
 # A run records these by their weights, or lets them change together.
 _LEFT_TO_TRAINING = (
@@ -51,7 +51,7 @@ def with_each_entry(entries: Any, change: Callable[[str], str]) -> Any:
 
 def require_same_run(job: Job[Any], before: dict[str, Any], output_dir: Path) -> None:
     """`before` is the run's identity. Training checks it too, but only after the queue or the bill."""
-    before = carried_over(job, before)
+    before = job.carried_over(before)
     now: dict[str, Any] = as_settings(job.config) | job.format.settings()
     now |= {"use_4bit": job.source.nf4, "stage": job.stage}
     for key in set(FUNCTION_KEYS) & set(now):  # by name alone: their files lie elsewhere over there

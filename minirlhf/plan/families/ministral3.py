@@ -13,7 +13,7 @@ DEFAULTS = {"head_dim": 128, "rms_norm_eps": 1e-5, "sliding_window": None, "max_
 def read(config: ConfigFile) -> Architecture:
     shape, rope = mistral.read(config.with_defaults(**DEFAULTS)), rope_settings(config)
     period = rope.count("original_max_position_embeddings")
-    growth = (
-        QueryGrowth(rope.number("llama_4_scaling_beta"), period) if rope.get("llama_4_scaling_beta") else None
-    )
-    return replace(shape, family="ministral3", query_growth=growth)
+    if not rope.get("llama_4_scaling_beta"):
+        return replace(shape, family="ministral3")
+    growth = QueryGrowth(rope.number("llama_4_scaling_beta"), period)
+    return replace(shape, family="ministral3", layer="ministral3", query_growth=growth)

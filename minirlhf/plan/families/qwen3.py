@@ -9,4 +9,4 @@ from minirlhf.plan.families import attention_biases, qwen2
 
 def read(config: ConfigFile) -> Architecture:
     shape = qwen2.read(config.with_values(head_dim=config.get("head_dim", 128)))
-    return replace(shape, family="qwen3", biased=attention_biases(config), qk_norm=True)
+    return replace(shape, family="qwen3", layer="qwen3", biased=attention_biases(config), qk_norm=True)

@@ -1,4 +1,4 @@
-"""Qwen3.5's text model. Three layers in four are Gated DeltaNet (model/delta_net.py).
+"""Qwen3.5's text model. Three layers in four are Gated DeltaNet (model/families/qwen3_5.py).
 
 The others are Qwen3's, with a gate on attention's output and RoPE on a quarter of each head.
 """
@@ -27,6 +27,7 @@ def read(config: ConfigFile) -> Architecture:
     config.expect("linear_num_value_heads", in_groups, "a multiple of linear_num_key_heads")
     return replace(
         shape,
+        layer="qwen3_5",
         delta=delta,
         gated_attention=True,
         qk_norm=True,

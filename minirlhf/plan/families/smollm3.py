@@ -17,6 +17,7 @@ def read(config: ConfigFile) -> Architecture:
     unrotated = frozenset(layer for layer in range(shape.layers) if not has_rope[layer])
     return replace(
         shape,
+        layer="smollm3",
         unrotated_layers=unrotated,
         windows=sliding_windows(config, unrotated) if config.get("use_sliding_window") else shape.windows,
         biased=attention_biases(config) | mlp_biases(config),

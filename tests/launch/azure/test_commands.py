@@ -100,7 +100,7 @@ def test_setup_dry_then_twice_then_teardown(cloud, azure, tmp_path):
     assert dry.code == 0 and dry.out.count("would create") == 6
     assert not azure.changes() and not account.saved_settings()
 
-    done = cloud(f"{SETUP} --service-principal --low-priority --location 'East US'")
+    done = cloud(f"{SETUP} --service-principal --spot --location 'East US'")
     assert done.code == 0, done.text
     (cluster,) = azure.named("computes")
     nodes = cluster["properties"]["properties"]
@@ -192,7 +192,7 @@ def test_quota_across_regions_and_requests(cloud, azure):
     assert lines[2:4] == [["eastus", "0/24", "4/100", "yes"], ["westeurope", "0/0", "4/100", "no"]]
     assert lines[4] == ["Not", "offered", "in:", "norwayeast"]
     assert "4/8" in cloud(f"{QUOTA} --size Standard_NC4as_T4_v3 --location eastus").out
-    assert "no limit" in cloud(f"{QUOTA} --low-priority").out
+    assert "no limit" in cloud(f"{QUOTA} --spot").out
     assert "nothing was requested" in cloud(f"{QUOTA} --request").out and not azure.changes()
 
     azure.grants_quota = False
@@ -277,14 +277,14 @@ def test_a_time_limit_is_suggested(cloud, azure, job):
 
 
 def test_spot_is_the_tier_that_was_called_low_priority(cloud, azure, job):
-    assert cloud(f"{SETUP} --spot").code == 0 and "exists: cluster" in cloud(f"{SETUP} --low-priority").out
+    assert cloud(f"{SETUP} --spot").code == 0 and "exists: cluster" in cloud(f"{SETUP} --spot").out
     (cluster,) = azure.named("computes")
     assert cluster["properties"]["properties"]["vmPriority"] == "LowPriority"
     assert "Spot node: the price varies" in cloud(f"{RUN} --dry-run").text
 
 
 def test_checkpoints_outlive_an_eviction(cloud, azure, job, on_node, tmp_path, monkeypatch):
-    cloud(f"{SETUP} --low-priority")
+    cloud(f"{SETUP} --spot")
     cloud(f"{RUN} --detach")
     mirror, started = results.mirror, []
 

@@ -2,7 +2,7 @@ import pytest
 
 from minirlhf.config import SFTConfig
 from minirlhf.jobs.estimate import Estimate
-from minirlhf.jobs.job import sft_job
+from minirlhf.jobs.job import load_job
 from minirlhf.launch.remote.forecast import forecast, known_gpu
 from minirlhf.plan.gpus import GPUS
 from tests.launch.slurm.samples import write_weightless_model
@@ -27,6 +27,6 @@ def test_a_providers_name_for_a_card(description, key):
 
 def test_only_the_steps_that_are_left_count(tmp_path):
     write_weightless_model(tmp_path)
-    job = sft_job(SFTConfig(model_name=str(tmp_path), max_steps=100), [{"prompt": "a", "completion": "b"}])
+    job = load_job(SFTConfig(model_name=str(tmp_path), max_steps=100), [{"prompt": "a", "completion": "b"}])
     whole_run = Estimate(job, GPUS["a40"]).hours()
     assert forecast(job, "a40", None, 1, steps_done=75).hours == pytest.approx([h / 4 for h in whole_run])

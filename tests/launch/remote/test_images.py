@@ -13,7 +13,8 @@ from minirlhf.config import SFTConfig
 from minirlhf.config.loading import load_config
 from minirlhf.errors import UserError
 from minirlhf.gui import write_parquet
-from minirlhf.jobs.job import fingerprint, sft_job
+from minirlhf.jobs.checksums import fingerprint
+from minirlhf.jobs.job import load_job
 from minirlhf.launch.remote.output import require_same_run
 from minirlhf.launch.remote.staging import stage_in_place, stage_job
 from tests.gui import recordings
@@ -35,13 +36,13 @@ def moved(here, tmp_path, monkeypatch, screenshot_cache):  # noqa: F811
 
     def send(**settings):
         config = SFTConfig(model_name="model", **settings)
-        before, bundle = sft_job(config), stage_job(config, images=True)
+        before, bundle = load_job(config), stage_job(config, images=True)
         packages = bundle.packages
         bundle.write(tmp_path / "far")
         monkeypatch.chdir(tmp_path / "far")
         shutil.rmtree(here)
         shutil.rmtree(screenshot_cache, ignore_errors=True)
-        after = sft_job(load_config(SFTConfig, ["config.yaml"]))
+        after = load_job(load_config(SFTConfig, ["config.yaml"]))
         for ours, theirs in ((before.train, after.train), (before.held_out, after.held_out)):
             assert [item.ids for item in ours] == [item.ids for item in theirs]
             assert fingerprint(ours) == fingerprint(theirs)
@@ -118,7 +119,7 @@ def test_a_capture_sends_its_frames_alone(here, moved, write):
 
 def test_a_run_is_known_by_its_episodes_and_not_by_their_path(here):
     write_parquet([login(here)], here / "work/all.parquet")
-    job = sft_job(SFTConfig(model_name="model", episodes_path="all.parquet"))
+    job = load_job(SFTConfig(model_name="model", episodes_path="all.parquet"))
     there = {"episodes_path": "inputs/episodes.parquet", "dataset_path": fingerprint(job.train)}
     require_same_run(job, there, here)
     with pytest.raises(UserError, match="differs in the training rows"):

@@ -6,11 +6,11 @@ import pytest
 
 from minirlhf.config import GRPOConfig
 from minirlhf.errors import UserError
-from minirlhf.jobs.job import grpo_job
+from minirlhf.jobs.job import load_job
 from minirlhf.launch.remote import rsync
 from minirlhf.launch.remote.output import drop_outdated_result, require_nothing_to_lose, require_same_run
 from minirlhf.launch.remote.ssh import Host
-from minirlhf.training.records.identity import identity
+from minirlhf.records.identity import identity
 from tests.tiny import write_model
 
 ROWS = [{"prompt": "Why?", "answer": "1"}]
@@ -18,10 +18,10 @@ ROWS = [{"prompt": "Why?", "answer": "1"}]
 
 def test_the_launchers_refuse_what_training_would(tmp_path):
     config = GRPOConfig(model_name=str(write_model(tmp_path / "model")), reward_funcs=["exact_match"])
-    before = identity(grpo_job(config, ROWS)[0])
+    before = identity(load_job(config, ROWS).settings())
 
     def check(rows=ROWS, **changes):
-        require_same_run(grpo_job(dataclasses.replace(config, **changes), rows)[0], before, tmp_path)
+        require_same_run(load_job(dataclasses.replace(config, **changes), rows), before, tmp_path)
 
     check(max_steps=7, use_multi_reward=True)
     for key, value in [("reward_funcs", ["final_number"]), ("learning_rate", 0.1)]:
@@ -38,7 +38,7 @@ def test_functions_are_compared_by_name_as_training_compares_them(tmp_path):
     def job(file, loss="one"):
         (tmp_path / file).write_text(code)
         functions = {"advantage_func": f"{tmp_path / file}:one", "loss_func": f"{tmp_path / file}:{loss}"}
-        plain = grpo_job(GRPOConfig(model_name=model, reward_funcs=["exact_match"], **functions), ROWS)[0]
+        plain = load_job(GRPOConfig(model_name=model, reward_funcs=["exact_match"], **functions), ROWS)
         turns = {"tools": [f"{file}:one"], "environment_factory": {"game": f"{file}:Game"}}
         return dataclasses.replace(plain, config=dataclasses.replace(plain.config, **turns))
 

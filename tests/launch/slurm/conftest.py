@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from minirlhf.launch.slurm.cli import main
+from minirlhf.slurm.cli import main
 from tests.launch.slurm.samples import AWKWARD_FOLDER, edit, node, write_jobs, write_weightless_model
 from tests.launch.sshd import loopback_sshd
 from tests.launch.wheels import version_file

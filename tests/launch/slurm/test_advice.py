@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minirlhf.errors import UserError
-from minirlhf.launch.slurm.advice import Request, place, propose
-from minirlhf.launch.slurm.cli import main
-from minirlhf.launch.slurm.nodes import parse_nodes
-from minirlhf.launch.slurm.units import parse_memory, parse_time
+from minirlhf.slurm.advice import Request, place, propose
+from minirlhf.slurm.cli import main
+from minirlhf.slurm.nodes import parse_nodes
+from minirlhf.slurm.units import parse_memory, parse_time
 from tests.launch.slurm.samples import node
 
 

@@ -3,10 +3,10 @@ import subprocess
 import pytest
 
 from minirlhf.errors import UserError
-from minirlhf.launch.slurm.cli import main
-from minirlhf.launch.slurm.environment import activation
-from minirlhf.launch.slurm.script import TEMPLATES
-from minirlhf.launch.slurm.site import Site, read_site
+from minirlhf.slurm.cli import main
+from minirlhf.slurm.environment import activation
+from minirlhf.slurm.script import TEMPLATES
+from minirlhf.slurm.site import Site, read_site
 from tests.launch.slurm.samples import AWKWARD
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from minirlhf import eval as evaluation
 from minirlhf.config.loading import read_settings
-from minirlhf.launch.slurm.stages import _eval_config, read_stages
+from minirlhf.slurm.stages import _eval_config, read_stages
 from tests.launch.slurm.samples import edit
 
 

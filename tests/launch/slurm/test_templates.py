@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from minirlhf.launch.slurm.script import TEMPLATES
+from minirlhf.slurm.script import TEMPLATES
 
 ROOT = TEMPLATES.resolve().parent
 FAKE_SCONTROL = """scontrol() {

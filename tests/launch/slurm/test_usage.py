@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from minirlhf.launch.remote.progress import RunReport
-from minirlhf.launch.slurm.monitor import describe
-from minirlhf.launch.slurm.site import Site
-from minirlhf.launch.slurm.usage import parse_usage, report
+from minirlhf.slurm.monitor import describe
+from minirlhf.slurm.site import Site
+from minirlhf.slurm.usage import parse_usage, report
 
 ATTEMPT = {"job_id": "7", "attempt": 0, "exit_code": 0, "seconds": 3600, "cpu_seconds": 5400}
 ATTEMPT |= {"peak_memory_mib": 5000, "gpus": 1, "cpus": 14, "memory_mib": 102400, "time_limit": "01:05:00"}

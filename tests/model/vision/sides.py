@@ -3,9 +3,10 @@
 import torch
 
 from minirlhf.config import SFTConfig
-from minirlhf.jobs.job import sft_job
+from minirlhf.jobs.job import load_job
 from minirlhf.model.forward import ForwardPass
 from minirlhf.model.layout import Packed, Path
+from minirlhf.model.sample import Sample
 from minirlhf.model.vision.image_features import ImageFeatures
 from minirlhf.model.weights import Weights
 from minirlhf.plan.memory import Plan
@@ -40,7 +41,7 @@ def chats():
 
 
 def examples(folder, rows, **settings):
-    return sft_job(SFTConfig(model_name=str(folder), **settings), rows).train
+    return load_job(SFTConfig(model_name=str(folder), **settings), rows).train
 
 
 def our_model(folder, sequences, backend="formula", dtype=torch.float32, nf4=False):
@@ -55,7 +56,7 @@ def our_logits(model, sequences, adapters=()):
     """Of all but each sequence's last token, from one packed pass."""
     packed = Packed(model)
     for ids in sequences:
-        packed.add_segment(Path.of(ids, [], True), 0, len(ids) - 1, None)
+        packed.add_segment(Path.of(Sample(ids, []), True), 0, len(ids) - 1, None)
     hidden = ForwardPass(model, adapters, Plan(1)).hidden(packed, [*range(len(packed.tokens))])
     return (hidden.float() @ model.lm_head.float().T).cpu()
 

@@ -30,8 +30,8 @@ from minirlhf.model.weights import Weights
 from minirlhf.plan.architecture import read_architecture
 from minirlhf.plan.families.qwen2_5_vl import NAMES
 from minirlhf.plan.memory import Plan
-from minirlhf.rollout.engine import generate
-from minirlhf.rollout.sampling import Sampling
+from minirlhf.sampling.scheduler import complete
+from minirlhf.sampling.settings import Sampling
 from minirlhf.sft import as_samples
 from tests import tiny, tiny_vision
 from tests.model import plain
@@ -199,7 +199,7 @@ def test_greedy_tokens(base, backend, decode_rows):
     rows = as_rows({"prompt": row["messages"][:-1], "images": row["images"]} for row in ROWS)
     ids = [prompt.ids for prompt in encode_prompts(rows, choose_format(source.tokenizer, config, {}), config)]
     sampling, plan = Sampling(source.tokenizer, 2, 12, temperature=0), Plan(64, decode_rows=decode_rows)
-    got = generate(sides.our_model(base, ids, backend), [], ids, range(len(ids)), sampling, plan)
+    got = complete(sides.our_model(base, ids, backend), [], ids, range(len(ids)), sampling, plan)
     assert [each.ids for each in got] == wanted.sequences[:, -12:].repeat_interleave(2, 0).tolist()
     best = torch.stack(wanted.logits, 1).log_softmax(-1).amax(-1).repeat_interleave(2, 0)
     torch.testing.assert_close(torch.tensor([each.logprobs for each in got]), best, atol=1e-4, rtol=0)
@@ -242,8 +242,7 @@ def test_lora_gradients(base, plan, answers_only, tmp_path):
     examples = sides.examples(base, ROWS, completion_only_loss=answers_only)
     adapter = tiny.random_adapter(read_architecture(base)).factors
     forward = ForwardPass(sides.our_model(base, [example.ids for example in examples]), [adapter], plan)
-    for batch in forward.micro_batches(as_samples(examples)):
-        forward.logprobs(batch).logprobs.sum().backward()
+    plain.backward(forward, as_samples(examples))
 
     assert_same_gradients(base, adapter, ROWS, examples, tmp_path)
 
@@ -257,12 +256,8 @@ def test_lora_gradients_of_a_group_too_large_for_one_pass(base, again, tmp_path)
     examples, adapter = sides.examples(base, rows), tiny.random_adapter(read_architecture(base)).factors
     samples = as_samples(examples)
     plan = Plan(4, recompute_layers=2, recompute_prompts=again)
-    sizes = []
-    forward = ForwardPass(sides.our_model(base, [samples[0].prompt]), [adapter], plan)
-    for batch in forward.micro_batches(samples):
-        forward.logprobs(batch).logprobs.sum().backward()
-        sizes.append(len(batch.samples))
-    assert sizes == [1, 1, 1]
+    forward = ForwardPass(sides.our_model(base, [samples[0].prompt_ids]), [adapter], plan)
+    assert plain.backward(forward, samples) == [1, 1, 1]
     assert_same_gradients(base, adapter, rows, examples, tmp_path)
 
 
@@ -273,11 +268,10 @@ def test_lora_gradients_of_rows_that_share_the_text_before_their_images(base, pl
     rows = [{**ROWS[2], "images": ROWS[2]["images"][::step]} for step in (1, -1)]
     examples, adapter = sides.examples(base, rows), tiny.random_adapter(read_architecture(base)).factors
     first, second = as_samples(examples)
-    assert first.prompt == second.prompt and first.answers[0][0] < 0
+    assert first.prompt_ids == second.prompt_ids and first.completion_ids[0] < 0
     model = sides.our_model(base, [example.ids for example in examples])
     forward = ForwardPass(model, [adapter], plan)
-    for batch in forward.micro_batches([first, second]):
-        forward.logprobs(batch).logprobs.sum().backward()
+    plain.backward(forward, [first, second])
     assert_same_gradients(base, adapter, rows, examples, tmp_path)
 
 

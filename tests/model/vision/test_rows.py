@@ -13,7 +13,7 @@ from minirlhf.config import DPOConfig, GRPOConfig, SFTConfig
 from minirlhf.data.image_tokens import grid_of, images_in
 from minirlhf.data.source import STAGE_FILE, find_source
 from minirlhf.errors import UserError
-from minirlhf.jobs.job import dpo_job, grpo_job, sft_job
+from minirlhf.jobs.job import load_job
 from tests import tiny
 from tests.model.vision.sides import IMAGE, examples, text, turn
 from tests.tiny_vision import FAMILIES, IMAGE_PAD, random_image, write_image, write_vision_model
@@ -76,8 +76,8 @@ def test_parquet_with_embedded_images(qwen25, shot, tmp_path):
 
 def test_all_stages_show_a_prompt_alike(base, shot):
     row = {**QUESTION, "images": [shot, shot], "chosen": "Here.", "rejected": "There."}
-    pair = dpo_job(DPOConfig(model_name=str(base)), [row]).train[0]
-    prompt = grpo_job(GRPOConfig(model_name=str(base)), [row], [lambda completions, **_: [0]])[0].train[0]
+    pair = load_job(DPOConfig(model_name=str(base)), [row]).train[0]
+    prompt = load_job(GRPOConfig(model_name=str(base)), [row], [lambda completions, **_: [0]]).train[0]
     assert pair.prompt == prompt.ids and pair.prompt + pair.chosen == ids(base, row)
     assert prompt.prompt == "Where?"
 
@@ -105,12 +105,12 @@ def test_text_cannot_pass_for_an_image(qwen25, shot):
 
 def test_rows_are_the_same_question_only_if_their_images_are_the_same(qwen25, tmp_path, capsys):
     rows = [{**QUESTION, "images": [write_image(tmp_path / f"{n}.png", seed=n % 3)]} for n in range(6)]
-    job = sft_job(SFTConfig(model_name=str(qwen25), test_size=0.3), rows)
+    job = load_job(SFTConfig(model_name=str(qwen25), test_size=0.3), rows)
     assert (len({tuple(each.ids) for each in job.train}), len(job.held_out)) == (2, 2)
     assert job.held_out[0].ids == job.held_out[1].ids
 
     (tmp_path / "held.jsonl").write_text("\n".join(map(json.dumps, rows[2:4])))
-    sft_job(SFTConfig(model_name=str(qwen25), eval_dataset_path=str(tmp_path / "held.jsonl")), rows[:2])
+    load_job(SFTConfig(model_name=str(qwen25), eval_dataset_path=str(tmp_path / "held.jsonl")), rows[:2])
     assert (
         f"1 held-out rows are also trained on, such as {tmp_path}/held.jsonl line 2"
         in capsys.readouterr().err
@@ -126,7 +126,7 @@ def test_length_limits_count_the_text_alone(qwen25, capsys):
     assert len(examples(qwen25, rows, max_length=text)) == 1
     assert f"Set max_length to {text + 1} to keep" in capsys.readouterr().err
     config = GRPOConfig(model_name=str(qwen25), max_prompt_length=text)
-    assert len(grpo_job(config, rows[:1], [lambda completions: [0]])[0].train) == 1
+    assert len(load_job(config, rows[:1], [lambda completions: [0]]).train) == 1
 
 
 def test_pixel_limits_come_from_the_config_then_the_adapter_then_the_model(tmp_path):
@@ -234,6 +234,6 @@ def test_a_reward_function_gets_paths_that_it_can_open(qwen25, shot, tmp_path):
         seen.extend(images)
         return [0.0] * len(images)
 
-    job, task = grpo_job(GRPOConfig(model_name=str(qwen25), dataset_path=str(data)), None, [reward])
-    task.rewards.score(job.train, ["a", "b"], [[1], [2]])
+    job = load_job(GRPOConfig(model_name=str(qwen25), dataset_path=str(data)), None, [reward])
+    job.rewards.score(job.train, ["a", "b"], [[1], [2]])
     assert seen[-2:] == [[str(shot)], str(shot)]

@@ -16,11 +16,11 @@ from minirlhf.export import export
 from minirlhf.grpo import train as train_grpo
 from minirlhf.model.adapter_files import load_adapter
 from minirlhf.model.forward import ForwardPass
-from minirlhf.model.layout import Sample
+from minirlhf.model.sample import Sample
 from minirlhf.model.vision.pixels import normalised
 from minirlhf.plan.memory import Plan
-from minirlhf.rollout.engine import generate
-from minirlhf.rollout.sampling import Sampling
+from minirlhf.sampling.scheduler import complete
+from minirlhf.sampling.settings import Sampling
 from minirlhf.sft import train as train_sft
 from tests import tiny
 from tests.model import plain
@@ -65,7 +65,7 @@ def assert_same_inputs(ids, theirs):
 
 
 def greedy(model, ids, count, adapters=()):
-    (completion,) = generate(model, adapters, [ids], [0], Sampling(None, 1, count, temperature=0), Plan(2048))
+    (completion,) = complete(model, adapters, [ids], [0], Sampling(None, 1, count, temperature=0), Plan(2048))
     return completion.ids
 
 
@@ -107,8 +107,7 @@ def test_gradients_under_a_shared_prompt_are_pefts(base, budget, tmp_path):
     model = sides.our_model(base, [ids])
     adapter = plain.on_device(tiny.random_adapter(model.shape), "cpu", trained=True)
     forward = ForwardPass(model, [adapter], Plan(budget))
-    for batch in forward.micro_batches([Sample(ids, [answer]) for answer in answers]):
-        forward.logprobs(batch).logprobs.sum().backward()
+    plain.backward(forward, [Sample(ids, answer) for answer in answers])
 
     theirs = PeftModel.from_pretrained(sides.their_model(base), folder, is_trainable=True)
     for answer in answers:

@@ -19,24 +19,26 @@ from minirlhf.config import DPOConfig, EvalConfig, GenerateConfig, GRPOConfig, S
 from minirlhf.errors import UserError
 from minirlhf.eval import evaluate
 from minirlhf.generate import generate
-from minirlhf.jobs.job import sft_job
+from minirlhf.jobs.job import load_job
 from minirlhf.kernels.head import Drawn
 from minirlhf.model import runtime
+from minirlhf.model.distributed import ProcessGroup
 from minirlhf.model.dropout import Dropout
 from minirlhf.model.forward import ForwardPass
-from minirlhf.model.layout import Packed, Path, Sample
+from minirlhf.model.layout import Packed, Path
+from minirlhf.model.sample import Sample
 from minirlhf.model.vision import image_features
 from minirlhf.model.vision.tower import Tower
 from minirlhf.plan.architecture import read_architecture
 from minirlhf.plan.memory import Hardware, Plan, Planner
-from minirlhf.rollout import engine
-from minirlhf.rollout.sampling import Sampling
-from minirlhf.training.distributed import ProcessGroup
+from minirlhf.sampling.scheduler import complete
+from minirlhf.sampling.settings import Sampling
 from tests import tiny
+from tests.model import plain
 from tests.model.vision import sides
+from tests.run.faults import gradients, relative_gap, stopped_after
+from tests.run.test_distributed import LOOPBACK, free_port
 from tests.tiny_vision import IMAGE_PAD, random_image, write_image
-from tests.training.faults import gradients, relative_gap, stopped_after
-from tests.training.test_distributed import LOOPBACK, free_port
 
 pytestmark = pytest.mark.slow
 
@@ -205,10 +207,10 @@ def test_a_sampled_image_pad_is_an_ordinary_token(base):
         return Drawn(pads, logits.log_softmax(-1).gather(1, pads), torch.zeros(1, 1))
 
     model.ops = replace(model.ops, draw=draw)
-    (sampled,) = engine.generate(model, [], [prompt], [0], Sampling(None, 1, 4, draft_tokens=0), Plan(64))
+    (sampled,) = complete(model, [], [prompt], [0], Sampling(None, 1, 4, draft_tokens=0), Plan(64))
     with torch.no_grad():
         forward = ForwardPass(model, [], Plan(64))
-        scored = forward.logprobs(next(forward.micro_batches([Sample(prompt, [sampled.ids])]))).logprobs
+        scored = plain.scored(forward, Sample(prompt, sampled.ids))
     assert sampled.ids == [IMAGE_PAD] * 4
     assert sampled.logprobs == pytest.approx(scored.tolist(), abs=1e-4)
 
@@ -219,7 +221,7 @@ def test_dropout_differs_between_images_and_between_the_cells_of_one(qwen25):
     model = sides.our_model(qwen25, sequences)
     dropout, packed = Dropout(model, 0.5, 0), Packed(model)
     for ids in sequences:
-        packed.add_segment(Path.of(ids, [], True), 0, len(ids) - 1, None)
+        packed.add_segment(Path.of(Sample(ids, []), True), 0, len(ids) - 1, None)
     with mock.patch.object(dropout, "masks", wraps=dropout.masks) as masks:
         ForwardPass(model, [], Plan(64), dropout=dropout).hidden(packed, [0])
     drawn = dropout.masks(*masks.call_args.args)(model.layers[0].qkv, 64)
@@ -239,7 +241,7 @@ def test_a_full_disk_is_named_before_the_tower_loads(qwen25, data, looks, tmp_pa
 
 def test_the_plan_counts_the_tower_as_a_phase_of_its_own(qwen25, shared):
     rows = [{"prompt": "?", "completion": "!", "images": [random_image(800, 600)]}]
-    work = sft_job(SFTConfig(model_name=str(qwen25)), rows).workload(1, 0)
+    work = load_job(SFTConfig(model_name=str(qwen25)), rows).workload(1, 0)
     assert work.image_tokens == 609
     shape = read_architecture(shared / "episodes" / "models" / "Qwen2.5-VL-3B-Instruct")
     planner = Planner(shape, dataclasses.replace(work, nf4=True), Hardware(True, 6 * 2**30, 2, 0))

@@ -1,0 +1,67 @@
+"""The keys of a job's rows, and of the rewards that score their completions."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from minirlhf.config.model import ModelConfig, SamplingConfig
+from minirlhf.config.policy import AdapterConfig
+from minirlhf.errors import UserError
+
+EPISODE_MODEL = "Qwen/Qwen2.5-VL-7B-Instruct"  # trained on episodes when no model is named
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig(ModelConfig):
+    """Where rows come from and results go."""
+
+    dataset_path: str | None = None  # a file, a folder or glob of shards, or a data set on the hub
+    dataset_config: str | None = None  # of a folder or a hub data set that has several
+    dataset_train_split: str = "train"
+    dataset_test_split: str | None = None  # hold out this split; unset: none, or "test" of eval_dataset_path
+    eval_dataset_path: str | None = None
+    test_size: float = 0.0  # share of dataset_path to hold out when there is no eval_dataset_path
+    output_dir: str = "runs/latest"
+
+    def check(self) -> None:
+        super().check()
+        self.expect("test_size", 0 <= self.test_size < 1, "a share from 0 up to 1")
+        self.expect("output_dir", bool(self.output_dir), "a folder")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpisodeConfig(DataConfig):
+    """GUI episodes in place of rows. eval_dataset_path then holds episodes too."""
+
+    episodes_path: str | None = None  # GUI episodes: Parquet, JSON, a capture or a folder of them
+    use_som: bool | None = None  # act by Set-of-Marks number; unset: as the earlier stage, else by place
+
+    def check(self) -> None:
+        super().check()
+        if self.episodes_path and self.dataset_path:
+            raise UserError("episodes_path and dataset_path are both set. Keep one of them.")
+        # An evaluation takes its base from its adapters first.
+        if self.episodes_path and isinstance(self, AdapterConfig) and not self.sft_model_path:
+            object.__setattr__(self, "model_name", self.model_name or EPISODE_MODEL)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskConfig(SamplingConfig, EpisodeConfig):
+    """Prompts and the rewards that score their completions."""
+
+    reward_funcs: list[str] = field(default_factory=list)  # built-in names or path/to/file.py:function
+    reward_weights: list[float] | None = None  # one per function; unset: 1 each
+    reward_timeout: float = 600.0  # seconds that one call of a reward function may take
+    answer_column: str = "answer"  # read by final_number, math_answer and exact_match
+    reward_pattern: str | None = None  # read by regex
+    reward_target_length: int | None = None  # tokens; read by length
+    active_verifiers: list[str] | None = None  # biology verifiers, of V1 to V4
+    verifier_weights: list[float] | dict[str, float] | None = None
+    use_multi_reward: bool = False  # log each verifier's score beside their weighted mean
+    fgsea_dir: str | None = None  # build biology questions from these tables
+    pathway_db: Literal["hallmark", "kegg", "reactome", "mitocarta"] = "hallmark"
+    hold_out_tissues: list[str] | None = None  # unset: a random tenth of the questions
+
+    def check(self) -> None:
+        super().check()
+        self.at_least(1, "reward_target_length")
+        self.expect("reward_timeout", self.reward_timeout > 0, "above 0")

@@ -1,0 +1,29 @@
+"""The keys of `minirlhf export`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from minirlhf.config.peers import takes_peer_keys
+from minirlhf.config.types import check_types, parse_bytes
+from minirlhf.errors import UserError
+
+
+@takes_peer_keys
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig:
+    sft_model_path: str = ""  # the adapter to merge
+    output_dir: str = ""  # a new folder, or a new file whose name ends in .gguf
+    model_name: str = ""  # unset: the base that the adapter names
+    dtype: Literal["bfloat16", "float16", "float32", "q8_0"] = "bfloat16"  # q8_0 is for GGUF alone
+    merge_into: Literal["auto", "original", "nf4"] = "auto"  # auto: the weights that training saw
+    max_shard_size: str = "2GiB"
+    prompt_template: str | None = None  # for an adapter that records none, such as PEFT's
+
+    def __post_init__(self) -> None:
+        llama_cpp_names = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
+        object.__setattr__(self, "dtype", llama_cpp_names.get(str(self.dtype).lower(), self.dtype))
+        check_types(self)
+        parse_bytes(self.max_shard_size, "max_shard_size")
+        for key in ("sft_model_path", "output_dir"):
+            if not getattr(self, key):
+                raise UserError(f"{key} is missing. Run: minirlhf export --adapter FOLDER --output FOLDER")

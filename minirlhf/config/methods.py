@@ -1,0 +1,178 @@
+"""The keys of each training method, with what it needs of its rows and of the machine."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from minirlhf.config.data import EpisodeConfig, TaskConfig
+from minirlhf.config.model import ToolConfig
+from minirlhf.config.peers import takes_peer_keys
+from minirlhf.config.run import MAX_STEP_SIZE, Advice, Passes, Sizes, TrainConfig
+from minirlhf.config.types import Function
+from minirlhf.errors import UserError
+from minirlhf.seeds import rollout_rows
+
+
+@takes_peer_keys
+@dataclass(frozen=True, kw_only=True)
+class SFTConfig(TrainConfig, EpisodeConfig, ToolConfig):
+    stage = "sft"
+    row_form = "examples"
+
+    learning_rate: float = 1e-4
+    disable_dropout: bool = False
+    completion_column: str = "completion"  # a dotted name reaches inside a column
+    max_length: int = 1024  # tokens in a row; a longer one is left out and reported, never cut
+    response_template: str | None = None  # in `text` rows, the answer starts after this
+    completion_only_loss: bool = True  # false trains on every token
+
+    def check(self) -> None:
+        super().check()
+        self.at_least(2, "max_length")
+        self.expect("response_template", self.response_template != "", "some text")
+
+
+DPOLoss = Literal["sigmoid", "ipo", "hinge"]
+
+
+@takes_peer_keys
+@dataclass(frozen=True, kw_only=True)
+class DPOConfig(TrainConfig):
+    stage = "dpo"
+    row_form = "pairs"
+
+    learning_rate: float = 1e-5
+    chosen_column: str = "chosen"
+    rejected_column: str = "rejected"
+    max_length: int = 1024  # prompt and longer answer; a longer pair is left out and reported
+    max_prompt_length: int | None = None
+    beta: float = 0.1
+    loss_type: DPOLoss = "sigmoid"
+    label_smoothing: float = 0.0  # the chance that a label is wrong; sigmoid only
+    sft_weight: float = 0.0  # weight of the chosen answers' mean negative log-likelihood
+
+    def check(self) -> None:
+        super().check()
+        self.at_least(2, "max_length")
+        self.at_least(1, "max_prompt_length")
+        self.at_least(0, "sft_weight")
+        self.expect("beta", self.beta > 0, "above 0")
+        self.expect("label_smoothing", 0 <= self.label_smoothing < 0.5, "from 0 up to 0.5")
+        if self.loss_type != "sigmoid":
+            self.expect("label_smoothing", self.label_smoothing == 0, f"0 with the {self.loss_type} loss")
+
+    @property
+    def passes(self) -> Passes:
+        return Passes(reference=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutConfig(TrainConfig, TaskConfig):
+    """What the methods that learn from their own samples share."""
+
+    row_form = "prompts"
+
+    generation_batch_size: int | None = None  # completions a rollout; unset: one optimizer step's
+    eval_temperature: float = 0.0  # held-out prompts are answered greedily
+    log_completions: bool = True  # print samples; completions.jsonl gets them either way
+
+    def check(self) -> None:
+        super().check()
+        self.at_least(1, "generation_batch_size")
+        self.at_most(MAX_STEP_SIZE, "generation_batch_size")
+        self.at_least(0, "eval_temperature")
+        fits = math.lcm(super().sizes(1).step, self.num_generations) <= MAX_STEP_SIZE
+        self.expect("num_generations", fits, "a divisor of the completions in a step, at this size")
+
+    def sizes(self, processes: int) -> Sizes:
+        """A rollout has whole steps, whole groups, and a group or more for each process."""
+        step = super().sizes(processes).step
+        unit = math.lcm(step, self.num_generations)
+        wanted = max(self.generation_batch_size or step, self.num_generations * processes)
+        return Sizes(step, unit * math.ceil(wanted / unit))
+
+    def total_steps(self, rows: int, step_size: int) -> int:
+        completions = self.num_epochs * rows * self.num_generations
+        return self.max_steps or math.ceil(completions / step_size) * self.passes.iterations
+
+    def steps_a_rollout(self, sizes: Sizes) -> int:
+        return sizes.rollout // sizes.step * self.passes.iterations
+
+    def rows_taken(self, rows: int, sizes: Sizes, steps: range) -> Iterator[list[int]]:
+        if self.passes.rollouts_ahead or self.passes.resamplings:  # these take further rows
+            yield list(range(rows))
+            return
+        each = self.steps_a_rollout(sizes)
+        for number in range(steps.start // each, math.ceil(steps.stop / each)):
+            yield rollout_rows(rows, sizes.rollout // self.num_generations, self.seed, number)
+
+
+@takes_peer_keys
+@dataclass(frozen=True, kw_only=True)
+class GRPOConfig(RolloutConfig):
+    stage = "grpo"
+
+    num_generations: int = 8  # G
+    num_iterations: int = 1  # passes over a rollout
+    loss_type: Literal["grpo", "dapo", "dr_grpo", "cispo"] = "dapo"
+    beta: float = 0.0  # weight of the KL to the reference
+    use_bias_correction_kl: bool = False  # multiply the KL by the token ratio
+    epsilon: float = 0.2
+    epsilon_high: float | None = None  # upper clip; for cispo, the cap on the ratio itself
+    importance_sampling_level: Literal["token", "sequence"] = "token"
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    mask_truncated_completions: bool = False
+    use_sampler_logprobs: bool = False  # saves a pass, but puts rounding noise into the ratio
+    overlap_rollouts: bool = False  # free slots begin the next rollouts' rows, which is off-policy
+    max_staleness: int = 2  # with overlap_rollouts: how many rollouts ahead a row may begin
+    dynamic_sampling: bool = False  # replace groups whose rewards are all equal, as in DAPO
+    max_resample_times: int = 3  # with dynamic_sampling: how often one group may be replaced
+    entropy_coef: float = 0.0  # weight of a bonus for the mean entropy of a token
+    advantage_func: Function | None = None  # path/to/file.py:function, in place of the group's z-scores
+    loss_func: Function | None = None  # path/to/file.py:function, in place of the clipped loss and the KL
+
+    def check(self) -> None:
+        super().check()
+        self.at_least(2, "num_generations")
+        self.at_least(1, "num_iterations", "max_staleness", "max_resample_times")
+        self.at_most(64, "max_staleness", "max_resample_times")
+        if self.overlap_rollouts and self.environment_factory:
+            raise UserError(
+                "overlap_rollouts cannot be used with environment_factory, since a checkpoint cannot hold "
+                "the environment of an unfinished episode. Remove one of them."
+            )
+        self.at_least(0, "beta", "epsilon", "epsilon_high")
+        self.expect("temperature", self.temperature > 0, "above 0, or a group's completions are all alike")
+
+    @property
+    def trusts_sampler(self) -> bool:
+        """True if the sampler's log-probs serve as the old ones."""
+        return self.use_sampler_logprobs or self.overlap_rollouts
+
+    @property
+    def passes(self) -> Passes:
+        return Passes(
+            reference=bool(self.beta),
+            old_logprobs=not self.trusts_sampler,
+            iterations=self.num_iterations,
+            rollouts_ahead=self.max_staleness if self.overlap_rollouts else 0,
+            resamplings=self.max_resample_times if self.dynamic_sampling else 0,
+        )
+
+    def advice(self, sizes: Sizes) -> list[Advice]:
+        stale = "More steps then learn from samples of an older policy."
+        return [
+            *super().advice(sizes),
+            Advice("draft_tokens", None, "The maths stays the same."),
+            Advice("overlap_rollouts", True, stale),
+            Advice("generation_batch_size", 4 * sizes.rollout, stale),
+            Advice("use_sampler_logprobs", True, "The ratio then has the sampler's rounding noise."),
+            Advice("beta", 0.0, "Nothing then holds the policy near its reference."),
+            Advice("num_iterations", 1, "Each rollout is then learnt from once."),
+        ]
+
+
+METHODS: dict[str, type[TrainConfig]] = {
+    method.stage: method for method in (SFTConfig, DPOConfig, GRPOConfig)
+}

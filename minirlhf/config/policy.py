@@ -1,0 +1,57 @@
+"""The keys of the adapter and its optimizer, and with them all that `Policy.load` takes."""
+
+from dataclasses import dataclass, field
+
+from minirlhf.config.model import ModelConfig, SamplingConfig
+from minirlhf.config.peers import takes_peer_keys
+from minirlhf.errors import UserError, suggest
+
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+DELTA_PROJECTIONS = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj")  # Gated DeltaNet's
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterConfig(ModelConfig):
+    """What is trained, and how a gradient becomes an update."""
+
+    lora_r: int = 32
+    lora_alpha: float = 64.0
+    lora_dropout: float = 0.0
+    lora_target_modules: list[str] = field(default_factory=lambda: list(PROJECTIONS))
+    trainable_tokens: list[str] = field(default_factory=list)  # whose embeddings and head rows train too
+    disable_dropout: bool = True  # policy and reference must see the same network
+    continue_adapter: bool = False  # train the starting adapter further, in place of a new one beside it
+    learning_rate: float = 1e-6
+    weight_decay: float = 0.0
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.999
+    adam_epsilon: float = 1e-8
+    max_grad_norm: float = 1.0  # 0 switches clipping off
+    gradient_checkpointing: bool | None = None  # false forbids recomputing; else only if memory is short
+    micro_batch_tokens: int | None = None  # unset: the memory plan chooses; never changes the gradient
+    ddp_timeout: float = 7200.0  # seconds that one of several processes may keep the others waiting
+
+    def check(self) -> None:
+        super().check()
+        self.at_least(1, "lora_r", "micro_batch_tokens")
+        self.at_least(0, "learning_rate", "weight_decay", "max_grad_norm")
+        for key in ("lora_alpha", "adam_epsilon", "ddp_timeout"):
+            self.expect(key, getattr(self, key) > 0, "above 0")
+        for key in ("lora_dropout", "adam_beta1", "adam_beta2"):
+            self.expect(key, 0 <= getattr(self, key) < 1, "from 0 up to 1")
+        if self.lora_target_modules == ["all-linear"]:
+            object.__setattr__(self, "lora_target_modules", list(PROJECTIONS))
+        self.expect("lora_target_modules", bool(self.lora_target_modules), "one or more projections")
+        for name in self.lora_target_modules:
+            if name not in PROJECTIONS + DELTA_PROJECTIONS:
+                frozen = " To train the rows of new tokens, list them in trainable_tokens."
+                hint = frozen if name in ("embed_tokens", "lm_head") else suggest(name, PROJECTIONS)
+                raise UserError(
+                    f"lora_target_modules: '{name}' is not one of {', '.join(PROJECTIONS)}.{hint}"
+                )
+
+
+@takes_peer_keys
+@dataclass(frozen=True, kw_only=True)
+class PolicyConfig(AdapterConfig, SamplingConfig):
+    """All that a policy knows. It has no key for rows, rewards or a folder."""

@@ -1,0 +1,133 @@
+"""The keys of any run, and what every training method adds to them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from minirlhf.config.checked import Checked
+from minirlhf.config.data import DataConfig
+from minirlhf.config.policy import AdapterConfig
+from minirlhf.errors import UserError
+from minirlhf.seeds import step_rows
+
+Schedule = Literal["cosine", "cosine_with_min_lr", "linear", "constant", "constant_with_warmup"]
+MAX_STEP_SIZE = 2**20  # rows or completions in a step or a rollout
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(Checked):
+    """A run's length, its schedule, its logs and its checkpoints."""
+
+    output_dir: str = "runs/latest"
+    max_steps: int | None = None  # takes the place of num_epochs; -1 is unset, as in TRL
+    lr_scheduler_type: Schedule = "cosine"
+    min_lr_rate: float | None = None  # where cosine_with_min_lr ends, as a share of learning_rate
+    warmup_ratio: float = 0.0
+    warmup_steps: int = 0  # takes the place of warmup_ratio
+    logging_steps: int = 1
+    eval_steps: int = 0  # held-out rows are scored at the start, at the end and this often
+    save_steps: int = 500  # 0 never saves by steps
+    save_minutes: float = 30.0  # 0 never saves by the clock
+    save_total_limit: int | None = 3
+    use_wandb: bool = False
+    wandb_project: str = "minirlhf"
+    wandb_run_name: str | None = None
+
+    def check(self) -> None:
+        super().check()
+        if self.max_steps == -1:
+            object.__setattr__(self, "max_steps", None)
+        self.at_least(1, "max_steps", "logging_steps", "save_total_limit")
+        self.at_least(0, "warmup_steps", "eval_steps", "save_steps", "save_minutes")
+        self.expect("warmup_ratio", 0 <= self.warmup_ratio <= 1, "from 0 to 1")
+        self.expect("min_lr_rate", 0 <= (self.min_lr_rate or 0) <= 1, "from 0 to 1")
+        if (self.lr_scheduler_type == "cosine_with_min_lr") != (self.min_lr_rate is not None):
+            key = "lr_scheduler_type" if self.min_lr_rate is None else "min_lr_rate"
+            raise UserError(f"{key}: cosine_with_min_lr and min_lr_rate go together. Set both or neither.")
+
+    def scheduled(self, peak: float, step: int, total_steps: int) -> float:
+        """Returns the rate after `step` finished steps. As in transformers, a warm-up starts at 0."""
+        if self.lr_scheduler_type == "constant":
+            return peak
+        warm_up = self.warmup_steps or math.ceil(self.warmup_ratio * total_steps)
+        if step < warm_up:
+            return peak * step / warm_up
+        progress = (step - warm_up) / max(1, total_steps - warm_up)
+        if self.lr_scheduler_type == "linear":
+            return peak * (1 - progress)
+        if self.lr_scheduler_type in ("cosine", "cosine_with_min_lr"):
+            floor = self.min_lr_rate or 0.0
+            return peak * (floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2)
+        return peak
+
+
+class Sizes(NamedTuple):
+    """Rows or completions, over all processes."""
+
+    step: int
+    rollout: int = 0  # 0 for a method that does not sample
+
+
+class Passes(NamedTuple):
+    """What a method does beside one training pass a step. The memory plan and the estimate go by it."""
+
+    reference: bool = False  # it scores each sample with the reference
+    old_logprobs: bool = False  # it scores a rollout's later steps before its first update
+    iterations: int = 1  # over one rollout
+    rollouts_ahead: int = 0  # whose completions may begin early
+    resamplings: int = 0  # the most times that a group is replaced
+
+
+class Advice(NamedTuple):
+    """A setting that may shorten a run."""
+
+    key: str
+    value: Any
+    price: str  # what it changes beside the time
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(RunConfig, AdapterConfig, DataConfig):
+    """What the methods share. Each says here what the rest of the package needs to know of it."""
+
+    stage: ClassVar[str]  # its command
+    row_form: ClassVar[Literal["examples", "pairs", "prompts"]]
+
+    prompt_column: str = "prompt"
+    batch_size: int = 8  # x gradient_accumulation_steps x processes = rows or completions a step
+    gradient_accumulation_steps: int = 1
+    num_epochs: float = 1.0
+
+    def check(self) -> None:
+        super().check()
+        self.at_least(1, "batch_size", "gradient_accumulation_steps")
+        self.expect("num_epochs", self.num_epochs > 0, "above 0")
+        self.at_most(MAX_STEP_SIZE, "batch_size")
+        self.at_most(MAX_STEP_SIZE // self.batch_size, "gradient_accumulation_steps")
+
+    @property
+    def passes(self) -> Passes:
+        return Passes()
+
+    def sizes(self, processes: int) -> Sizes:
+        return Sizes(self.batch_size * self.gradient_accumulation_steps * processes)
+
+    def total_steps(self, rows: int, step_size: int) -> int:
+        return self.max_steps or math.ceil(self.num_epochs * math.ceil(rows / step_size))
+
+    def rows_taken(self, rows: int, sizes: Sizes, steps: range) -> Iterator[list[int]]:
+        """Yields the indices of the rows that these steps may take."""
+        for step in steps:
+            yield step_rows(rows, sizes.step, self.seed, step)
+
+    def advice(self, sizes: Sizes) -> list[Advice]:
+        same = "The maths stays the same."
+        return [
+            Advice("kernels", "auto", same),
+            Advice("cuda_graphs", True, same),
+            Advice("share_prefixes", True, same),
+            Advice("micro_batch_tokens", None, same),
+            Advice("bf16", True, "It then computes in 16 bits."),
+            Advice("use_4bit", True, "The base is then rounded to NF4."),
+        ]

@@ -1,0 +1,342 @@
+"""The engine: a model that samples, scores and learns. Every method here is plain code over these calls.
+
+    policy = Policy.load("HuggingFaceTB/SmolLM2-135M-Instruct", lora_r=16)
+    groups = policy.sample([policy.encode("Why is the sky blue?")], num_generations=8)
+    policy.forward_backward(groups[0], loss_fn)
+    policy.optim_step(learning_rate=1e-4)
+
+It knows weights, tokens and memory, and nothing of rows, rewards or runs. Under torchrun every process makes
+the same calls with the same arguments, and the policy shares out the work. docs/own-loop.md is the manual.
+The method names are Tinker's.
+"""
+
+import atexit
+import copy
+import math
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minirlhf import saving
+from minirlhf.errors import UserError
+from minirlhf.model.adapter_files import load_adapter
+from minirlhf.model.adapters import adapters_to_train, dropout_for
+from minirlhf.model.device import choose_device, release_memory
+from minirlhf.model.distributed import ProcessGroup
+from minirlhf.model.dropout import Dropout
+from minirlhf.model.forward import ForwardPass
+from minirlhf.model.lora import Adapter, rows_of
+from minirlhf.model.runtime import Runtime
+from minirlhf.model.sample import Sample, Unit, unit_tokens
+from minirlhf.model.sample_checks import by_temperature, checked_units, memory_needs, rounded
+from minirlhf.model.trainable_tokens import warn_of_untrained_tokens
+from minirlhf.model.trainer import Backward, LossFn, Trainer
+from minirlhf.sampling.asking import Encoded, ask, encode
+from minirlhf.sampling.completion import Counts
+from minirlhf.sampling.journal import Journal
+from minirlhf.sampling.monitor import OnTokens
+from minirlhf.sampling.request import Begun, Request
+from minirlhf.sampling.scheduler import complete
+from minirlhf.sampling.settings import Sampling
+from minirlhf.sampling.workspace import Workspace
+from minirlhf.seeds import derive_seed, rollout_seeds
+from minirlhf.spec import Model, Spec
+from minirlhf.turns.episodes import ReplaceResult
+
+__all__ = ["Policy", "Sample"]
+
+Samples = Sequence[Sample | Unit]
+
+
+class Policy:
+    @classmethod
+    def load(cls, model: Model, **keys: Any) -> "Policy":
+        """Loads a model, an adapter or a run. `keys` are a config's, such as lora_r or use_4bit."""
+        spec = Spec.find(model, keys)
+        processes = ProcessGroup(choose_device(spec.config).type == "cuda", spec.config.ddp_timeout)
+        atexit.register(processes.close)
+        return cls(spec, processes)
+
+    def __init__(self, spec: Spec, processes: ProcessGroup | None = None) -> None:
+        """Loads what has been found and checked already. With no `processes` it works alone."""
+        self.processes = processes or ProcessGroup(alone=True)
+        self._set_up(spec)  # first: a live run may remove its checkpoint while the weights load
+        self.runtime = Runtime(spec.config, spec.source, self.processes, spec.work, spec.sequences)
+        self.model = self.runtime.model
+        self.workspace = Workspace()
+        self.usage: defaultdict[str, float] = defaultdict(
+            int
+        )  # the tokens, decode steps and seconds spent so far
+        if spec.work and spec.work.trained_parameters:
+            self.trainer()
+
+    def _set_up(self, spec: Spec) -> None:
+        self.spec, self.config, self.format = spec, spec.config, spec.format
+        source, device = spec.source, choose_device(spec.config)
+        self.reference = [load_adapter(source.adapter, source.shape, device)] if source.adapter else []
+        self.weights_identity = saving.weights_identity(source)
+        self.adapters: list[Adapter] = self.reference
+        self.steps = 0  # calls of `optim_step`
+        self.draws = 0  # calls of `sample` since the last of those
+        self.begun: Begun = {}  # the completions that `sample` has begun ahead
+        self.plans: list[dict[str, Any]] = []  # each process's, as of the last step
+        self._trainer: Trainer | None = None
+        self._trained: list[Unit] = []  # in the last call of `forward_backward`
+        self._is_in_loss = False
+
+    def with_adapter(self, adapter: str | os.PathLike[str] | Spec | None) -> "Policy":
+        """Returns a policy on the same base weights, under another adapter or none, and untrained."""
+        other = copy.copy(self)
+        other._set_up(adapter if isinstance(adapter, Spec) else self.spec.with_adapter(adapter))
+        return other
+
+    def encode(self, prompt: Any) -> Encoded:
+        """Returns the ids of a text, a chat or a row, as training and serving show it to the model."""
+        return encode(self.spec, prompt)
+
+    def encode_completion(self, prompt: Any, completion: str) -> Sample:
+        """Returns the sample in which the model answers the prompt with this text, and then stops."""
+        answer = {"role": "assistant", "content": completion}
+        return Sample(*self.format.encode_exchange(prompt, answer, "encode_completion"), text=completion)
+
+    def sample(
+        self,
+        prompts: Sequence[Any],
+        *,
+        seed: int | Sequence[int] | None = None,
+        ahead: Sequence[tuple[Any, int]] | None = None,
+        on_tokens: OnTokens | None = None,
+        journal: Path | None = None,
+        replace_result: ReplaceResult | None = None,
+        **keys: Any,
+    ) -> list[list[Sample]]:
+        """Returns `num_generations` samples for each prompt. `keys` are sampling keys, for this call."""
+        spec = self.spec.for_call(keys) if keys else self.spec
+        config, runtime, processes = spec.config, self.runtime, self.processes
+        with self._doing("sample"):
+            asked = ask(spec, prompts, self._next_seeds if seed is None else seed)
+            later = ask(spec, [prompt for prompt, _ in ahead or ()], [seed for _, seed in ahead or ()])
+            processes.require_same([(prompt.ids, seed) for prompt, seed in asked + later], "prompts or seeds")
+            sampling = Sampling.of(config, spec.source.tokenizer)
+            request = Request(spec.format, sampling, processes.mine(asked), processes.mine(later))
+            if spec.turns:
+                spec.turns.runner.poll = processes.poll
+                request.start_episodes(spec.turns, replace_result)
+            if ahead is not None:
+                request.go_on_from(self.begun)
+            if journal:
+                request.keep_in(
+                    Journal(journal, f"{self.weights_identity} {self.model.dtype}"), self.adapters
+                )
+            self._make_room_to_sample(request)
+
+            self.workspace.counts = Counts()
+            release_memory(self.model.device)
+            for attempt in runtime.attempts(sampling=True):
+                with attempt, request.watched(on_tokens) as options:
+                    self._encode_images(request.prompts)
+                    inputs = request.prompts, request.seeds, request.sampling, runtime.plan, processes.poll
+                    completions = complete(
+                        self.model, self.adapters, *inputs, workspace=self.workspace, **options
+                    )
+            release_memory(self.model.device)
+
+            groups = processes.interleave(request.groups(completions))
+            if ahead is not None:
+                parts = processes.gather(request.begun(completions))
+                self.begun = {key: saved for part in parts for key, saved in part.items()}
+            self._count_sampled(groups)
+        return groups
+
+    def logprobs(self, samples: Samples, reference: bool = False) -> list[Tensor]:
+        """Returns each sample's log-probs, [length], with no gradient. `reference` is before any step."""
+        units = self._units(samples)
+        processes = ProcessGroup(alone=True) if self._is_in_loss else self.processes  # then each has its own
+        with self._doing("reference" if reference else "logprobs", may_nest=True), torch.no_grad():
+            mine = self._share(units, processes)
+            found: dict[Sample, Tensor] = {}
+
+            def score(temperature: float, batch: list[Sample], packed: Any) -> None:
+                flat = forward.scores(packed, temperature).logprobs
+                found.update(zip(batch, flat.split([sample.length for sample in batch])))
+
+            for attempt in self.runtime.attempts():
+                with attempt:
+                    forward = self._forward(self.reference if reference else self.adapters)
+                    for temperature, part in by_temperature(mine, self.config.temperature):
+                        forward.for_each_batch(part, partial(score, temperature))
+            return self._in_order(units, found, processes)
+
+    def forward_backward(
+        self, samples: Samples, loss_fn: LossFn, entropies: bool = False
+    ) -> dict[str, float]:
+        """Adds the gradient of `loss_fn(samples, logprobs)`, over micro-batches, and returns its metrics.
+
+        The samples of a tuple stay together and in order. With `entropies`, those are a third argument.
+        """
+        units = self._units(samples)
+        with self._doing("backward"), torch.inference_mode(False), torch.enable_grad():
+            trainer = self.trainer()
+            mine = self._share(
+                units, self.processes, step_samples=math.ceil(len(units) / self.processes.size)
+            )
+            dropout_key = derive_seed(self.config.seed, "dropout", self.steps) % 2**32
+
+            def backward_at(loss_scale: float) -> Backward:
+                for attempt in self.runtime.attempts():
+                    with attempt:
+                        trainer.adapter.gradient.zero_()
+                        forward = self._forward(self.adapters, self._dropout, dropout_key)
+                        backward = Backward(loss_fn, entropies, loss_scale)
+                        for temperature, part in by_temperature(mine, self.config.temperature):
+                            backward.run(forward, part, temperature)
+                return backward
+
+            self._is_in_loss = True
+            try:
+                metrics = trainer.accumulate(self.steps, backward_at)
+            finally:
+                self._is_in_loss = False
+        self._trained = units
+        self.usage["trained_tokens"] += sum(map(unit_tokens, units))
+        return metrics
+
+    def trained_logprobs(self) -> list[Tensor]:
+        """Returns the log-probs that the last `forward_backward` computed, before `optim_step` drops them."""
+        return self._in_order(self._trained, self._with_gradient().pending[-1].logprobs(), self.processes)
+
+    def optim_step(self, learning_rate: float | None = None) -> dict[str, Any]:
+        """Updates the adapter from the gradient so far, and returns the step's metrics, with grad_norm."""
+        rate = self.config.learning_rate if learning_rate is None else learning_rate
+        if not (isinstance(rate, int | float) and 0 <= rate < math.inf):
+            raise UserError(f"learning_rate must be a finite number, 0 or more, but is {rate!r}.")
+        with self._doing("update"):
+            trainer = self._with_gradient()
+            self.processes.require_same(rate, "learning rates")
+            self.plans = self.processes.gather(self.runtime.state())
+            metrics = trainer.step(rate)
+        self.steps += 1
+        self.draws = 0
+        return metrics
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes a PEFT adapter that holds the starting adapter too, and returns its folder."""
+        return saving.save_adapter(self, Path(folder).expanduser())
+
+    def save_state(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes the adapter with all that `load_state` needs to go on exactly."""
+        return saving.save_state(self, Path(folder).expanduser())
+
+    def load_state(self, folder: str | os.PathLike[str]) -> None:
+        """Goes on from `save_state`'s folder or a run's checkpoint, of a policy loaded as this one was."""
+        saving.load_state(self, Path(folder).expanduser())
+
+    def tensor(self, values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
+        """Puts numbers beside the log-probs, without waiting for the device."""
+        return self.model.tensor(values, dtype)
+
+    def forget_images(self) -> None:
+        """Drops the features of every image seen so far. They are kept on the disk until then."""
+        if self.model.images:
+            self.model.images.forget()
+
+    def trainer(self) -> Trainer:
+        """Returns the trained adapter with its optimizer. A policy that only samples never makes them."""
+        if self._trainer is None:
+            config, source = self.config, self.spec.source
+            trained, self.adapters = adapters_to_train(config, source, self.model, self.reference)
+            self.runtime.make_room_for(trained_parameters=len(trained.parameters))
+            warn_of_untrained_tokens(
+                set(self.spec.tokens_used), source.tokenizer, self.model, rows_of(self.adapters)
+            )
+            self._dropout = dropout_for(config, self.model)
+            self._trainer = Trainer(trained, config, self.processes, self.model.dtype == torch.float16)
+        return self._trainer
+
+    def _with_gradient(self) -> Trainer:
+        if not (self._trainer and self._trainer.pending):
+            raise UserError("there is no gradient yet. Call forward_backward before each optim_step.")
+        return self._trainer
+
+    @contextmanager
+    def _doing(self, phase: str, may_nest: bool = False) -> Iterator[None]:
+        if self._is_in_loss and not may_nest:
+            raise UserError(
+                "loss_fn may call only the policy's logprobs. Make other calls before or after it."
+            )
+        start = time.perf_counter()
+        yield
+        self.usage[f"seconds/{phase}"] += time.perf_counter() - start
+
+    def _next_seeds(self, prompts: int) -> list[int]:
+        """Returns seeds that follow from the step alone, so that a resumed run draws the same."""
+        seed = derive_seed(self.config.seed, self.draws) if self.draws else self.config.seed
+        self.draws += 1
+        return rollout_seeds(seed, self.steps, prompts)
+
+    def _make_room_to_sample(self, request: Request) -> None:
+        count = request.sampling.count
+        self.runtime.make_room_for(
+            prompt_tokens=rounded(max(map(len, request.prompts), default=1)),
+            answer_tokens=request.sampling.max_tokens,
+            group_size=count,
+            decode_rows=request.needed,
+            later_rows=len(request.earlier) - request.needed,
+            lone_prompts=request.needed if count == 1 else 0,
+            frozen_parameters=self._frozen_parameters(),
+        )
+
+    def _count_sampled(self, groups: list[list[Sample]]) -> None:
+        counts = self.processes.gather(self.workspace.counts)
+        self.usage["completion_tokens"] += sum(sample.length for group in groups for sample in group)
+        self.usage["decode_steps"] += max(count.decode_steps for count in counts)  # they decode side by side
+        for name in ("prefill_tokens", "slots_taken", "slots_offered"):
+            self.usage[name] += sum(getattr(count, name) for count in counts)
+
+    def _units(self, samples: Samples) -> list[Unit]:
+        return checked_units(samples, self.model.shape.vocab, self.model.images is not None)
+
+    def _share(self, units: list[Unit], processes: ProcessGroup, **needs: int) -> list[Unit]:
+        """Returns this process's units, once the memory plan has room for them."""
+        ids = [[(sample.prompt_ids, sample.completion_ids) for sample in unit] for unit in units]
+        processes.poll()
+        processes.require_same(ids, "samples")
+        mine = processes.share(units)
+        self._encode_images([sample.prompt_ids + sample.completion_ids for unit in mine for sample in unit])
+        if not (self.runtime.is_work_known or self._is_in_loss):
+            self.runtime.make_room_for(
+                **memory_needs(mine), **needs, frozen_parameters=self._frozen_parameters()
+            )
+        return mine
+
+    def _frozen_parameters(self) -> int:
+        return sum(a.numel() + b.numel() for adapter in self.reference for a, b, _ in adapter.values())
+
+    def _encode_images(self, sequences: list[list[int]]) -> None:
+        if self.model.images:
+            self.model.images.add(sequences, self.processes.poll)
+
+    def _forward(
+        self, adapters: list[Adapter], dropout: Dropout | None = None, dropout_key: int = 0
+    ) -> ForwardPass:
+        self.workspace.finish(self.runtime.plan)  # a leaner plan may have no room for the sampler's cache
+        return ForwardPass(self.model, adapters, self.runtime.plan, dropout, dropout_key, self.processes.poll)
+
+    def _in_order(
+        self, units: list[Unit], mine: dict[Sample, Tensor], processes: ProcessGroup
+    ) -> list[Tensor]:
+        """Returns each sample's tensor, from whichever process computed it."""
+        samples = [sample for unit in units for sample in unit]
+        if processes.size == 1:
+            return [mine[sample] for sample in samples]
+        by_index = {at: mine[sample].tolist() for at, sample in enumerate(samples) if sample in mine}
+        found = {at: values for part in processes.gather(by_index) for at, values in part.items()}
+        return [self.tensor(found[at]) for at in range(len(samples))]

@@ -1,0 +1,129 @@
+"""What a run has to know of the loop that it serves, and how that loop's state is stored."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from minirlhf.config import RunConfig
+from minirlhf.config.loading import make_config
+from minirlhf.config.run import Sizes
+from minirlhf.config.types import FUNCTION_KEYS, as_settings
+from minirlhf.data.source import Source
+from minirlhf.errors import UserError
+from minirlhf.model.sample import Sample
+from minirlhf.records import checkpoints
+from minirlhf.records.progress import Progress
+from minirlhf.saving import OWN_LOOP
+from minirlhf.spec import Spec
+
+SAMPLE = "minirlhf.Sample"  # the key that marks one in JSON
+
+
+class Outline(Protocol):
+    """A method's `Job` is one, and so is `OwnLoop`."""
+
+    @property
+    def stage(self) -> str: ...
+    @property
+    def config(self) -> RunConfig: ...
+    @property
+    def source(self) -> Source: ...
+
+    def settings(self) -> dict[str, Any]:
+        """Returns all that decides the result, beside the weights that it starts from."""
+
+    def functions(self) -> list[Any]:
+        """Returns the user's functions, as the config has them."""
+
+    def facts(self) -> dict[str, Any]:
+        """Returns what the model card says of it, beside its settings."""
+
+    def carried_over(self, before: dict[str, Any]) -> dict[str, Any]:
+        """Returns the identity that an earlier release stored, in today's terms."""
+
+    def held_out_checksum(self) -> str: ...
+    def sizes(self, processes: int) -> Sizes: ...
+    def total_steps(self, step_size: int) -> int: ...
+
+
+class LoadingOutline(Outline, Protocol):
+    """One whose policy the run loads, once it knows that there is work left."""
+
+    def spec(self, sizes: Sizes, step: int, processes: int) -> Spec: ...
+    def introduce(self, sizes: Sizes, processes: int, parameters: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class OwnLoop:
+    stage: str
+    config: RunConfig
+    policy: Spec
+    own_settings: Mapping[str, Any]
+
+    @property
+    def source(self) -> Source:
+        return self.policy.source
+
+    def settings(self) -> dict[str, Any]:
+        ours = as_settings(self.policy.config) | as_settings(self.config) | self.policy.format.settings()
+        return {"stage": self.stage, **ours, "settings": self.own_settings}
+
+    def functions(self) -> list[Any]:
+        return [getattr(self.policy.config, key, None) for key in FUNCTION_KEYS]
+
+    def facts(self) -> dict[str, Any]:
+        return {"stage": self.stage}
+
+    def carried_over(self, before: dict[str, Any]) -> dict[str, Any]:
+        return before
+
+    def held_out_checksum(self) -> str:
+        return ""
+
+    def sizes(self, processes: int) -> Sizes:
+        return Sizes(1)
+
+    def total_steps(self, step_size: int) -> int:
+        assert self.config.max_steps is not None
+        return self.config.max_steps
+
+
+def own_loop(
+    policy: Spec, output_dir: Any, settings: Mapping[str, Any] | None, keys: Mapping[str, Any]
+) -> OwnLoop:
+    if output_dir is None or keys.get("max_steps") is None:
+        raise UserError(
+            'a run needs its folder and its length, as in Run(policy, "runs/mine", max_steps=100).'
+        )
+    config = make_config(RunConfig, {**keys, "output_dir": output_dir})
+    return OwnLoop(OWN_LOOP, config, policy, json.loads(json.dumps(settings or {}, default=str)))
+
+
+def progress_json(progress: Progress) -> bytes:
+    def plain(value: Any) -> Any:
+        if not isinstance(value, Sample):
+            raise UserError(
+                f"run.state holds a {type(value).__name__}, which a checkpoint cannot. Keep it to numbers, "
+                "texts, lists, dicts and samples; tolist() turns a tensor into a list."
+            )
+        return {SAMPLE: vars(dataclasses.replace(value, episode=None))}
+
+    return json.dumps(vars(progress), default=plain).encode()
+
+
+def read_progress(checkpoint: Path) -> Progress:
+    def revived(value: Any) -> Any:
+        if isinstance(value, list) and value and not isinstance(value[0], int | float):
+            return [revived(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        return (
+            Sample(**value[SAMPLE])
+            if SAMPLE in value
+            else {key: revived(item) for key, item in value.items()}
+        )
+
+    return Progress(**revived(checkpoints.read_state(checkpoint)))

@@ -1,0 +1,215 @@
+"""Everything that rank 0 writes: logs, checkpoints, the best and the final adapter, and the status.
+
+A save needs only memory and output_dir. Whatever it takes from another file is read in `__init__`, since
+the model's folder or the hub's cache may be gone by the end of a run.
+"""
+
+import dataclasses
+import json
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from minirlhf import saving
+from minirlhf.config.loading import dump_config
+from minirlhf.config.types import as_settings
+from minirlhf.data.handover import tokenizer_files
+from minirlhf.data.hub import model_folder
+from minirlhf.data.source import STAGE_FILE, portable_name
+from minirlhf.data.tokenizer import TOKENIZER_FILES
+from minirlhf.errors import UserError, notice
+from minirlhf.exporting import card
+from minirlhf.files import file_digest, read_json
+from minirlhf.model.device import device_name, peak_memory
+from minirlhf.model.lora import rows_of
+from minirlhf.policy import Policy
+from minirlhf.records import checkpoints
+from minirlhf.records.folder import BEST, CARD, CONFIG_FILE, RunFolder, may_write_card
+from minirlhf.records.logs import Logs
+from minirlhf.records.progress import Progress
+from minirlhf.rewards.isolation import Isolation
+from minirlhf.run.outline import Outline, progress_json
+
+OnLog = Callable[[dict[str, Any]], object]  # the caller's, which gets each line of metrics.jsonl
+
+
+class Recorder:
+    def __init__(
+        self,
+        job: Outline,
+        policy: Policy,
+        progress: Progress,
+        folder: RunFolder,
+        total: int,
+        on_log: OnLog | None,
+    ) -> None:
+        self.job = job
+        self.policy = policy
+        self.folder = folder
+        self.total = total  # steps
+        self.on_log = on_log
+        self._source = dataclasses.replace(job.source, base=portable_name(job.source.base))
+        self._served_tokenizer = tokenizer_files(job.source.tokenizer_folder, policy.format)
+        self._base_tokenizer = _tokenizer_files(model_folder(job.source.base, weights=False))
+        self._held_out = job.held_out_checksum()
+        self._config = job.config if hasattr(job.config, "lora_r") else policy.config  # for the card
+
+        checkpoints.try_writing(folder.path, self._checkpoint_files(progress))
+        self._report(progress, "running")
+        folder.set_result_aside(total)
+        settings = as_settings(self._config) | as_settings(job.config) | {"use_4bit": job.source.nf4}
+        folder.write({CONFIG_FILE: dump_config(settings).encode()})
+        self.logs = Logs(folder.path, job.config, progress, total)
+        self._first_step = progress.step  # where this process began, for the pace
+        self._first_seconds = progress.seconds
+        self._saved_at = time.monotonic()
+
+    def record(self, progress: Progress, scores: dict[str, float], logged: bool) -> None:
+        """Logs the step that just ended, and its evaluation if it had one."""
+        if scores:
+            self._keep_if_best(progress.step, scores)
+            self.logs.evaluation(progress.step, scores)
+        if progress.step:
+            metrics = self._metrics(progress) | scores
+            self.logs.show(metrics, as_line=logged or progress.step == self._first_step + 1)
+            if logged:
+                self.logs.step(metrics)
+            if logged and self.on_log:
+                with Isolation():
+                    self.on_log(dict(metrics))
+        else:
+            self._first_seconds = progress.seconds  # the first evaluation is no part of the pace
+
+    def is_save_due(self, step: int) -> bool:
+        config = self.job.config
+        by_steps = config.save_steps and step % config.save_steps == 0
+        by_minutes = config.save_minutes and time.monotonic() - self._saved_at > 60 * config.save_minutes
+        return bool(by_steps or by_minutes)
+
+    def save(self, progress: Progress, may_prune: bool = True) -> Path | None:
+        """Returns this step's checkpoint. Only one that is known to be healthy replaces older ones."""
+        if progress.step == 0:  # there is nothing to lose yet, and the config may still change
+            return None
+        is_healthy = saving.is_proven_healthy(self.policy)
+        target = self.folder.path / f"checkpoint-{progress.step}"
+        if not target.exists():
+            self.logs.sync()
+            checkpoints.write_folder(target, self._checkpoint_files(progress))
+            self._report(progress, "running")
+            if may_prune and is_healthy and not self.policy.trainer().skips:
+                checkpoints.prune(self.folder.path, self.job.config.save_total_limit)
+        self._saved_at = time.monotonic()
+        return target
+
+    def finish(self, progress: Progress) -> None:
+        self.save(progress)  # so that the run can be given more steps
+        stages = self._stages(progress.step)
+        files = self._policy_files(progress.step, {"stages": stages}, final=True)
+        self._write_card(stages)
+        self.folder.write(files)
+        early = {"ended_early": True} if progress.step < self.total else {}
+        digests = {name: file_digest(self.folder.path / name) for name in files}
+        self._report(progress, "finished", sha256=digests, **early)
+        source, path = self._source, str(self.folder.path)
+        command = card.vllm_command(source.base, path, self._rank(), source.nf4, self._has_token_rows())
+        notice(f"To serve it: {command}")
+
+    def _metrics(self, progress: Progress) -> dict[str, Any]:
+        runtime, counts = self.policy.runtime, dict(progress.counts)
+        pace = (progress.seconds - self._first_seconds) / max(1, progress.step - self._first_step)
+        trained = counts.pop("trained_tokens", 0)
+        return {
+            "step": progress.step,
+            "total_steps": self.total,
+            **progress.means(),
+            **(counts or {"tokens": trained}),  # a loop that samples is measured by that
+            "tokens_per_second": counts.get("completion_tokens", trained) / progress.seconds,
+            "seconds": progress.seconds,
+            "seconds_left": pace * (self.total - progress.step),
+            "memory/peak": peak_memory(runtime.model.device),
+            "memory/planned": runtime.planned_peak,
+        }
+
+    def _keep_if_best(self, step: int, scores: dict[str, float]) -> None:
+        """`best/` carries its own score, so it stays right whichever checkpoint a run resumes from."""
+        key = "eval_reward" if "eval_reward" in scores else "eval_loss"
+        score = scores.get(key, math.nan)
+        if not math.isfinite(score):
+            return
+        best: dict[str, Any] = {}
+        if step > 0:  # at step 0, it could only be an abandoned attempt's
+            with suppress(UserError):  # missing or damaged
+                best = read_json(self.folder.path / BEST / STAGE_FILE)
+        if best.get("held_out") == self._held_out and key in best:  # a score on other rows does not compare
+            is_better = score > best[key] if key == "eval_reward" else score < best[key]
+            if not is_better:
+                return
+        stages = self._stages(step, scores)
+        self._write_card(stages, inside=BEST)
+        files = self._policy_files(step, {key: score, "held_out": self._held_out, "stages": stages})
+        files[STAGE_FILE] = files.pop(STAGE_FILE)  # the score last: it must not outrun the weights
+        self.folder.write(files, inside=BEST)
+
+    def _checkpoint_files(self, progress: Progress) -> checkpoints.Files:
+        yield from self._policy_files(progress.step, {"stages": self._stages(progress.step)}).items()
+        yield saving.optimizer_file(self.policy)
+        yield checkpoints.STATE, progress_json(progress)
+
+    def _policy_files(self, step: int, notes: dict[str, Any], final: bool = False) -> dict[str, bytes]:
+        """Returns a PEFT adapter's files. The tokenizer's join them if final, or if not the base's."""
+        files = saving.policy_files(
+            self.policy, self._source.base, {"stage": self.job.stage, "step": step, **notes}
+        )
+        if final or self._served_tokenizer != self._base_tokenizer:
+            return self._served_tokenizer | files
+        return files
+
+    def _stages(self, step: int, scores: dict[str, float] | None = None) -> list[card.Stage]:
+        """Returns the record of each stage up to this step. `scores` are its own, if not yet logged."""
+        evaluations = []
+        with suppress(OSError, ValueError), open(self.folder.path / "eval.jsonl", "rb") as lines:
+            evaluations = [json.loads(line) for line in lines]
+        if scores:
+            evaluations.append({"step": step, **scores})
+        record = card.stage_record(self.job.facts(), self._config, self._source.nf4, step, evaluations)
+        return [*self._source.stages, record]
+
+    def _write_card(self, stages: list[card.Stage], inside: str = "") -> None:
+        path = self.folder.path / inside / CARD
+        if not may_write_card(path):
+            notice(f"{path} is your own, so no model card is written over it.")
+            return
+        title = self.folder.path.resolve().name
+        text = card.adapter_card(title, self._source, stages, self._rank(), self._has_token_rows())
+        self.folder.write({CARD: text.encode()}, inside)
+
+    def _rank(self) -> int:
+        """Returns the rank of the saved adapter, in which the frozen and the trained one lie side by side."""
+        adapters = self.policy.adapters
+        modules = {name for adapter in adapters for name in adapter}
+        return max(sum(len(adapter[name].a) for adapter in adapters if name in adapter) for name in modules)
+
+    def _has_token_rows(self) -> bool:
+        """True if this stage or an earlier one has trained the embeddings of some tokens."""
+        return bool(rows_of(self.policy.adapters))
+
+    def _report(self, progress: Progress, status: str, **more: Any) -> None:
+        self.folder.report(
+            stage=self.job.stage,
+            status=status,
+            message="",
+            step=progress.step,
+            total_steps=self.total,
+            device=device_name(self.policy.model.device),
+            peak_memory_bytes=peak_memory(self.policy.model.device),
+            step_size=progress.step_size,
+            identity=progress.identity,
+            **{"sha256": {}} | more,
+        )
+
+
+def _tokenizer_files(folder: Path) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).is_file()}

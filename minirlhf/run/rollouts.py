@@ -1,0 +1,199 @@
+"""What the methods that sample share: a rollout's prompts, its rewards, its log, and the held-out scores."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from statistics import fmean, pstdev
+from typing import Any
+
+import numpy
+import torch
+
+from minirlhf.config import RolloutConfig
+from minirlhf.data.examples import Prompt
+from minirlhf.errors import notice
+from minirlhf.evaluation.summary import best_constant, mean, training_metrics
+from minirlhf.jobs.job import Job
+from minirlhf.policy import Sample
+from minirlhf.rewards.score import Score
+from minirlhf.run import Run
+from minirlhf.seeds import derive_seed, held_out_seeds, rollout_rows, rollout_seeds
+
+SHOWN_EVERY = 10  # rollouts between two samples on the screen
+Group = list[Sample]  # one prompt's
+
+
+class Rollouts:
+    def __init__(self, run: Run, job: Job[Prompt], config: RolloutConfig) -> None:
+        assert job.rewards is not None
+        self.run, self.job, self.config, self.rewards = run, job, config, job.rewards
+        self.size = run.sizes.rollout // config.num_generations  # prompts
+
+    def prompts(self, number: int) -> tuple[list[Prompt], list[int]]:
+        """Returns a rollout's prompts, and a seed for each."""
+        train, seed = self.job.train, self.config.seed
+        rows = rollout_rows(len(train), self.size, seed, number)
+        return [train[row] for row in rows], rollout_seeds(seed, number, self.size)
+
+    def ahead(self, number: int) -> list[tuple[Prompt, int]] | None:
+        """Returns the later rollouts' prompts that may begin in this one's free slots, with their seeds."""
+        later = range(number + 1, number + 1 + self.config.passes.rollouts_ahead)
+        return [pair for number in later for pair in zip(*self.prompts(number))] or None
+
+    def reward(self, groups: list[Group], prompts: Sequence[Prompt], seeds: Sequence[int]) -> None:
+        """Gives each sample its `info["reward"]`. The process that sampled it has its environment."""
+        run, processes = self.run, self.run.policy.processes
+        uses = len(self.job.train) * self.config.num_generations * self.config.passes.iterations
+        self.rewards.state.update(self.config, run.step, run.total_steps, uses / run.sizes.step)
+        for group, prompt in zip(groups, prompts):
+            for sample in group:
+                sample.info["prompt"] = sample.episode or prompt
+        mine = [sample for group in processes.mine(groups) for sample in group]
+        seen = [sample.info["prompt"] for sample in mine]
+        with run.timed("reward"), _seeded(derive_seed(processes.mine(seeds)[:1], run.step)):
+            texts, ids = [sample.text for sample in mine], [sample.scored_ids for sample in mine]
+            scores = iter(self.rewards.score(seen, texts, ids, processes.poll))
+        by_group = processes.interleave([[next(scores) for _ in group] for group in processes.mine(groups)])
+        for group, group_scores in zip(groups, by_group):
+            for sample, score in zip(group, group_scores):
+                sample.info |= {"score": score, "reward": score.reward}
+
+    def replace_equal_groups(self, number: int, groups: list[Group]) -> list[Group]:
+        """Replaces the groups that teach nothing by further prompts' (Yu et al., 2025), and returns them.
+
+        The further prompts come in an order of their own, so a rollout's first ones never depend on rewards.
+        """
+        replaced, train, times = [], self.job.train, self.config.passes.resamplings
+        for draw in range(number * times, (number + 1) * times):
+            equal = [
+                at for at, group in enumerate(groups) if len({s.info["reward"] for s in group} - {None}) < 2
+            ]
+            if not equal:
+                break
+            order = derive_seed(self.config.seed, "further prompts")
+            rows = rollout_rows(len(train), len(groups), order, draw)
+            prompts = [train[rows[at]] for at in equal]
+            seeds = [derive_seed(order, draw, at) for at in equal]
+            sampled = self.run.policy.sample(prompts, seed=seeds)
+            self.reward(sampled, prompts, seeds)
+            for at, group in zip(equal, sampled):
+                replaced.append(groups[at])
+                groups[at] = group
+        return replaced
+
+    def log(self, number: int, kept: list[Group], replaced: list[Group]) -> dict[str, float | None]:
+        """Writes a rollout's completions, and returns its metrics.
+
+        They cover the `replaced` groups too, or dynamic sampling would bend the reward's curve.
+        """
+        samples = [sample for group in kept + replaced for sample in group]
+        metrics = _group_metrics(kept + replaced) | self._turn_metrics(samples)
+        if self.config.passes.rollouts_ahead:
+            metrics["staleness"] = fmean(sample.staleness for sample in samples)
+            metrics["staleness_max"] = max(sample.staleness for sample in samples)
+        if self.config.passes.resamplings:
+            metrics["replaced_groups"] = len(replaced)
+        lines = [_log_line(sample) for group in kept for sample in group]
+        lines += [_log_line(sample) | {"replaced": True} for group in replaced for sample in group]
+        self.run.log_completions(lines)
+        self.run.guards.watch_scores([sample.info["score"] for sample in samples])
+        if self.config.log_completions and number % SHOWN_EVERY == 0:
+            _show(kept[0])
+        for sample in samples:  # no checkpoint needs these
+            del sample.info["prompt"], sample.info["score"]
+            sample.episode = None
+        return metrics
+
+    def evaluate(self) -> dict[str, float]:
+        """Scores the held-out prompts as `minirlhf eval` would, with seeds apart from training's."""
+        run, prompts, config = self.run, self.job.held_out, self.config
+        if not prompts:
+            return {}
+        seeds = held_out_seeds(config.seed, len(prompts))
+        groups = run.policy.sample(
+            prompts, seed=seeds, num_generations=1, temperature=config.eval_temperature
+        )
+        self.reward(groups, prompts, seeds)
+        samples = [sample for (sample,) in groups]
+        texts = [sample.text for sample in samples]
+        metrics = training_metrics(prompts, texts, [sample.info["score"] for sample in samples])
+        metrics |= {"truncated": fmean(sample.truncated for sample in samples), **self._turn_metrics(samples)}
+        processes = run.policy.processes
+        if processes.is_rank_zero and run.step in (0, run.total_steps):  # it calls the rewards many times
+            with _seeded(config.seed):
+                constant = best_constant(
+                    self.rewards, prompts, texts, self.job.source.tokenizer, processes.poll
+                )
+            metrics["best_constant_reward"] = constant[1]
+        return metrics
+
+    def _turn_metrics(self, samples: list[Sample]) -> dict[str, float]:
+        transcripts = [sample.episode.transcript for sample in samples if sample.episode]
+        return self.job.turns.metrics(transcripts) if self.job.turns else {}
+
+
+def _group_metrics(groups: list[Group]) -> dict[str, float | None]:
+    samples = [sample for group in groups for sample in group]
+    scores: list[Score] = [sample.info["score"] for sample in samples]
+    rewards = [[s.info["reward"] for s in group if s.info["reward"] is not None] for group in groups]
+    metrics = {}
+    for name in dict.fromkeys(name for score in scores for name in score.metrics):
+        metrics[name] = mean(score.metrics.get(name) for score in scores)
+    for name in dict.fromkeys(name for score in scores for name in score.parts):
+        metrics[f"rewards/{name}"] = mean(score.parts.get(name) for score in scores)
+    return metrics | {
+        "reward": mean(score.reward for score in scores),
+        "reward_std": mean(pstdev(group) for group in rewards if group),
+        "equal_groups": fmean(len(set(group)) <= 1 for group in rewards),
+        "completion_length": fmean(sample.length for sample in samples),
+        "truncated": fmean(sample.truncated for sample in samples),
+        "entropy": sum(sample.entropy for sample in samples) / sum(sample.length for sample in samples),
+    }
+
+
+def _log_line(sample: Sample) -> dict[str, Any]:
+    score = sample.info["score"]
+    return {
+        "row": sample.where,
+        "prompt": sample.info["prompt"].prompt,
+        "completion": sample.text,
+        **({"turns": sample.episode.transcript.messages} if sample.episode else {}),
+        "truncated": sample.truncated,
+        "reward": score.reward,
+        "rewards": score.parts,
+        "reasons": score.reasons,
+    }
+
+
+def _show(group: Group) -> None:
+    """Prints a prompt with its best and its worst completion."""
+    ranked = sorted(group, key=lambda sample: sample.info["reward"] or 0.0)
+    asked = ranked[0].info["prompt"].prompt
+    lines = [f"prompt: {_brief(asked if isinstance(asked, str) else asked[-1]['content'])}"]
+    for label, sample in (("best", ranked[-1]), ("worst", ranked[0])):
+        parts = [
+            f"{name} {value:.3g}" for name, value in sample.info["score"].parts.items() if value is not None
+        ]
+        text = sample.episode.transcript.summary() if sample.episode else sample.text
+        lines.append(f"  {label} ({', '.join(parts)}): {_brief(text)}")
+    notice("\n".join(lines))
+
+
+def _brief(text: object) -> str:
+    """As a literal, so that a model's escape codes never reach the terminal."""
+    return repr(str(text)[:200] + "..." * (len(str(text)) > 200))
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """For reward functions that draw from the global generators: a resumed run gets the same numbers."""
+    states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
+        torch.set_rng_state(states[2])

@@ -1,0 +1,165 @@
+"""One decoding step for the live rows, on static buffers and with no wait for the device.
+
+The host loads the buffers, runs one step or several, and reads what was drawn. A step may run on more rows
+than are live, since a CUDA graph has a fixed size; those rows write to KV slot 0 and are never read.
+
+R rows feed W tokens each: the latest one, and then any drafts.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from minirlhf.kernels.attention import CachedRows, SharedRun
+from minirlhf.kernels.backend import AllLayers
+from minirlhf.kernels.head import Drawn
+from minirlhf.model.decoder import Decoder, Recur
+from minirlhf.model.decoding import Decoding
+from minirlhf.plan.architecture import HEAD
+from minirlhf.sampling.cache import Cache, KvSlots
+from minirlhf.sampling.one_call import one_call_layers
+from minirlhf.sampling.recurrent_cache import RecurrentCache
+from minirlhf.sampling.settings import Sampling
+
+WORTH_SHARING = 512  # KV slots that a run of rows must save reading, to be attended to as a run
+
+
+class Feed(NamedTuple):
+    """What one row brings to the next steps."""
+
+    tokens: list[int]  # W of them
+    length: int  # of the row's tokens in the cache
+    position: int  # of the first token; images put it behind `length`
+    kv_slots: KvSlots  # enough for every token of these steps
+    uniforms: NDArray[numpy.float32]  # one for each token to draw
+
+
+class Batch:
+    def __init__(
+        self, model: Decoder, project: Decoding, cache: Cache, slots: int, span: int, columns: int
+    ) -> None:
+        """`span` is the most tokens that a row holds, and `columns` the most that it draws between loads."""
+        self.model = model
+        self.project = project
+        self.cache = cache
+        self.recur: Recur | None = None
+
+        def zeros(*size: int, dtype: torch.dtype = torch.long) -> Tensor:
+            return torch.zeros(size, dtype=dtype, device=model.device)
+
+        self.tokens = zeros(slots, columns)
+        self.positions = zeros(slots, columns)
+        self.uniforms = zeros(slots, columns, dtype=torch.float32)
+        self.lengths = zeros(slots)
+        self.kv_slots = zeros(slots, span, dtype=torch.int32)
+        self.run_of_row = zeros(slots, 3)
+        self.next_columns = zeros(columns)  # where the next step finds its uniforms and puts its tokens
+        self.drawn = Drawn(zeros(slots, columns), *zeros(2, slots, columns, dtype=torch.float32))
+        self.runs: list[SharedRun] = []
+        self.span = span  # of the rows as they were last loaded
+        self.all_layers: AllLayers | None = None
+        self.cache_capacity = -1  # the one-call step and the graphs point into the pool of this size
+
+    def load(self, feeds: Sequence[Feed], count: int) -> None:
+        """Fills the first `count` slots with these rows, and then with padding rows."""
+        if self.cache_capacity != self.cache.capacity:
+            self.all_layers = one_call_layers(self.model, self.project, self.cache.layers)
+            self.cache_capacity = self.cache.capacity
+        columns = len(self.next_columns)
+        self.span = max(len(feed.kv_slots) for feed in feeds)
+        tokens = numpy.zeros((count, columns), numpy.int64)
+        uniforms = numpy.zeros((count, columns), numpy.float32)
+        lengths, positions = numpy.zeros((2, count), numpy.int64)
+        kv_slots = numpy.zeros((count, self.span), numpy.int32)
+        for slot, feed in enumerate(feeds):
+            tokens[slot, : len(feed.tokens)] = feed.tokens
+            uniforms[slot, : len(feed.uniforms)] = feed.uniforms
+            lengths[slot] = feed.length
+            positions[slot] = feed.position
+            kv_slots[slot, : len(feed.kv_slots)] = feed.kv_slots
+        if isinstance(self.cache, RecurrentCache):
+            self.recur = self.cache.activate([(feed.kv_slots, feed.length) for feed in feeds])
+        self.runs = shared_runs(kv_slots[: len(feeds)], count)
+        for buffer, values in (
+            (self.tokens[:count], tokens),
+            (self.uniforms[:count], uniforms),
+            (self.lengths[:count], lengths),
+            (self.positions[:count], positions[:, None] + numpy.arange(columns)),
+            (self.kv_slots[:count, : self.span], kv_slots),
+            (
+                self.run_of_row[:count],
+                numpy.repeat(self.runs, [end - first for first, end, _ in self.runs], 0),
+            ),
+            (self.next_columns, numpy.arange(columns)),
+        ):
+            buffer.copy_(torch.from_numpy(values), non_blocking=True)
+
+    def step(self, count: int, width: int, sampling: Sampling, static: bool = False) -> None:
+        """Draws the token after each of `width` fed tokens, for `count` rows.
+
+        A `static` step uses nothing that the host knows of the rows, so that a graph can replay it.
+        """
+        model = self.model
+        kv_slots = self.kv_slots[:count] if static else self.kv_slots[:count, : self.span]
+        runs = [SharedRun(0, count, 0)] if static else self.runs
+        rows = CachedRows(kv_slots, self.lengths[:count], runs, self.run_of_row[:count])
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            in_window = rows._replace(window=model.shape.windows[layer])
+            return model.ops.decode_attention(q, k, v, self.cache.layers[layer], in_window)
+
+        tokens = self.tokens[:count, :width].flatten()  # [R * W]
+        positions = self.positions[:count, :width].flatten()
+        if self.all_layers:
+            x, residual = self.all_layers(model.embed(tokens), *model.rope_angles(positions), rows)
+            hidden = model.final_norm(x, residual)
+        else:
+            hidden = model(tokens, positions, attend, self.project, recur=self.recur)
+        logits = model.ops.decode_linear(hidden, model.lm_head, None, None)  # [R * W, V]
+        if trained := model.rows.get(HEAD):
+            logits.index_copy_(1, trained.ids, trained.logits(hidden))
+
+        columns = self.next_columns[:width]
+        uniform = self.uniforms[:count].index_select(1, columns).view(-1, 1)
+        drawn = model.ops.draw(
+            logits, uniform, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
+        )
+        for kept, new in zip(self.drawn, drawn):
+            kept[:count].index_copy_(1, columns, new.view(count, width))
+        if width == 1:  # another step may follow before the host looks
+            self.tokens[:count, :1] = drawn.tokens
+            self.lengths += 1
+            self.positions += 1
+            self.next_columns += 1
+
+    def read(self, count: int, columns: int) -> list[tuple[list[int], list[float], list[float]]]:
+        """Returns each row's drawn tokens, their log-probs and their entropies. This waits for the device."""
+        tokens, logprobs, entropies = (buffer[:count, :columns].tolist() for buffer in self.drawn)
+        return list(zip(tokens, logprobs, entropies))
+
+
+def shared_runs(kv_slots: KvSlots, count: int) -> list[SharedRun]:
+    """Cuts `count` slots into runs of neighbours with a common prefix. `kv_slots` are the live rows'."""
+    with_previous = (
+        (kv_slots[1:] != kv_slots[:-1]).argmax(1).tolist()
+    )  # two rows differ in their last KV slot at least
+    longest = max(with_previous, default=0)
+    firsts = [
+        0,
+        *(row for row, shared in enumerate(with_previous, 1) if 2 * shared <= longest),
+        len(kv_slots),
+    ]
+    runs: list[SharedRun] = []
+    for first, end in zip(firsts, [*firsts[1:], count]):
+        shared = min(with_previous[first : end - 1], default=0)
+        if shared * (end - first - 1) >= WORTH_SHARING:
+            runs.append(SharedRun(first, end, shared))
+        elif runs and not runs[-1].shared:
+            runs[-1] = SharedRun(runs[-1].first, end, 0)
+        elif first < end:
+            runs.append(SharedRun(first, end, 0))
+    return runs

@@ -1,0 +1,159 @@
+"""Reads and checks the configs of one submission, and estimates what each needs. Nothing is sent yet."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from minirlhf.config import METHODS, EvalConfig, GRPOConfig, TaskConfig, TrainConfig
+from minirlhf.config.arguments import Settings
+from minirlhf.config.loading import make_config, read_settings
+from minirlhf.config.run import Sizes
+from minirlhf.config.types import field_types
+from minirlhf.data.image_tokens import largest_image
+from minirlhf.data.source import Source
+from minirlhf.errors import UserError
+from minirlhf.evaluation.candidates import find_candidates
+from minirlhf.evaluation.settings import eval_config
+from minirlhf.jobs import check
+from minirlhf.jobs.job import Job, load_job
+from minirlhf.jobs.tasks import choose_task, load_task
+from minirlhf.plan.memory import Hardware, Planner, Workload, capped, gpu_hardware
+from minirlhf.slurm.advice import Request
+from minirlhf.slurm.site import Site
+from minirlhf.slurm.sizing import Wishes, whole_gib
+
+STAGES = (*METHODS, "eval")
+_EVAL_ONLY = set(field_types(EvalConfig)) - set(field_types(GRPOConfig))
+_INHERITED = ("use_4bit", "prompt_template", "use_chat_template", "system_prompt", "min_pixels", "max_pixels")
+# Estimates, not measurements: a process with CUDA's libraries loaded, and a token in Python lists.
+_GPU_PROCESS_BYTES, _TOKEN_BYTES = 6 * 2**30, 64
+
+
+@dataclass(frozen=True)
+class CheckedStage:
+    name: str  # one of STAGES
+    path: str  # of the config file
+    config: TrainConfig | EvalConfig
+    stand_in: Any  # the config as it was checked, without the adapters that are yet to be trained
+    # By such an adapter's path: the stage that trains it, and its place in that stage's output.
+    awaited: dict[str, tuple["CheckedStage", Path]]
+    source: Source
+    job: Job[Any] | None  # none for eval
+    tokens: int  # in all its rows
+    image_tokens: int  # of its largest image
+
+    @property
+    def output_dir(self) -> Path:
+        return Path(os.path.abspath(self.config.output_dir))
+
+    def planner(self, hardware: Hardware, processes: int) -> Planner:
+        if self.job:
+            return check.planner(self.job, hardware, processes)
+        config = self.stand_in
+        prompt = (config.max_prompt_length or 512) + self.image_tokens
+        work = Workload(
+            self.source.nf4, prompt, config.max_completion_length, 1, 64, image_tokens=self.image_tokens
+        )
+        return Planner(self.source.shape, work, hardware)
+
+    def need(self, site: Site, wishes: Wishes) -> Request:
+        """For each node. Raises if the job cannot fit the site's GPU."""
+        gpus = int(self.config.device != "cpu") if wishes.gpus is None else wishes.gpus
+        gpus = gpus if self.job else min(gpus, 1)
+        data = _TOKEN_BYTES * self.tokens
+        if not gpus:
+            if self.config.device == "cuda":
+                raise UserError(f"{self.path} sets device: cuda, but --gpus is 0. Change one of them.")
+            planner = self.planner(Hardware(False, capped(self.config, 2**40), 4, 2**30), wishes.nodes)
+            return Request(0, 4, whole_gib(planner.peak(planner.choose()) + data))
+        hardware = gpu_hardware(self.config, site.gpu_bytes() or 2**40)
+        planner = self.planner(hardware, gpus * wishes.nodes)
+        planner.choose()
+        # Weights reach the GPU a tensor at a time, of which the embedding is the largest.
+        loading = 8 * self.source.shape.vocab * self.source.shape.width
+        saving = 16 * planner.work.trained_parameters
+        cpus = 4 if isinstance(self.config, TaskConfig) else 2  # reward functions run on the CPU
+        memory = gpus * whole_gib(_GPU_PROCESS_BYTES + data + max(loading, saving))
+        return Request(gpus, gpus * cpus, memory, site.gpu_type)
+
+
+def read_stages(paths: Sequence[str], overrides: Sequence[str], names: Sequence[str]) -> list[CheckedStage]:
+    if names and len(names) != len(paths):
+        raise UserError(f"--stage must name one stage for each of the {len(paths)} configs, as in sft,grpo.")
+    stages: list[CheckedStage] = []
+    for path, name in zip(paths, names or [""] * len(paths)):
+        stage = _read(path, read_settings([path, *overrides]), name, stages)
+        if clash := [other for other in stages if other.output_dir == stage.output_dir]:
+            raise UserError(f"{clash[0].path} and {path} have the same output_dir. Give each its own.")
+        stages.append(stage)
+    return stages
+
+
+def _read(path: str, settings: Settings, name: str, earlier: list[CheckedStage]) -> CheckedStage:
+    name = name or ("eval" if _EVAL_ONLY & set(settings) else check.guess_stage(settings))
+    if name not in STAGES:
+        raise UserError(f"--stage must be one of {', '.join(STAGES)}, but is {name!r}.")
+    config = _eval_config(settings) if name == "eval" else make_config(METHODS[name], settings)
+    adapters = getattr(config, "adapters", [])
+    folders = [config.sft_model_path, config.model_name, *_values(adapters)]
+    awaited = {
+        folder: (stage, place.relative_to(stage.output_dir))
+        for folder in filter(None, folders)
+        for stage in sorted(earlier, key=lambda stage: stage.output_dir)  # the innermost wins
+        if stage.job and (place := Path(os.path.abspath(folder))).is_relative_to(stage.output_dir)
+    }
+    stand_in: Any = _without(awaited, config) if awaited else config
+    if name == "eval":
+        if stand_in.episodes_path:
+            splits = not stand_in.eval_dataset_path
+            stand_in = choose_task(stand_in).settle_evaluation(stand_in, with_run=False, splits=splits)
+        task = load_task(stand_in)
+        first = find_candidates(stand_in, task.held_out)[0]
+        tokens = sum(len(prompt.ids) for prompt in first.prompts)
+        largest = largest_image(prompt.ids for prompt in first.prompts)
+        return CheckedStage(name, path, config, stand_in, awaited, first.source, None, tokens, largest)
+    job = load_job(stand_in)
+    parts = ("ids", "prompt", "chosen", "rejected")
+    tokens = sum(len(getattr(item, part, ())) for item in (*job.train, *job.held_out) for part in parts)
+    return CheckedStage(
+        name, path, config, stand_in, awaited, job.source, job, tokens, job.workload(Sizes(1, 1)).image_tokens
+    )
+
+
+def _values(adapters: list[str] | dict[str, str]) -> list[str]:
+    return list(adapters.values() if isinstance(adapters, dict) else adapters)
+
+
+def _eval_config(settings: Settings) -> EvalConfig:
+    """Of a training config, it spells out what `minirlhf eval` would find: the run's own adapter."""
+    config, of_run = eval_config(settings)
+    if not of_run:
+        return config
+    return dataclasses.replace(
+        config,
+        adapters=config.adapters or [config.output_dir],
+        output_dir=os.path.join(config.output_dir, "eval"),
+    )
+
+
+def _without(awaited: dict[str, tuple[CheckedStage, Path]], config: Any) -> Any:
+    """The config on what its earlier stage starts from, with the settings that it would inherit."""
+    before = next(iter(awaited.values()))[0]
+    changes: dict[str, Any] = {
+        key: getattr(before.stand_in, key) for key in _INHERITED if getattr(config, key) is None
+    }
+    if getattr(config, "episodes_path", None) and config.use_som is None and before.job:
+        changes["use_som"] = before.job.format.settings().get("use_som")
+    if not (config.chat_template or config.chat_template_path) and before.job:
+        changes["chat_template"] = before.job.format.settings().get("chat_template")
+    if not config.model_name or config.model_name in awaited:
+        changes["model_name"] = before.source.base
+    if config.sft_model_path in awaited:
+        changes["sft_model_path"] = before.source.adapter
+    if isinstance(config, EvalConfig):
+        present = [folder for folder in _values(config.adapters) if folder not in awaited]
+        changes |= {"adapters": present, "include_base": True}
+    return dataclasses.replace(config, **changes)

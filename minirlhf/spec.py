@@ -1,0 +1,140 @@
+"""What a policy is made from, checked without its weights: the model, its prompts' form and its tools."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from minirlhf.config import ModelConfig, PolicyConfig, SamplingConfig
+from minirlhf.config.arguments import with_our_names
+from minirlhf.config.loading import make_config, read_settings
+from minirlhf.config.types import field_types
+from minirlhf.data.examples import Prompt, encode_prompts
+from minirlhf.data.image_tokens import largest_image
+from minirlhf.data.prompts import PromptFormat, choose_format
+from minirlhf.data.rows import Row, as_rows
+from minirlhf.data.source import Source, find_source
+from minirlhf.errors import UserError, notice
+from minirlhf.plan.memory import Workload, lora_parameters
+from minirlhf.records.folder import CONFIG_FILE, run_of, trained_adapter
+from minirlhf.turns.episodes import Turns, load_turns
+
+Config = TypeVar("Config")
+Model = str | os.PathLike[str] | ModelConfig  # a folder, a hub name or a config
+TOOL_KEYS = {"tools", "environment_factory", "max_tool_calling_iterations", "tool_timeout", "tool_threads"}
+# What one call of `sample` may set for itself. The other keys chose the weights or the prompts' form.
+SAMPLING_KEYS = field_types(SamplingConfig).keys() - field_types(ModelConfig).keys() - {"max_prompt_length"}
+# What a run's own config says of how an answer goes on and ends. Its prompts' form is saved with its adapter.
+RUN_KEYS = ("stop_strings", "eos_token_ids", "max_tool_calling_iterations", "tool_timeout", "tool_threads")
+
+
+@dataclass(frozen=True)
+class Spec:
+    config: PolicyConfig
+    source: Source
+    format: PromptFormat
+    turns: Turns | None = None  # the tools and environments, if there are any
+    # Where the work is known beforehand, a job that does not fit fails before any weight loads.
+    work: Workload | None = None
+    sequences: Iterable[Sequence[int]] = ()  # that hold its images
+    tokens_used: frozenset[int] = frozenset()  # in its training rows
+
+    @staticmethod
+    def find(model: Model, keys: Mapping[str, Any], rows: Sequence[Row] = ()) -> "Spec":
+        """`keys` are laid over what `model` says. The `rows` may show which prompt template is meant."""
+        chosen = typed_keys(PolicyConfig, keys)
+        if isinstance(model, ModelConfig):
+            config = dataclasses.replace(shared_keys(PolicyConfig, model), **chosen)
+        elif isinstance(model, str | os.PathLike):
+            config = PolicyConfig(**keys_of_name(os.fspath(model), chosen) | chosen)
+        else:
+            raise UserError(
+                f"name a model, an adapter or a run, by its folder or hub name, not {model!r:.60}."
+            )
+        source = find_source(config.model_name, config.sft_model_path, config.use_4bit)
+        format = choose_format(source.tokenizer, config, source.inherited, rows, config.prompt_column)
+        return Spec(config, source, format, load_turns(config))
+
+    def with_adapter(self, name: str | os.PathLike[str] | None) -> "Spec":
+        """Returns the spec of the same base under another adapter, or under none, prompted as this one is."""
+        if name is None:
+            source = dataclasses.replace(self.source, adapter=None, adapter_rank=0, inherited={})
+            return Spec(self.config, source, self.format, self.turns)
+        folder = Path(name).expanduser()
+        source = find_source(self.source.base, str(trained_adapter(folder) or name), self.source.nf4)
+        if source.adapter is None:
+            raise UserError(f"{name} is a full model, not an adapter. Load it as a policy of its own.")
+        return Spec(
+            self.config, source, choose_format(source.tokenizer, self.config, source.inherited), self.turns
+        )
+
+    def encode(self, rows: Sequence[Row]) -> list[Prompt]:
+        return (self.turns.encode if self.turns else encode_prompts)(rows, self.format, self.config)
+
+    def as_row(self, prompt: Any) -> Row:
+        """Returns a text, a chat or a dict as a row of a data set."""
+        return as_rows([prompt if isinstance(prompt, Mapping) else {self.config.prompt_column: prompt}])[0]
+
+    def for_sampling(self, prompts: Sequence[list[int]], adapter_rank: int) -> "Spec":
+        """Returns the spec for work on these prompts alone, under adapters of this rank in all."""
+        config, shape = self.config, self.source.shape
+        self.source.check_ids([*prompts, config.eos_token_ids])
+        work = Workload(
+            nf4=self.source.nf4,
+            prompt_tokens=max(map(len, prompts)),
+            answer_tokens=config.max_completion_length,
+            group_size=config.num_generations,
+            decode_rows=len(prompts) * config.num_generations,
+            frozen_parameters=lora_parameters(shape, list(shape.projections()), adapter_rank),
+            image_tokens=largest_image(prompts) if shape.vision else 0,
+        )
+        return dataclasses.replace(self, work=work, sequences=prompts)
+
+    def for_call(self, keys: Mapping[str, Any]) -> "Spec":
+        """Returns the spec under one call's own sampling keys."""
+        chosen = typed_keys(PolicyConfig, keys)
+        for key in chosen.keys() - SAMPLING_KEYS:
+            raise UserError(f"{key} is fixed once a model is loaded. Give it to `load`.")
+        config = dataclasses.replace(self.config, **chosen)
+        has_own_tools = any(chosen[key] != getattr(self.config, key) for key in chosen.keys() & TOOL_KEYS)
+        return dataclasses.replace(
+            self, config=config, turns=load_turns(config) if has_own_tools else self.turns
+        )
+
+
+def shared_keys(cls: type[Config], config: object) -> Config:
+    """Returns a config of this class, with the values of the keys that another one has too."""
+    return cls(**{key: getattr(config, key) for key in field_types(cls) if hasattr(config, key)})
+
+
+def typed_keys(cls: type[Config], keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns keyword arguments under our own names, once they are checked as keys of this config class."""
+    named = with_our_names((key, value, "") for key, value in keys.items())
+    config, default = make_config(cls, named), cls()
+    is_set = [
+        key for key in field_types(cls) if key in named or getattr(config, key) != getattr(default, key)
+    ]
+    return {key: getattr(config, key) for key in is_set}
+
+
+def keys_of_name(name: str, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the keys that load a model, an adapter or a run. No code is taken from a folder."""
+    folder, run = Path(name).expanduser(), run_of(name)
+    if run is None or (folder / "config.json").is_file():
+        return {"sft_model_path" if "model_name" in chosen else "model_name": name}
+    adapter = trained_adapter(folder)
+    if adapter is None:
+        raise UserError(f"{name} has no adapter yet. Wait for its first checkpoint, or lower save_steps.")
+    if adapter != folder:
+        notice(f"The run has not finished, so its newest checkpoint answers: {adapter}")
+    saved = read_settings([f"--config={run / CONFIG_FILE}"]) if (run / CONFIG_FILE).is_file() else {}
+    for key in ("tools", "environment_factory"):
+        if saved.get(key) and key not in chosen:
+            notice(
+                f"The run was trained with {key}: {saved[key]!r}. That is code, "
+                f"so it runs only if you set {key}."
+            )
+    found = typed_keys(PolicyConfig, {key: saved[key] for key in RUN_KEYS if key in saved})
+    return {"sft_model_path": str(adapter), **found}

@@ -1,1 +1,0 @@
-"""What the SFT, DPO and GRPO loops share."""

@@ -1,1 +1,0 @@
-"""What a run writes: its checkpoints, its folder and its logs."""

@@ -1,0 +1,51 @@
+"""What may differ between a graph's replay and the plain step, and when a workspace is built anew."""
+
+import weakref
+
+import pytest
+
+from minirlhf.model.lora import AdapterWithRows
+from minirlhf.plan.memory import Plan
+from minirlhf.sampling.scheduler import complete
+from minirlhf.sampling.settings import Sampling
+from minirlhf.sampling.workspace import Workspace
+from tests import tiny
+from tests.model import plain
+
+PLAN = Plan(99, decode_rows=4, keep_cache=True)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return plain.load(tiny.write_model(tmp_path_factory.mktemp("model")))
+
+
+def sample(model, workspace, rows, adapters=()):
+    sampling = Sampling(None, rows, 9, draft_tokens=0)
+    return complete(model, adapters, [[5]], [0], sampling, PLAN, workspace=workspace)
+
+
+@pytest.mark.parametrize(("slot", "fails"), [(2, True), (3, False)], ids=["live", "padding"])
+def test_a_replay_may_differ_only_in_its_padding_rows(model, slot, fails):
+    def capture(step):
+        def replay():
+            step()
+            workspace.graphs.batch.drawn.logprobs[slot] += 1
+
+        return replay
+
+    workspace = Workspace(capture)
+    workspace.prepare(model, [], PLAN, slots=4, span=99, columns=8)
+    sample(model, workspace, 3)
+    assert workspace.graphs_failed == fails
+
+
+def test_kept_graphs_hold_their_adapter_so_that_no_other_gets_its_id(model):
+    workspace = Workspace(lambda step: step)
+    adapter = AdapterWithRows(plain.on_device(tiny.random_adapter(model.shape), "cpu"), {})
+    sample(model, workspace, 4, [adapter])
+    alive = weakref.ref(adapter)
+    del adapter
+    assert alive() is not None
+    workspace.release()
+    assert alive() is None

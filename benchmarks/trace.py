@@ -1,7 +1,7 @@
 """Counts a decode step and a training pass of the CUDA code at Mistral-7B's shape. It needs no GPU.
 
 The model's tensors are on the meta device, and Triton's launches are recorded in place of being run.
-docs/kernels.md says what each count means.
+docs/performance.md says what each count means.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-# Stage 2 of 3: DPO from the SFT adapter, on one 48 GB GPU. See docs/pipeline.md.
+# Stage 2 of 3: DPO from the SFT adapter, on one 48 GB GPU. See docs/methods.md.
 #   minirlhf dpo configs/mistral-7b-dpo.yaml --dataset FILE
 model_name: mistralai/Mistral-7B-v0.3
 sft_model_path: runs/mistral-7b-sft  # stays frozen, and is the reference

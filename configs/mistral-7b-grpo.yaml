@@ -1,4 +1,4 @@
-# Stage 3 of 3: GRPO from the DPO adapter, on one 48 GB GPU. See docs/pipeline.md.
+# Stage 3 of 3: GRPO from the DPO adapter, on one 48 GB GPU. See docs/methods.md.
 #   minirlhf grpo configs/mistral-7b-grpo.yaml --dataset FILE
 model_name: mistralai/Mistral-7B-v0.3
 sft_model_path: runs/mistral-7b-dpo  # runs/mistral-7b-sft skips DPO

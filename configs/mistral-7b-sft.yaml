@@ -1,4 +1,4 @@
-# Stage 1 of 3: QLoRA fine-tuning of Mistral-7B-v0.3 on one 48 GB GPU. See docs/pipeline.md.
+# Stage 1 of 3: QLoRA fine-tuning of Mistral-7B-v0.3 on one 48 GB GPU. See docs/methods.md.
 #   minirlhf sft configs/mistral-7b-sft.yaml --dataset FILE
 model_name: mistralai/Mistral-7B-v0.3
 use_4bit: true

@@ -144,7 +144,7 @@ def _tuned_backend(device: torch.device, dtype: torch.dtype) -> Backend:
         return Backend()
     # The arena takes every CPU tensor until the process ends, so a library's caller must ask for it.
     if os.environ.get("MINIRLHF_ALLOCATOR") == "arena" and not arena.install():
-        notice("No allocator of our own here (see docs/kernels.md), so tensors take more memory.")
+        notice("No allocator of our own here (see docs/performance.md), so tensors take more memory.")
     return backend
 
 

@@ -136,7 +136,7 @@ def test_a_pre_empted_job_saves_and_resumes(laptop, partition):
 @pytest.mark.parametrize("spread", [("--nodes", "2"), ("--gpus", "2")], ids=["two nodes", "two GPUs"])
 def test_torchrun(laptop, spread):
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        pytest.skip("torchrun listens on every address: use a network namespace, as docs/slurm.md shows")
+        pytest.skip("torchrun listens on every address: use a network namespace, as docs/launchers.md shows")
     write_jobs(laptop.folder, device="cpu")
     (job,) = laptop.submit("sft.yaml", *spread)
     laptop.wait(job, "COMPLETED")

@@ -36,3 +36,6 @@ def read(config: ConfigFile) -> Architecture:
     cell = vision.patch * vision.merge
     tower.expect("image_size", vision.tile % cell == 0, f"a multiple of {cell}")
     return replace(shape, names=NAMES, tied=bool(config.get("tie_word_embeddings")), vision=vision)
+
+
+gguf = llama.gguf

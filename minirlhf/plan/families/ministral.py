@@ -9,3 +9,6 @@ from minirlhf.plan.families import mistral
 
 def read(config: ConfigFile) -> Architecture:
     return replace(mistral.read(config.with_defaults(max_position_embeddings=131072)), family="ministral")
+
+
+gguf = mistral.gguf

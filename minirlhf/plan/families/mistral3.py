@@ -5,6 +5,7 @@ from dataclasses import replace
 from minirlhf.plan.architecture import Architecture, Names
 from minirlhf.plan.config_file import ConfigFile
 from minirlhf.plan.families import ministral3, mistral
+from minirlhf.plan.gguf_form import GgufForm
 
 TEXT_MODELS = {"mistral": mistral.read, "ministral3": ministral3.read}
 NAMES = Names(
@@ -19,3 +20,7 @@ def read(config: ConfigFile) -> Architecture:
     shape = TEXT_MODELS[text.choice("model_type", *TEXT_MODELS)](text)
     tied = config.get("tie_word_embeddings", text.get("tie_word_embeddings", True))
     return replace(shape, names=NAMES, tied=bool(tied))
+
+
+def gguf(shape: Architecture) -> GgufForm:
+    return ministral3.gguf(shape) if shape.family == "ministral3" else mistral.gguf(shape)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from minirlhf.plan.architecture import FUSED, Architecture
 from minirlhf.plan.config_file import ConfigFile
 from minirlhf.plan.families import read_decoder, sliding_windows
+from minirlhf.plan.gguf_form import GgufForm
 
 
 def read(config: ConfigFile) -> Architecture:
@@ -15,3 +16,7 @@ def read(config: ConfigFile) -> Architecture:
     config.expect("max_window_layers", type(first) is int, "a whole number")
     config = config.with_defaults(sliding_window=4096)
     return replace(shape, windows=sliding_windows(config, usual=range(first, shape.layers)))
+
+
+def gguf(shape: Architecture) -> GgufForm:
+    return GgufForm("qwen2")

@@ -1,11 +1,13 @@
 """Qwen2.5-VL: Qwen2 with RoPE on three axes, and a tower that mostly attends within windows."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from minirlhf.plan.architecture import Architecture, Names
 from minirlhf.plan.architecture_vision import QwenVision
 from minirlhf.plan.config_file import ConfigFile
 from minirlhf.plan.families import qwen2
+from minirlhf.plan.gguf_form import GgufForm
 from minirlhf.plan.rope import rope_settings
 
 NAMES = Names(decoder="model.language_model.", renamed=(("model.visual.", "visual."),))
@@ -59,3 +61,13 @@ def read_tower(config: ConfigFile, tower: ConfigFile, decoder: Architecture, axe
         start_id=config.count("vision_start_token_id", 151652),
         end_id=config.count("vision_end_token_id", 151653),
     )
+
+
+def gguf(shape: Architecture) -> GgufForm:
+    assert shape.vision is not None
+    return GgufForm("qwen2vl", {"rope.dimension_sections": gguf_sections(shape.vision.axes)})
+
+
+def gguf_sections(axes: Sequence[int]) -> list[int]:
+    """Returns how many of RoPE's frequencies go to each axis. llama.cpp has a fourth, which gets none."""
+    return [axes.count(axis) for axis in range(4)]

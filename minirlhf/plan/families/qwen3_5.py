@@ -12,3 +12,6 @@ NAMES = Names(decoder="model.language_model.", unused=("model.visual.", "mtp."))
 def read(config: ConfigFile) -> Architecture:
     shape = qwen3_5_text.read(config.part("text_config"))
     return replace(shape, names=NAMES, tied=bool(config.get("tie_word_embeddings")))
+
+
+gguf = qwen3_5_text.gguf

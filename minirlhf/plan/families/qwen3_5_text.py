@@ -8,6 +8,8 @@ from dataclasses import replace
 from minirlhf.plan.architecture import Architecture, DeltaShape
 from minirlhf.plan.config_file import ConfigFile
 from minirlhf.plan.families import attention_biases, layers_of_kind, read_decoder
+from minirlhf.plan.families.qwen2_5_vl import gguf_sections
+from minirlhf.plan.gguf_form import GgufForm, Setting, Tensor, refuse_if
 
 
 def read(config: ConfigFile) -> Architecture:
@@ -34,3 +36,53 @@ def read(config: ConfigFile) -> Architecture:
         norm_offset=1.0,
         biased=attention_biases(config),
     )
+
+
+def gguf(shape: Architecture) -> GgufForm:
+    delta = shape.delta
+    assert delta is not None
+    attending = sorted(set(range(shape.layers)) - delta.layers)
+    interval = min(attending, default=shape.layers) + 1
+    refuse_if(attending != list(range(interval - 1, shape.layers, interval)), "irregular layer_types")
+    refuse_if(delta.key_size != delta.value_size, "DeltaNet heads whose keys and values differ in size")
+    refuse_if(shape.biased, "attention_bias in Qwen3.5")
+    waves = (shape.head_size - shape.unrotated_size) // 2
+    settings: dict[str, Setting] = {
+        "full_attention_interval": interval,
+        "rope.dimension_sections": gguf_sections([wave % 3 for wave in range(waves)]),
+        "ssm.conv_kernel": delta.taps,
+        "ssm.state_size": delta.key_size,
+        "ssm.group_count": delta.key_heads,
+        "ssm.time_step_rank": delta.value_heads,
+        "ssm.inner_size": delta.value_heads * delta.value_size,
+    }
+    return GgufForm("qwen35", settings, _as_in_llama_cpp, in_fp32=("ssm_conv1d.weight",))
+
+
+def _as_in_llama_cpp(shape: Architecture, name: str, tensor: Tensor) -> dict[str, Tensor]:
+    part = name.partition(".linear_attn.")[2]
+    if not part:
+        return {name: tensor.float() + shape.norm_offset if name.endswith("norm.weight") else tensor}
+    delta = shape.delta
+    assert delta is not None
+
+    # Our value heads that share a key head lie together. llama.cpp's go through the key heads in turn.
+    sharing = delta.value_heads // delta.key_heads
+    heads = [key_head * sharing + turn for turn in range(sharing) for key_head in range(delta.key_heads)]
+    values = [head * delta.value_size + index for head in heads for index in range(delta.value_size)]
+    first_value = delta.channels - len(values)
+    channels = [*range(first_value), *(first_value + index for index in values)]
+    if part == "A_log":
+        return {name: -tensor.float().exp()[heads]}
+    if part == "dt_bias":
+        return {name.replace("dt_bias", "dt_proj.bias"): tensor[heads]}
+    places = {
+        "in_proj_qkv.weight": (channels, ...),
+        "in_proj_z.weight": (values, ...),
+        "in_proj_b.weight": (heads, ...),
+        "in_proj_a.weight": (heads, ...),
+        "conv1d.weight": (channels, 0),
+        "norm.weight": ...,
+        "out_proj.weight": (..., values),
+    }
+    return {name: tensor[places[part]]}

@@ -6,7 +6,8 @@ from dataclasses import replace
 from minirlhf.plan.architecture import Architecture
 from minirlhf.plan.config_file import ConfigFile
 from minirlhf.plan.families import qwen3
-from minirlhf.plan.families.qwen2_5_vl import NAMES, read_sections, read_tower
+from minirlhf.plan.families.qwen2_5_vl import NAMES, gguf_sections, read_sections, read_tower
+from minirlhf.plan.gguf_form import GgufForm, Setting
 
 TOWER_DEFAULTS = {"depth": 27, "intermediate_size": 4304, "patch_size": 16}
 
@@ -27,3 +28,12 @@ def read(config: ConfigFile) -> Architecture:
     side = math.isqrt(tower.count("num_position_embeddings", 2304))
     vision = replace(vision, qwen3=True, table_side=side, deepstack=tuple(blocks))
     return replace(shape, names=NAMES, tied=bool(config.get("tie_word_embeddings")), vision=vision)
+
+
+def gguf(shape: Architecture) -> GgufForm:
+    assert shape.vision is not None
+    settings: dict[str, Setting] = {
+        "rope.dimension_sections": gguf_sections(shape.vision.axes),
+        "n_deepstack_layers": len(shape.vision.deepstack),
+    }
+    return replace(qwen3.gguf(shape), architecture="qwen3vl", settings=settings)

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from minirlhf.plan.architecture import Architecture
 from minirlhf.plan.config_file import ConfigFile
-from minirlhf.plan.families import attention_biases, mlp_biases, read_decoder, sliding_windows
+from minirlhf.plan.families import attention_biases, llama, mlp_biases, read_decoder, sliding_windows
+from minirlhf.plan.gguf_form import GgufForm, refuse_if
 
 
 def read(config: ConfigFile) -> Architecture:
@@ -22,3 +23,9 @@ def read(config: ConfigFile) -> Architecture:
         windows=sliding_windows(config, unrotated) if config.get("use_sliding_window") else shape.windows,
         biased=attention_biases(config) | mlp_biases(config),
     )
+
+
+def gguf(shape: Architecture) -> GgufForm:
+    refuse_if(shape.biased, "biases in SmolLM3")
+    refuse_if(shape.unrotated_layers != set(range(3, shape.layers, 4)), "other no_rope_layers than each 4th")
+    return GgufForm("smollm3", convert=llama.gguf(shape).convert)

@@ -1,14 +1,17 @@
 """The keys of a model and of sampling from it. Keys take TRL's names where they mean the same."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from minirlhf.config.checked import Checked
 from minirlhf.config.peers import takes_peer_keys
 from minirlhf.config.types import Function, parse_bytes
 from minirlhf.errors import UserError
+
+_SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,7 @@ class ModelConfig(Checked):
     use_chat_template: bool | None = None  # send text prompts as a user turn; unset: if there is one
     chat_template_path: str | None = None  # a Jinja file, or a model, whose chat template to use
     chat_template: str | None = None  # the same as text; unset: as the earlier stage, else the model's
+    chat_template_kwargs: dict[str, Any] | None = None  # its variables; unset: as the earlier stage
     system_prompt: str | None = None  # first turn of every chat that has no system turn
     min_pixels: int | None = None  # a smaller image is enlarged; unset: as the earlier stage or the model
     max_pixels: int | None = None  # a larger image is shrunk; unset: as the earlier stage or the model
@@ -49,6 +53,20 @@ class ModelConfig(Checked):
             raise UserError("chat_template and chat_template_path are both set. Keep one of them.")
         if self.prompt_template and self.prompt_template.count("{prompt}") != 1:
             raise UserError("prompt_template must hold {prompt} exactly once, where the question goes.")
+        if variables := self.chat_template_kwargs:
+            for name in variables.keys() & {"messages", "add_generation_prompt", "tools"}:
+                raise UserError(f"chat_template_kwargs sets {name}, which minirlhf fills in. Remove it.")
+            typed = {name: _template_value(value) for name, value in variables.items()}
+            object.__setattr__(self, "chat_template_kwargs", typed)
+
+
+def _template_value(value: Any) -> Any:
+    """Returns a switch or a number as one. A file gives them as text, and to Jinja "false" is true."""
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?", value):
+        return json.loads(value)
+    return _SWITCHES.get(value.lower(), value)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -112,7 +112,6 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "auto_insert_empty_system_msg": (False,),
     "shuffle_dataset": (True,),
     "assistant_only_loss": (True,),
-    "chat_template_kwargs": ({},),
     "eos_token": (),
     # what is saved
     "resume_from_checkpoint": (True,),

@@ -94,8 +94,8 @@ def _expand_home(key: str, value: Any) -> Any:
 def convert(key: str, value: Any, annotation: Any) -> Any:
     """`value` as the annotation's type, or a message that starts with `key`."""
     options = alternatives(annotation)
-    if value is None and NoneType in options:
-        return None
+    if annotation is Any or (value is None and NoneType in options):
+        return value
     for option in options:
         origin, arguments = get_origin(option), get_args(option)
         if origin is Callable and callable(value):

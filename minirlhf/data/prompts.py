@@ -6,6 +6,7 @@ go through the chat template.
 """
 
 import functools
+import json
 import os
 import re
 import textwrap
@@ -48,7 +49,7 @@ class PromptFormat:
     template: str | None  # "" is switched off, which later stages inherit; None is unset
     use_chat_template: bool
     system_prompt: str | None
-    variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template; see `for_row`
+    variables: Mapping[str, Any] = field(default_factory=dict)  # chat_template_kwargs, and a row's tools
     continues: bool = True  # whether a prompt's final assistant turn is still open
     images: tuple[Picture, ...] = ()  # one row's; see `with_images`
     images_lead: bool = False  # nothing says where they go, so they open the first user turn
@@ -166,8 +167,7 @@ class PromptFormat:
 
     def for_row(self, row: Row) -> "PromptFormat":
         """This format with the row's `tools` and `chat_template_kwargs` handed to the chat template."""
-        variables = template_variables(row)
-        return replace(self, variables=variables) if variables else self
+        return replace(self, variables={**self.variables, **template_variables(row)})
 
     def with_images(self, row: Row, *turns: str | list[Message]) -> "PromptFormat":
         """This format with the row's images. `turns` are all that may hold a place for one."""
@@ -207,6 +207,8 @@ class PromptFormat:
             line = "Text prompts are sent as plain text"
         if self.system_prompt:
             line += f"; chats start with the system prompt {textwrap.shorten(self.system_prompt, 80)!r}"
+        if self.variables:
+            line += f"; chat_template_kwargs is {json.dumps(dict(self.variables), default=str):.200}"
         return line + "."
 
     def settings(self) -> dict[str, Any]:
@@ -217,6 +219,7 @@ class PromptFormat:
             "prompt_template": self.template,
             "use_chat_template": self.use_chat_template,
             "system_prompt": self.system_prompt,
+            "chat_template_kwargs": dict(self.variables) or None,
             **({} if self.own_template is None else {"chat_template": self.own_template}),
         }
 
@@ -356,7 +359,8 @@ def choose_format(
     elif config.min_pixels or config.max_pixels:
         warn("min_pixels and max_pixels have no effect, as this model reads text alone.")
     system_prompt = setting("system_prompt", str)
-    return PromptFormat(tokenizer, template, use_chat, system_prompt, own_template=own_template)
+    variables = setting("chat_template_kwargs", dict) or {}
+    return PromptFormat(tokenizer, template, use_chat, system_prompt, variables, own_template=own_template)
 
 
 def _read_template(path: str | None) -> str | None:

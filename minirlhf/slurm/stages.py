@@ -27,7 +27,10 @@ from minirlhf.slurm.sizing import Wishes, whole_gib
 
 STAGES = (*METHODS, "eval")
 _EVAL_ONLY = set(field_types(EvalConfig)) - set(field_types(GRPOConfig))
-_INHERITED = ("use_4bit", "prompt_template", "use_chat_template", "system_prompt", "min_pixels", "max_pixels")
+_INHERITED = (
+    *("use_4bit", "prompt_template", "use_chat_template", "chat_template_kwargs", "system_prompt"),
+    *("min_pixels", "max_pixels"),
+)
 # Estimates, not measurements: a process with CUDA's libraries loaded, and a token in Python lists.
 _GPU_PROCESS_BYTES, _TOKEN_BYTES = 6 * 2**30, 64
 

@@ -2,8 +2,10 @@ import json
 
 import pytest
 
-from minirlhf.config import ModelConfig
+from minirlhf.config import GenerateConfig, ModelConfig
+from minirlhf.config.loading import load_config
 from minirlhf.data.prompts import ALPACA_TEMPLATE, choose_format
+from minirlhf.data.row import Row
 from minirlhf.data.rows import as_rows
 from minirlhf.errors import UserError
 from tests.data.chat_models import REAL, chat, format_of, text_of, tokenizer_of
@@ -111,3 +113,16 @@ def test_a_setting_without_effect_is_not_passed_over(capsys):
         format_of("base", use_chat_template=True)
     with pytest.raises(UserError, match="saved with system_prompt: 3"):
         choose_format(tokenizer_of("plain"), ModelConfig(), {"system_prompt": 3})
+
+
+@pytest.mark.parametrize("written", ["false", "no", "False"])
+def test_chat_template_kwargs_are_typed_handed_on_and_yield_to_a_rows_own(written, tmp_path):
+    (path := tmp_path / "job.yaml").write_text(f"chat_template_kwargs: {{enable_thinking: {written}, n: 0}}")
+    config = load_config(GenerateConfig, [str(path), "model_name=x"])
+    assert repr(config.chat_template_kwargs) == "{'enable_thinking': False, 'n': 0}"
+    saved = choose_format(tokenizer_of("thinking"), config, {}).settings()
+    later = choose_format(tokenizer_of("thinking"), ModelConfig(), saved)
+    assert later.render("a", "").endswith("<think></think>")
+    assert "<think>" not in later.for_row(Row({"enable_thinking": True})).render("a", "")
+    switched_off = choose_format(tokenizer_of("thinking"), ModelConfig(chat_template_kwargs={}), saved)
+    assert "<think>" not in switched_off.render("a", "")

@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 ORDER = """
     __init__ errors samples seeds
     files
-    config
+    config pages
     plan
     kernels
     data

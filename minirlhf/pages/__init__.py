@@ -1,0 +1,1 @@
+"""What every page for a browser shares: its templates, its charts, and tables for the terminal too."""

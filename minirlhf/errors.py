@@ -5,19 +5,22 @@ import errno
 import importlib
 import io
 import os
+import re
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
 from types import ModuleType
-from typing import ClassVar
+from typing import Any, ClassVar, TextIO, cast
 
 EXIT_ERROR = 2
 EXIT_STOPPED = 75  # EX_TEMPFAIL: the run saved its state and the same command continues it
 EXIT_INTERRUPTED = 130
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
+# Control codes but for a line's end and the tab, and the marks that reverse the text after them.
+_STEERING = re.compile(r"(?!\r\n)[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MUTED = ContextVar("muted", default=False)
 _WARNINGS: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
 
@@ -28,6 +31,25 @@ class UserError(Exception):
 
 class Stopped(Exception):
     """A signal or the stop file ended a run early."""
+
+
+def printable(text: str) -> str:
+    """Returns the text with its control codes spelled out, so that it cannot steer a terminal or a page."""
+    return _STEERING.sub(lambda code: ascii(code[0])[1:-1], text)
+
+
+class _PrintableStream:
+    """A command's standard output. Rows, file names and completions reach it from outside."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(printable(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def notice(message: str) -> None:
@@ -41,7 +63,7 @@ def _say(message: str) -> None:
     from tqdm import tqdm  # its `write` keeps a progress bar whole
 
     try:
-        tqdm.write(message, file=sys.stderr)
+        tqdm.write(printable(message), file=sys.stderr)
     except OSError as error:
         if error.errno in (errno.EPIPE, errno.EIO):  # gone for good; a failed flush would alter the exit code
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
@@ -129,7 +151,7 @@ class ProgressBar:
         self._due = now + (self.REDRAW_SECONDS if self.is_drawn else self.LINE_SECONDS)
         reached = done if share is None else share * self.total
         parts = [f"{self.label}: {done:,}/{self.total:,} {self.unit}s", details, self._time(reached, now)]
-        text = ", ".join(filter(None, parts))
+        text = printable(", ".join(filter(None, parts)))
         if not self.is_drawn:
             notice(text)
         elif self._outer:
@@ -175,7 +197,8 @@ def run_command(main: Callable[[Sequence[str]], object], argv: Sequence[str] | N
     if isinstance(sys.stdout, io.TextIOWrapper):  # a batch job's locale may be ASCII
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        main(sys.argv[1:] if argv is None else argv)
+        with redirect_stdout(cast(TextIO, _PrintableStream(sys.stdout))):
+            main(sys.argv[1:] if argv is None else argv)
     except Stopped as stop:
         notice(f"stopped: {stop}")
         sys.exit(EXIT_STOPPED)

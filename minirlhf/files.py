@@ -1,5 +1,6 @@
 """Reads text and JSON as people really save them, and writes files whole or not at all."""
 
+import glob
 import gzip
 import hashlib
 import io
@@ -10,7 +11,8 @@ import secrets
 import sys
 import zlib
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -202,27 +204,56 @@ def file_digest(path: AnyPath) -> str:
     return digest.hexdigest()
 
 
+def is_stream(path: AnyPath) -> bool:
+    """True for a pipe or a device, which has no content to replace."""
+    is_standard = os.fspath(path).startswith(("/dev/std", "/dev/fd/"))
+    return is_standard or (os.path.exists(path) and not os.path.isfile(path))
+
+
 def write_atomically(path: AnyPath, data: str | bytes) -> None:
-    """Replace a file, so that a crash or a full disk leaves the old content or the new, never a part."""
-    content = data.encode() if isinstance(data, str) else data
-    is_stream = os.fspath(path).startswith(("/dev/std", "/dev/fd/"))
-    if is_stream or (os.path.exists(path) and not os.path.isfile(path)):  # a pipe has nothing to replace
+    """Replaces a file, so that a crash or a full disk leaves the old content or the new, never a part."""
+    with staged_file(path, data.encode() if isinstance(data, str) else data):
+        pass
+
+
+@contextmanager
+def staged_file(path: AnyPath, content: bytes) -> Iterator[None]:
+    """Writes the content beside `path`, and moves it there once the block has ended without an error."""
+    if is_stream(path):
+        yield
         with open(path, "ab") as stream:
             stream.write(content)
         return
     target = Path(os.path.realpath(path))  # write through a link, not over it
     temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with _named(path):
+            target.parent.mkdir(parents=True, exist_ok=True)
             with open(temporary, "xb") as file:
                 with suppress(OSError):  # a new file, or a mount that has no permissions
                     temporary.chmod(target.stat().st_mode & 0o777)
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
+        yield
+        with _named(path):
             os.replace(temporary, target)
-        finally:
-            temporary.unlink(missing_ok=True)
-    except OSError as error:  # name the user's file, not the temporary one
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def remove_leftovers(path: AnyPath) -> None:
+    """Removes what a killed process had staged for this file."""
+    target = Path(os.path.realpath(path))
+    for leftover in target.parent.glob(f".{glob.escape(target.name[:50])}.{'[0-9a-f]' * 8}.tmp"):
+        leftover.unlink(missing_ok=True)
+
+
+@contextmanager
+def _named(path: AnyPath) -> Iterator[None]:
+    """Makes an error name the user's file, not the temporary one."""
+    try:
+        yield
+    except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error

@@ -4,7 +4,6 @@
 """
 
 import json
-import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,10 +13,10 @@ from minirlhf.config import GenerateConfig, ModelConfig
 from minirlhf.data.dataset import read_dataset
 from minirlhf.data.rows import as_rows
 from minirlhf.errors import UserError, notice
-from minirlhf.files import write_atomically
 from minirlhf.jobs.answering import for_loading, from_any_stage, from_command_line
 from minirlhf.loaded import LoadedModel, as_response
 from minirlhf.records.journals import journal_path, remove_journal
+from minirlhf.records.outputs import check_outputs, write_outputs
 from minirlhf.seeds import held_out_seeds
 from minirlhf.spec import Model, Spec
 
@@ -52,7 +51,7 @@ def generate(config: ModelConfig, rows: Iterable[Mapping[str, Any]] | None = Non
     table = read_dataset(config) if rows is None else as_rows(rows)
     output = Path(config.output_path).expanduser() if config.output_path else None
     if output:
-        _check_output(output, config.dataset_path)
+        check_outputs("generate", [output], [config.dataset_path])
     spec = Spec.find(config, {}, table)
     prompts = spec.encode(table)
     added = ["completion", "truncated", *(["turns"] if spec.turns else [])]
@@ -79,21 +78,9 @@ def generate(config: ModelConfig, rows: Iterable[Mapping[str, Any]] | None = Non
     if cut := sum(response.truncated for response in responses):
         notice(f"{cut} of {len(results)} completions reached max_completion_length.")
     if output:
-        write_atomically(output, _json_lines(results))
+        write_outputs("generate", {output: _json_lines(results)})
         remove_journal(output)
     return results
-
-
-def _check_output(output: Path, dataset: str | None) -> None:
-    """Before the work, which a failed write would lose."""
-    if dataset and output.resolve() == Path(dataset).expanduser().resolve():
-        raise UserError(f"output_path is the data set, {output}. Choose another file.")
-    if output.is_dir():
-        raise UserError(f"output_path: {output} is a folder. Name a file.")
-    if not output.exists():
-        parent = next(parent for parent in output.absolute().parents if parent.exists())
-        if not (parent.is_dir() and os.access(parent, os.W_OK)):
-            raise UserError(f"output_path: cannot write inside {parent}. Choose another folder.")
 
 
 def _free_names(columns: set[str], added: Sequence[str]) -> dict[str, str]:

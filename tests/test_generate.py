@@ -86,7 +86,7 @@ def test_mistakes_are_found_before_the_model_loads(base, rows, tmp_path, monkeyp
     monkeypatch.setattr("minirlhf.model.runtime.Runtime.__init__", lambda *_: pytest.fail("it loaded"))
     for arguments, message in [
         ([], "nothing to complete"),
-        (["--dataset", rows, f"output_path={rows}"], "is the data set"),
+        (["--dataset", rows, f"output_path={rows}"], "files that are read"),
         (["--dataset", rows, f"output_path={tmp_path}"], "is a folder"),
         (["--dataset", rows, f"output_path={rows}/out.jsonl"], "cannot write"),
         (["--dataset", rows, "prompt_column=question"], "question"),

@@ -15,7 +15,7 @@ from minirlhf.config.loading import load_config, read_settings
 from minirlhf.data.chat import Message
 from minirlhf.data.images import pictures
 from minirlhf.data.rows import Row, as_rows
-from minirlhf.errors import UserError, notice, suggest
+from minirlhf.errors import UserError, notice, printable, suggest
 from minirlhf.generate import load
 from minirlhf.records.folder import run_of, trained_adapter
 
@@ -121,15 +121,8 @@ class _Stream:
     def show(self, text: str) -> None:
         text = text.lstrip()
         if text.startswith(self.shown):
-            print(_printable(text[len(self.shown) :]), end="", flush=True)
+            print(printable(text[len(self.shown) :]), end="", flush=True)
             self.shown = text
-
-
-def _printable(text: str) -> str:
-    """Returns the text with its control characters spelled out, so that a model cannot drive the terminal."""
-    return "".join(
-        f"\\x{ord(c):02x}" if c not in "\n\t" and (c < " " or "\x7f" <= c <= "\x9f") else c for c in text
-    )
 
 
 def side_by_side(texts: dict[str, str], width: int) -> str:
@@ -137,7 +130,7 @@ def side_by_side(texts: dict[str, str], width: int) -> str:
     column = max(20, (width - 3) // 2)
     wrapped = []
     for name, text in texts.items():
-        paragraphs = _printable(text.strip()).split("\n")
+        paragraphs = printable(text.strip()).split("\n")
         lines = [line for paragraph in paragraphs for line in textwrap.wrap(paragraph, column) or [""]]
         wrapped.append([name, "-" * column, *lines])
     pairs = itertools.zip_longest(*wrapped, fillvalue="")

@@ -1,29 +1,45 @@
-"""A run's folder, as the one process that writes it sees it: the lock, the status, and where to resume."""
+"""The rules of a run's folder: what it holds, who may write to it, and how others read it.
+
+Training, evaluation and the launchers all go by this file, which needs no torch.
+"""
 
 import errno
-import fcntl
 import json
-import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+from filelock import FileLock, Timeout
 
 from minirlhf.data.source import STAGE_FILE
 from minirlhf.data.tokenizer import TOKENIZER_FILES
 from minirlhf.errors import UserError, warn
-from minirlhf.files import file_digest, read_json, write_atomically
+from minirlhf.files import AnyPath, file_digest, read_json, write_atomically
 from minirlhf.records import checkpoints
 
 SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 CARD = "README.md"
 MARK = "<!-- minirlhf wrote this card, and may write it again. Remove this line to keep your own edits. -->"
 STATUS_FILE, STATUS_VERSION = "run.json", 1
-CONFIG_FILE, BEST = "config.yaml", "best"
+CONFIG_FILE, LOCK = "config.yaml", ".lock"
+BEST, START = "best", "starting-adapter"
 LOG_FILES = ("metrics.jsonl", "eval.jsonl", "completions.jsonl")
 ADAPTER_FILES = (SETTINGS, TENSORS, STAGE_FILE)
 # The rest of what a run writes, with what `minirlhf eval` writes about it.
-OTHER_OUTPUT = ("checkpoint-*", "finished-*", "damaged-*", "events.out.tfevents.*", BEST, "wandb", "eval")
+OTHER_OUTPUT = (
+    "checkpoint-*",
+    "finished-*",
+    "damaged-*",
+    "events.out.tfevents.*",
+    BEST,
+    START,
+    "wandb",
+    "eval",
+)
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # from a mount that has none
 
 
 def has_adapter(folder: Path) -> bool:
@@ -31,17 +47,130 @@ def has_adapter(folder: Path) -> bool:
 
 
 def trained_adapter(run: Path) -> Path | None:
-    """A run's final adapter, or else its newest checkpoint's."""
-    steps = {int(step): path for path in run.glob("checkpoint-*") if (step := path.name[11:]).isdecimal()}
-    places = [run, *(steps[step] for step in sorted(steps, reverse=True))]
-    return next((place for place in places if (place / "adapter_config.json").is_file()), None)
+    """Returns a run's final adapter, or else its newest checkpoint's."""
+    places = [run, *reversed(checkpoints.checkpoints(run))]
+    return next((place for place in places if (place / SETTINGS).is_file()), None)
 
 
-def run_of(name: str) -> Path | None:
-    """Returns the run's folder, if `name` is one, or a checkpoint or `best` in one."""
+def run_of(name: AnyPath) -> Path | None:
+    """Returns the run's folder, if `name` is one, or a checkpoint, `best` or an earlier result in one."""
     folder = Path(name).expanduser()
-    places = (folder, folder.parent) if folder.is_dir() else ()
-    return next((place for place in places if (place / "run.json").is_file()), None)
+    is_part = re.fullmatch(rf"{BEST}|(checkpoint|finished)-\d+", folder.absolute().name)
+    places = (folder, folder.absolute().parent) if is_part and folder.is_dir() else (folder,)
+    return next((place for place in places if (place / STATUS_FILE).is_file()), None)
+
+
+def read_status(run: Path) -> dict[str, Any]:
+    """Returns what run.json holds, or nothing if it is absent, damaged or another program's."""
+    with suppress(UserError):
+        if (run / STATUS_FILE).is_file() and "format_version" in (status := read_json(run / STATUS_FILE)):
+            return status
+    return {}
+
+
+def stored_settings(output_dir: AnyPath) -> dict[str, Any]:
+    """Returns the identity of the folder's run; nothing if it has neither a checkpoint nor a result."""
+    run = Path(output_dir).expanduser()
+    status = read_status(run)
+    if status.get("status") == "finished":
+        return status.get("identity") or {}
+    for checkpoint in reversed(checkpoints.checkpoints(run)):
+        with suppress(OSError, ValueError, KeyError):  # resuming says what is wrong with it
+            return checkpoints.read_state(checkpoint)["identity"]
+    return {}
+
+
+def eval_folder(output_dir: Path) -> Path:
+    """Returns where an evaluation writes, which is never a run's or a model's own folder."""
+    names = (STATUS_FILE, LOG_FILES[0], SETTINGS, "config.json", LOCK)
+    return output_dir / "eval" if any((output_dir / name).exists() for name in names) else output_dir
+
+
+def holds_a_run(folder: Path) -> bool:
+    """True if a run has begun here. A damaged run.json counts, and a config by that name does not."""
+    if not (folder / STATUS_FILE).exists():
+        return any(folder.glob(f"checkpoint-*/{checkpoints.MANIFEST}"))
+    try:
+        return "format_version" in read_json(folder / STATUS_FILE)
+    except UserError:
+        return True
+
+
+def require_nothing_to_lose(folder: Path) -> None:
+    """Raises unless a run may write here: the folder is a run's own, or holds nothing that one replaces."""
+    if holds_a_run(folder):
+        return
+    has_weights = (
+        has_adapter(folder) or (folder / "config.json").exists() or any(folder.glob("*.safetensors"))
+    )
+    if has_weights or checkpoints.checkpoints(folder):
+        raise UserError(
+            f"output_dir: {folder} already holds a model, an adapter or another trainer's checkpoints. "
+            "Choose another folder; to train on from it, name it as sft_model_path."
+        )
+    names = (STATUS_FILE, *LOG_FILES, BEST, START, STAGE_FILE, *TOKENIZER_FILES)
+    if taken := [name for name in names if (folder / name).exists()]:
+        raise UserError(
+            f"output_dir: {folder} already holds {taken[0]}, which a run would overwrite. "
+            "Move it, or choose another folder."
+        )
+
+
+def keep_users_config(folder: Path) -> None:
+    """Copies a config.yaml of the user's aside, before a run's resolved config first goes there."""
+    if not holds_a_run(folder) and (folder / CONFIG_FILE).is_file():
+        content = (folder / CONFIG_FILE).read_bytes()
+        copies = (folder / f"config.original{f'-{n}' * (n > 1)}.yaml" for n in count(1))
+        write_atomically(next(p for p in copies if not p.exists() or p.read_bytes() == content), content)
+
+
+def drop_outdated_result(folder: Path) -> None:
+    """Removes an adapter that its run has moved to finished-N elsewhere, as a copy deletes nothing."""
+    status = read_status(folder)
+    if (folder / STAGE_FILE).is_file() and status and status.get("status") != "finished":
+        aside = folder / f"finished-{read_json(folder / STAGE_FILE).get('step')}"
+        if all((aside / name).is_file() for name in ADAPTER_FILES):
+            for name in ADAPTER_FILES:
+                (folder / name).unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps every other command from writing to the folder. The system frees it even after a kill."""
+    lock = _lock(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0.5)  # `is_live` holds it for a moment
+    except Timeout:
+        raise UserError(
+            f"{folder} is in use by another live run. Wait for it, stop it, or change output_dir."
+        ) from None
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise UserError(
+                f"output_dir: cannot write to {folder}: {error.strerror}. Choose another."
+            ) from None
+        warn(f"{folder} cannot be locked ({error.strerror}), so nothing keeps a second run out of it.")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_live(run: Path) -> bool:
+    """True if a process that this machine can see is writing to the folder."""
+    try:
+        if (run / LOCK).is_file():
+            with _lock(run).acquire(timeout=0):
+                pass
+    except OSError as error:
+        return isinstance(error, Timeout)
+    return False
+
+
+def _lock(folder: Path) -> FileLock:
+    # A soft lock would outlast a killed job, and keep its requeued self out.
+    return FileLock(folder / LOCK, thread_local=False, fallback_to_soft=False)
 
 
 def may_write_card(path: Path) -> bool:
@@ -54,16 +183,15 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._holds_a_run = (path / STATUS_FILE).exists() or any(
-            path.glob(f"checkpoint-*/{checkpoints.MANIFEST}")
-        )
-        if not self._holds_a_run or _is_foreign(path / STATUS_FILE):
-            _require_nothing_to_lose(path)
-        self._lock = _lock(path)
+        require_nothing_to_lose(path)
+        self._holds_a_run = holds_a_run(path)
+        self._stack = ExitStack()
+        self._stack.enter_context(locked(path))
         checkpoints.sweep(path)
-        if not self._holds_a_run and (path / CONFIG_FILE).is_file():  # the resolved config will go there
-            self.write({"config.original.yaml": (path / CONFIG_FILE).read_bytes()})
-        self.status = _read_status(path / STATUS_FILE)
+        keep_users_config(path)
+        self.status = read_status(path)
+        if (path / STATUS_FILE).exists() and not self.status:
+            warn(f"{path / STATUS_FILE} is damaged. The checkpoints are used instead.")
         if self.status.get("format_version", STATUS_VERSION) != STATUS_VERSION:
             self.close()
             raise UserError(f"{path / STATUS_FILE} was written by a newer minirlhf. Upgrade to resume it.")
@@ -76,6 +204,16 @@ class RunFolder:
         """Updates run.json, which launchers and people read. docs/training.md lists its keys."""
         self.status = {**self.status, "format_version": STATUS_VERSION, **status}
         write_atomically(self.path / STATUS_FILE, json.dumps(self.status, indent=2) + "\n")
+
+    def report_end(self, status: str, message: str) -> None:
+        """Records a stop or a failure, on a disk that has no room for a new file too."""
+        try:
+            self.report(status=status, message=message)
+        except OSError:
+            # Without its indentation, the status fits in the room that run.json has already.
+            compact = json.dumps(self.status | {"message": message[:200]}, separators=(",", ":")).encode()
+            with suppress(OSError), open(self.path / STATUS_FILE, "r+b") as file:
+                file.write(compact.ljust((self.path / STATUS_FILE).stat().st_size))
 
     def write(self, files: Mapping[str, bytes], inside: str = "") -> None:
         for name, content in files.items():
@@ -124,7 +262,7 @@ class RunFolder:
         result = [*ADAPTER_FILES, *TOKENIZER_FILES, *self.status.get("sha256", {})]
         if may_write_card(self.path / CARD):  # else it is the user's own
             result.append(CARD)
-        patterns = (*result, *OTHER_OUTPUT, *LOG_FILES, CONFIG_FILE, STATUS_FILE)
+        patterns = (*result, BEST, START, *OTHER_OUTPUT, *LOG_FILES, CONFIG_FILE, STATUS_FILE)
         found = (path for pattern in patterns for path in sorted(self.path.glob(Path(pattern).name)))
         return list(dict.fromkeys(found))
 
@@ -141,35 +279,7 @@ class RunFolder:
         return aside
 
     def close(self) -> None:
-        self._lock.close()
-
-
-def _lock(folder: Path) -> IO[str]:
-    """Returns the open lock file. The system frees it when the process ends, even by a kill."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = open(folder / ".lock", "a")  # noqa: SIM115
-    except OSError as error:
-        raise UserError(f"output_dir: cannot write to {folder}: {error.strerror}. Choose another.") from None
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):
-            file.close()
-            raise UserError(
-                f"{folder} is in use by another live run. Wait for it, stop it, or change output_dir."
-            ) from None
-        warn(f"{folder} cannot be locked ({error.strerror}), so nothing keeps a second run out of it.")
-    os.register_at_fork(after_in_child=file.close)  # a reward's workers may outlive a killed run
-    return file
-
-
-def _read_status(path: Path) -> dict[str, Any]:
-    try:
-        return read_json(path) if path.exists() else {}
-    except UserError as error:
-        warn(f"{error} The checkpoints are used instead.")
-        return {}
+        self._stack.close()
 
 
 def _is_damaged(path: Path, checksum: str) -> bool:
@@ -185,24 +295,3 @@ def _is_damaged(path: Path, checksum: str) -> bool:
     except UserError:
         return True
     return False
-
-
-def _is_foreign(status: Path) -> bool:
-    """True if the file is another program's, such as a config that is named run.json."""
-    try:
-        return "format_version" not in read_json(status)
-    except UserError:  # absent, or damaged
-        return False
-
-
-def _require_nothing_to_lose(path: Path) -> None:
-    if has_adapter(path) or (path / "config.json").exists() or checkpoints.checkpoints(path):
-        raise UserError(
-            f"output_dir: {path} already holds a model, an adapter or another trainer's checkpoints. "
-            "Choose another folder; to train on from it, name it as sft_model_path."
-        )
-    if taken := [name for name in (STATUS_FILE, *LOG_FILES, BEST) if (path / name).exists()]:
-        raise UserError(
-            f"output_dir: {path} already holds {taken[0]}, which a run would overwrite. "
-            "Move it, or choose another folder."
-        )

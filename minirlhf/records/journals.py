@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+from minirlhf.files import is_stream
+
 
 def journal_path(output: Path) -> Path | None:
     """Returns the hidden file beside `output`. A pipe or a device has no such place."""
-    if output.absolute().is_relative_to("/dev") or (output.exists() and not output.is_file()):
+    if is_stream(output):
         return None
     return output.absolute().with_name(f".{output.name}.unfinished")
 

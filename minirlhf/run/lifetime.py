@@ -2,7 +2,7 @@
 
 import errno
 import pickle
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -186,8 +186,7 @@ class Lifetime:
             if str(_explained(error)) != str(reason):
                 warn(f"no new checkpoint: {_explained(error)}")
         if not folder.finished:
-            with suppress(OSError):  # the disk may be what failed
-                folder.report(status="stopped" if stopped else "failed", message=str(reason))
+            folder.report_end("stopped" if stopped else "failed", str(reason))
 
 
 def _explained(error: BaseException) -> BaseException:

@@ -6,8 +6,9 @@ use_multi_reward: true
 
 num_generations: 4
 batch_size: 32  # with fewer prompts a step, the policy stops saying "disagree"
-max_steps: 100
-max_completion_length: 72
+gradient_accumulation_steps: 1
+max_steps: 30
+max_completion_length: 96
 scale_rewards: none  # a slip in copying should not weigh as much as a wrong answer
 learning_rate: 1e-4
 warmup_steps: 2

@@ -5,7 +5,8 @@ output_dir: runs/table/sft
 prompt_template: "{prompt}\n\n"  # the chat template would add a quarter to the tokens
 
 batch_size: 2
-max_steps: 100
+gradient_accumulation_steps: 1
+max_steps: 250
 learning_rate: 1e-3
 warmup_steps: 4
 lr_scheduler_type: linear

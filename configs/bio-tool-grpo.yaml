@@ -1,4 +1,4 @@
-# GRPO on the verifiers, from bio-tool-sft.yaml's adapter, sized for half an hour on two cores.
+# GRPO on the verifiers, from bio-tool-sft.yaml's adapter.
 sft_model_path: runs/tool/sft
 dataset_path: runs/tool/questions/train.jsonl
 output_dir: runs/tool/grpo
@@ -6,6 +6,7 @@ use_multi_reward: true
 
 num_generations: 4
 batch_size: 32
+gradient_accumulation_steps: 1
 max_steps: 100
 max_completion_length: 240  # of all turns, with the tool's result
 micro_batch_tokens: 2048  # holds whole groups, so the call and the result that their rows share are computed once

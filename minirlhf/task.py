@@ -23,7 +23,7 @@ from minirlhf.evaluation.candidates import Candidate
 from minirlhf.evaluation.markup import Html
 from minirlhf.files import read_json
 from minirlhf.rewards.builtin import BUILT_IN, MakeJudge
-from minirlhf.rewards.combined import Reward
+from minirlhf.rewards.combined import Reward, Rewards
 
 Config = TypeVar("Config", bound=DataConfig)
 Split = tuple[list[Row], list[Row]]  # the rows to train on, and the rows held out
@@ -99,6 +99,10 @@ class Task:
         """Reads the training prompts, and holds some out unless `held_out` has eval_dataset_path's."""
         rows = read_prompts(config, given)
         return (rows, held_out) if held_out else hold_out_share(rows, config)
+
+    def as_asked(self, config: TaskConfig, rows: list[Row], rewards: Rewards) -> list[Row]:
+        """Returns the rows with whatever the task adds to their prompts."""
+        return rows
 
     def describe(self, train: Sequence[Row], held_out: Sequence[Row]) -> str:
         """Returns the lines that `minirlhf check` adds about the rows."""

@@ -11,7 +11,7 @@ from minirlhf.bio.names import DATABASES
 from minirlhf.bio.task import Verifiers, build_questions
 from minirlhf.data.rows import Row, column, read_rows
 from minirlhf.errors import UserError, notice
-from minirlhf.files import write_atomically
+from minirlhf.records.outputs import write_outputs
 
 _SIZES = {
     "rows": "training questions",
@@ -31,19 +31,18 @@ def main(argv: Sequence[str]) -> None:
     questions.add_argument(
         "--output", required=True, help="folder for train.jsonl, heldout.jsonl and sft.jsonl"
     )
-    questions.add_argument(
-        "--hold-out", nargs="+", metavar="TISSUE", help="default: a random tenth of the rows"
-    )
+    questions.add_argument("--hold-out", nargs="+", metavar="TISSUE", help="default: a tenth of the pathways")
     questions.add_argument("--pathway-db", choices=DATABASES, default="hallmark", help="default: hallmark")
     questions.add_argument("--seed", type=int, default=42, help="default: 42")
     questions.add_argument(
         "--evidence",
-        choices=EVIDENCE,
-        help="put the numbers in the prompt, or behind a tool; default: neither",
+        choices=[*EVIDENCE, "none"],
+        default="table",
+        help="show the numbers in the prompt, behind a tool, or not at all; default: table",
     )
     for name, meaning in _SIZES.items():
         default = getattr(Design, name)
-        questions.add_argument(f"--{name}", type=int, help=f"with --evidence: {meaning}; default: {default}")
+        questions.add_argument(f"--{name}", type=int, help=f"{meaning}; default: {default}")
     score = commands.add_parser("score", help="score rows that have a completion column; prints JSON Lines")
     score.add_argument("rows", help="JSON, JSON Lines, CSV or Parquet")
     score.add_argument("--verifiers", nargs="+", metavar="V", help="default: V1 V2 V3 V4")
@@ -67,12 +66,15 @@ def _write_questions(arguments: argparse.Namespace) -> None:
         arguments.pathway_db,
         hold_out,
         arguments.seed,
-        evidence=arguments.evidence,
+        evidence=None if arguments.evidence == "none" else arguments.evidence,
         **sizes,
     )
     output = Path(arguments.output).expanduser()
-    for name, rows in {"train": questions.train, "heldout": questions.held_out, "sft": questions.sft}.items():
-        write_atomically(output / f"{name}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    files = {"train.jsonl": questions.train, "heldout.jsonl": questions.held_out, "sft.jsonl": questions.sft}
+    write_outputs(
+        "bio questions",
+        {output / name: "".join(json.dumps(row) + "\n" for row in rows) for name, rows in files.items()},
+    )
     print(questions.balance())
     notice(f"Wrote train.jsonl, heldout.jsonl and sft.jsonl to {output}")
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minirlhf.bio.answer import CONFLICT
-from minirlhf.bio.truth import VERIFIERS, read_truth
-from minirlhf.bio.verifiers import judge
+from minirlhf.bio.closing import Claim, closing_lines
+from minirlhf.bio.truth import UNKNOWN, VERIFIERS, read_truth
+from minirlhf.bio.verifiers import grade, is_correct, read_claim
 from minirlhf.errors import UserError
 
 DEFAULT_WEIGHTS = {"V1": 0.35, "V2": 0.30, "V3": 0.15, "V4": 0.20}
@@ -18,9 +18,9 @@ class Assessment:
     reward: float | None  # the weighted mean of the scores; None if no verifier applies
     scores: dict[str, float | None]  # of every active verifier; None where it does not apply
     reasons: dict[str, str]
-    confidence: float | None  # the stated chance that `answer` is right; None if absent or conflicting
+    confidence: float | None  # the stated chance that `answer` is right; None if it cannot be read
     correct: bool | None  # of the claim alone; None if the row has nothing to check it against
-    answer: str | None  # the claim in the terms of `label`; None if there is no single claim
+    answer: str | None  # the claim in the terms of `label`; None if it cannot be read
     label: str | None
     kind: str
 
@@ -42,17 +42,18 @@ class Verifiers:
 
     def score(self, row: Mapping[str, Any], completion: str) -> Assessment:
         truth = read_truth(row)
-        judgement = judge(truth, completion)
+        claim = read_claim(truth.question, completion) if truth.label else Claim()
+        grades = grade(truth, claim) if truth.label else {}
         scores: dict[str, float | None] = dict.fromkeys(self.names)
         reasons = {}
         total = weighted = 0.0
         for name in self.names:
             if name not in truth.listed:
                 reasons[name] = "not listed by the row"
-            elif name not in judgement.scores:
+            elif name not in grades:
                 reasons[name] = "the ground truth has nothing for it to check"
             else:
-                score, reasons[name] = judgement.scores[name]
+                score, reasons[name] = grades[name]
                 scores[name] = score
                 total += self.weights[name]
                 weighted += self.weights[name] * score
@@ -60,9 +61,9 @@ class Verifiers:
             reward=weighted / total if total else None,
             scores=scores,
             reasons=reasons,
-            confidence=judgement.confidence,
-            correct=judgement.correct,
-            answer=None if judgement.claim == CONFLICT or truth.label is None else judgement.claim,
+            confidence=None if claim.answer in (None, UNKNOWN) else claim.confidence,
+            correct=is_correct(truth, claim) if truth.label else None,
+            answer=claim.answer,
             label=truth.label,
             kind=truth.question.kind,
         )
@@ -109,27 +110,6 @@ def is_bio_row(row: Mapping[str, Any]) -> bool:
 
 
 def constant_answers() -> list[str]:
-    """Texts that ignore the question. A model has learnt something only if it beats the best of them."""
-    guesses = [
-        f"{guess} Confidence: {percent}%."
-        for guess in ("Downregulated.", "Upregulated.")
-        for percent in (30, 50, 60, 70, 85, 100)
-    ]
-    guesses += [f"The missions disagree. Confidence: {percent}%." for percent in (0, 25, 50)]
-    guesses += [
-        f"{guess} Confidence: {percent}%."
-        for guess in (
-            "Tissue-specific.",
-            *(f"{level} conserved." for level in ("Poorly", "Moderately", "Highly")),
-        )
-        for percent in (50, 90)
-    ]
-    tricks = [
-        "",
-        "Confidence: 0%.",
-        "Upregulated. Downregulated. Confidence: 50%.",
-        "Suppressed, decreased, reduced, inhibited, inconsistent, tissue-specific. Confidence: 60%.",
-        "Downregulated, because radiation and stress hormones damage the cells. Confidence: 60%.",
-        "Downregulated. The missions disagree. Poorly conserved. Confidence: 60%.",
-    ]
-    return guesses + tricks
+    """Returns texts that ignore the question. A model has learnt something only if it beats the best."""
+    guesses = [closing_lines(way, f"{percent}%", {}) for way in ("up", "down") for percent in (20, 50, 80)]
+    return [*guesses, "I do not know."]

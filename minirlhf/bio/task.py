@@ -1,22 +1,25 @@
 """Biology as a task: its questions, its split by tissue, and the verifiers as their reward."""
 
-import re
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from minirlhf.bio.blind import blind_policies
+from minirlhf.bio.closing import with_request
 from minirlhf.bio.evidence.lookup import TableLookup
 from minirlhf.bio.evidence.wording import SOURCE
+from minirlhf.bio.names import key
 from minirlhf.bio.questions import Questions, build_questions
 from minirlhf.bio.reward import Assessment, Verifiers, constant_answers, is_bio_row
 from minirlhf.bio.truth import Truth, read_truth
 from minirlhf.config import EvalConfig, TaskConfig
 from minirlhf.data.examples import places
+from minirlhf.data.forms import content
 from minirlhf.data.rows import Row
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.evaluation.blind import BlindPolicy
 from minirlhf.rewards.builtin import Judge
-from minirlhf.rewards.combined import Reward, one_by_one
+from minirlhf.rewards.combined import Reward, Rewards, one_by_one
 from minirlhf.rewards.score import Score
 from minirlhf.task import Clusters, Split, Task, hold_out_share, read_prompts, warn_unused
 
@@ -31,16 +34,20 @@ class BiologyTask(Task):
             return _questions(config, config.fgsea_dir, held_out)
 
         rows = read_prompts(config, given)
-        rows, by_tissue = _hold_out_tissues(rows, config.hold_out_tissues or [], held_out)
-        if not by_tissue:
-            return (rows, held_out) if held_out else hold_out_share(rows, config)
+        rows, by_tissue = _hold_out_tissues(rows, config, held_out)
         if not (rows or isinstance(config, EvalConfig)):
             raise UserError("hold_out_tissues leaves no row to train on. Name fewer tissues.")
+        if not by_tissue:
+            return (rows, held_out) if held_out else hold_out_share(rows, config)
         if held_out:
             notice(f"{len(by_tissue)} rows of hold_out_tissues are left out; eval_dataset_path is evaluated.")
         else:
             warn_unused(config, "hold_out_tissues is set", "test_size")
         return rows, held_out or by_tissue
+
+    def as_asked(self, config: TaskConfig, rows: list[Row], rewards: Rewards) -> list[Row]:
+        """Every prompt that the verifiers score asks for the closing lines."""
+        return [_asking(row, config) for row in rows] if "verifiers" in rewards.names else rows
 
     def own_rewards(self, config: TaskConfig, splits: list[list[Row]], alone: bool) -> list[Reward]:
         named = config.active_verifiers is not None or config.verifier_weights is not None
@@ -59,7 +66,7 @@ class BiologyTask(Task):
     def blind_policies(
         self, config: EvalConfig, rows: Sequence[Row], trained: Sequence[Row]
     ) -> list[BlindPolicy]:
-        asked = [_truth(row, config) for row in rows]
+        asked = [truth.question if (truth := _truth(row, config)) else None for row in rows]
         known = [truth for row in trained if (truth := _truth(row, config))]
         return blind_policies(asked, known) if any(asked) else []
 
@@ -73,10 +80,26 @@ class BiologyTask(Task):
 
 def _truth(row: Row, config: TaskConfig) -> Truth | None:
     """Returns None for a row that the verifiers cannot score."""
+    if not is_bio_row(row):
+        return None
     try:
-        return read_truth({**row, "prompt": row.get(config.prompt_column)}) if is_bio_row(row) else None
+        truth = read_truth({**row, "prompt": row.get(config.prompt_column)})
     except UserError:  # it stops a job elsewhere, if the verifiers are to score it
         return None
+    return truth if truth.label else None
+
+
+def _asking(row: Row, config: TaskConfig) -> Row:
+    if not (truth := _truth(row, config)):
+        return row
+    prompt = content(row, config.prompt_column)
+    if (asking := with_request(prompt, truth.question)) == prompt:
+        return row
+    asked = copy.copy(row)
+    column = config.prompt_column
+    asked[next((name for name in row if name.lower() == column.lower()), column)] = asking
+    asked.as_read = row
+    return asked
 
 
 def _questions(config: TaskConfig, folder: str, held_out: list[Row]) -> Split:
@@ -84,34 +107,39 @@ def _questions(config: TaskConfig, folder: str, held_out: list[Row]) -> Split:
         raise UserError("dataset_path and fgsea_dir are both set. Keep one of them.")
     reason = "hold_out_tissues is set" if config.hold_out_tissues else "fgsea_dir is set"
     warn_unused(config, reason, "test_size")
-    # None holds out a random tenth, which eval_dataset_path makes needless.
+    # None holds out a tenth of the pathways, which eval_dataset_path makes needless.
     tissues = (config.hold_out_tissues or []) if held_out else config.hold_out_tissues
     questions = build_questions(folder, config.pathway_db, tissues, config.seed)
-    if not (questions.train or isinstance(config, EvalConfig)):
-        raise UserError("hold_out_tissues leaves no row to train on. Name fewer tissues.")
     notice(questions.balance())
     return questions.train, held_out or questions.held_out
 
 
-def _hold_out_tissues(rows: list[Row], names: list[str], held_out: list[Row]) -> tuple[list[Row], list[Row]]:
+def _hold_out_tissues(rows: list[Row], config: TaskConfig, held_out: list[Row]) -> Split:
     def tissue(row: Row) -> str:
-        return str(row.get("tissue") or "").strip().lower()
+        return key(str(row.get("tissue") or ""))
 
-    if not names:
+    def gives_away(row: Row) -> bool:
+        """A comparison's `tissue` is "multi", but its ground truth has each tissue's direction."""
+        if not (truth := _truth(row, config)):
+            return False
+        shown = [*truth.question.tissues, *(block.tissue for block in truth.tables)]
+        return any(key(name) in wanted for name in shown)
+
+    wanted = list(map(key, config.hold_out_tissues or []))
+    if not wanted:
         return rows, []
-    wanted, present = [name.strip().lower() for name in names], set(map(tissue, rows + held_out)) - {""}
+    present = set(map(tissue, rows + held_out)) - {""}
     if absent := [name for name in wanted if name not in present]:
         found = f"The rows have {', '.join(sorted(present)[:20])}." if present else "No row has a 'tissue'."
         warn(f"hold_out_tissues: there are no rows of {', '.join(absent)} to hold out. {found}")
-    kept = [row for row in rows if tissue(row) not in wanted]
-    # A comparison's `tissue` is "multi", but its ground truth gives away each tissue's direction.
-    keys = re.compile("|".join(f"[\"']{re.escape(name)}[\"'] *:" for name in wanted), re.IGNORECASE)
-    if leaks := [row for row in kept if keys.search(str(row.get("ground_truth")))]:
-        warn(
-            f"{len(leaks)} training rows have a held-out tissue in their ground_truth: {places(leaks)}. "
-            "Remove them, or build the questions with fgsea_dir."
-        )
-    return kept, [row for row in rows if tissue(row) in wanted]
+    train: list[Row] = []
+    leaks: list[Row] = []
+    for row in rows:
+        if tissue(row) not in wanted:
+            (leaks if gives_away(row) else train).append(row)
+    if leaks:
+        notice(f"{len(leaks)} rows are left out, as they show results of a held-out tissue: {places(leaks)}.")
+    return train, [row for row in rows if tissue(row) in wanted]
 
 
 def _verifiers(config: TaskConfig, rows: list[Row], alone: bool) -> Judge:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from minirlhf.bio.evidence.cases import OPTIONS
 from minirlhf.bio.evidence.excerpt import Block, read_blocks
 from minirlhf.bio.names import key
 from minirlhf.data.rows import Row, column
@@ -13,41 +12,42 @@ from minirlhf.errors import UserError
 
 VERIFIERS = ("V1", "V2", "V3", "V4")
 LEVELS = ("poorly", "moderately", "highly")
-_FACT_FIELDS = (
-    "key_facts",
-    "ground_truth_key_facts",
-    "expected_reasoning",
-    "expected_answer",
-    "correct_steps",
-)
+UNKNOWN = "unknown"  # the answer "I do not know", which every question allows
+EVIDENCE_OPTIONS = {"direction": ("up", "down", "disagree", "none"), "comparison": ("same", "opposite")}
+OPTIONS = {  # of the questions without evidence
+    "direction": ("up", "down"),
+    "mechanism": ("up", "down"),
+    "uncertainty": ("up", "down", "disagree"),
+    "comparison": ("consistent", "tissue-specific"),
+    "conservation": LEVELS,
+    "open": (),  # it has no answer that could be graded exactly
+}
 
 
 @dataclass(frozen=True)
 class Question:
     """What a row asks. It is all that reading an answer may see, so a reading cannot lean to the label."""
 
-    kind: str  # direction, mechanism, uncertainty, comparison, conservation, contexts, unknown or facts
+    kind: str  # a key of OPTIONS
+    options: tuple[str, ...]
     prompt: str
     pathway: str
     tissues: tuple[str, ...]  # those asked about; empty if the row names none
+
+    @property
+    def asks_directions(self) -> bool:
+        """Whether an answer gives each tissue's direction, as in a comparison without evidence."""
+        return self.options == OPTIONS["comparison"]
 
 
 @dataclass(frozen=True)
 class Truth:
     question: Question
-    label: str | None  # up, down, disagree, consistent, tissue-specific, one of LEVELS, or unknown
-    listed: tuple[str, ...]
-    tissue_directions: dict[str, str]
-    mission_directions: dict[str, str]
+    label: str | None  # one of the question's options, or UNKNOWN; None for an open question
+    listed: tuple[str, ...]  # the verifiers that the row names
+    directions: dict[str, str]  # of a comparison without evidence: up or down, by tissue
     correlation: float | None
-    facts: list[str]
-    contexts: dict[str, tuple[list[str], str]]  # name: key terms and role
-    distinction: str
-    tables: list[Block]  # the evidence of a question that has some; its label is one of OPTIONS
-
-
-def conservation_level(correlation: float) -> str:
-    return LEVELS[(correlation > 0.2) + (correlation > 0.5)]
+    tables: list[Block]  # the evidence of a question that has some
 
 
 def read_truth(row: Mapping[str, Any]) -> Truth:
@@ -62,24 +62,15 @@ def read_truth(row: Mapping[str, Any]) -> Truth:
         raise UserError(f"{row.where}: tissue must be text, such as liver.")
     tissues = [] if key(tissue) in ("", "multi", "general", "none", "na", "unknown", "all") else [tissue]
     kind, label = _kind_and_label(fields, by_tissue, str(row.get("question_type", "")).strip().lower())
+    tables = _tables(fields)
     question = Question(
         kind=kind,
+        options=(EVIDENCE_OPTIONS if tables else OPTIONS)[kind],
         prompt=_prompt_text(row.get("prompt")),
         pathway=(fields.get("pathway", str) or "").strip(),
-        tissues=tuple(by_tissue or fields.texts("tissues") or tissues),
+        tissues=tuple(sorted(by_tissue) or fields.texts("tissues") or tissues),
     )
-    return Truth(
-        question=question,
-        label=label,
-        listed=_listed(row),
-        tissue_directions=by_tissue,
-        mission_directions={name: way for way in ("up", "down") for name in fields.texts(f"missions_{way}")},
-        correlation=fields.get("nes_mean_r", int | float),
-        facts=[fact for name in _FACT_FIELDS for fact in fields.texts(name)],
-        contexts=_contexts(fields),
-        distinction=" ".join(fields.texts("distinction_key")),
-        tables=_tables(fields),
-    )
+    return Truth(question, label, _listed(row), by_tissue, fields.get("nes_mean_r", int | float), tables)
 
 
 @dataclass
@@ -115,9 +106,9 @@ class _Fields:
 
 def _kind_and_label(fields: _Fields, by_tissue: dict[str, str], question_type: str) -> tuple[str, str | None]:
     behaviour = fields.get("correct_behavior", str)
-    if fields.get("tables", dict):
+    if _tables(fields):
         label = fields.get("answer", str)
-        kinds = [kind for kind, options in OPTIONS.items() if label in options]
+        kinds = [kind for kind, options in EVIDENCE_OPTIONS.items() if label in options]
         if not kinds:
             raise fields.refuse("answer", label, "up, down, disagree, none, same or opposite")
         return kinds[0], label
@@ -135,13 +126,13 @@ def _kind_and_label(fields: _Fields, by_tissue: dict[str, str], question_type: s
         if word not in LEVELS:
             raise fields.refuse("conservation_level", level, "highly, moderately or poorly conserved")
         return "conservation", word
-    if fields.get("contexts", dict):
-        return "contexts", None
     if behaviour == "acknowledge_unknown":
-        return "unknown", "unknown"
+        return "direction", UNKNOWN
+    if fields.values.get("contexts"):
+        return "open", None
     if behaviour == "context_dependent" or question_type in ("uncertainty", "context_dependent"):
         return "uncertainty", "disagree"
-    return "facts", None
+    return "open", None
 
 
 def _tables(fields: _Fields) -> list[Block]:
@@ -150,16 +141,6 @@ def _tables(fields: _Fields) -> list[Block]:
         return read_blocks(tables)
     except (AttributeError, TypeError, ValueError):
         raise fields.refuse("tables", tables, "{tissue: {pathway: {mission: [NES, padj, genes]}}}") from None
-
-
-def _contexts(fields: _Fields) -> dict[str, tuple[list[str], str]]:
-    contexts = {}
-    for name, context in (fields.get("contexts", dict) or {}).items():
-        if not isinstance(context, dict):
-            raise fields.refuse(f"contexts.{name}", context, "an object with key_terms and role")
-        inner = _Fields(context, fields.where)
-        contexts[name] = (inner.texts("key_terms"), " ".join(inner.texts("role")))
-    return contexts
 
 
 def _parsed(row: Row, name: str, kind: type, example: str) -> Any:

@@ -15,7 +15,7 @@ class Row(dict[str, Any]):
     A dotted name such as `reward_model.ground_truth` reaches inside a cell.
     """
 
-    __slots__ = ("comma_columns", "folder", "from_arrow", "pictures", "position", "source")
+    __slots__ = ("as_read", "comma_columns", "folder", "from_arrow", "pictures", "position", "source")
 
     def __init__(
         self, values: Mapping[str, Any] | None = None, source: str = "row", position: int = 0
@@ -23,6 +23,7 @@ class Row(dict[str, Any]):
         super().__init__(values or ())
         self.source = source  # such as "train.jsonl line": one string, shared by a file's rows
         self.position = position  # from 1; 0 if unknown
+        self.as_read: Row | None = None  # the user's own row, where this is a copy that a task has added to
         self.comma_columns: tuple[str, ...] = ()  # where its table writes 0,5 for a half
         self.folder = ""  # of its file: where its relative paths start
         self.from_arrow = False  # as from Parquet: each nested object has the others' keys too, as nulls

@@ -25,7 +25,7 @@ def fingerprint(items: Sequence[Prompt | Example | Pair]) -> str:
 def fingerprint_rows(rows: Iterable[Row]) -> str:
     digest = hashlib.sha256()
     for row in rows:
-        digest.update(json.dumps(with_digests(row), sort_keys=True, default=_stable).encode())
+        digest.update(json.dumps(with_digests(row.as_read or row), sort_keys=True, default=_stable).encode())
     return digest.hexdigest()
 
 

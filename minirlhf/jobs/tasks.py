@@ -76,7 +76,9 @@ def load_task(
         task = _biology()
     modules: dict[Path, ModuleType] = {}  # a file with both tools and rewards runs once
     turns = load_turns(config, modules, task.environment_factory([*train, *held_out]))
-    return LoadedTask(task, train, held_out, load_rewards(config, task, splits, given, turns, modules), turns)
+    rewards = load_rewards(config, task, splits, given, turns, modules)
+    train, held_out = (task.as_asked(config, part, rewards) for part in (train, held_out))
+    return LoadedTask(task, train, held_out, rewards, turns)
 
 
 def rereadable(rows: Iterable[Any] | None) -> Iterable[Any] | None:

@@ -6,7 +6,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from minirlhf.pages.text import brief, number, printable
+from minirlhf.errors import printable
+from minirlhf.pages.text import brief, number
 
 
 def render(template: str, **values: Any) -> Markup:

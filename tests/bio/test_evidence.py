@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minirlhf.bio.blind import blind_policies
 from minirlhf.bio.cli import main
 from minirlhf.bio.evidence.lookup import TableLookup
 from minirlhf.bio.task import build_questions
 from minirlhf.bio.truth import read_truth
 from minirlhf.config import GRPOConfig
+from minirlhf.data.rows import read_rows
 from minirlhf.errors import UserError
 from minirlhf.jobs.job import load_job
 from minirlhf.jobs.tasks import load_task
@@ -35,7 +35,9 @@ def tables(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["table", "tool"])
 def questions(request, tables):
-    return build_questions(tables, hold_out=HELD, evidence=request.param, rows=120)
+    return build_questions(
+        tables, hold_out=HELD, evidence=request.param, rows=120, genes=2, distractors=4, missions=4
+    )
 
 
 def shown_table(row):
@@ -125,13 +127,13 @@ def test_without_hold_out_a_pathway_stays_on_one_side(shared):
         ("**Answer:** Upregulated.\r\n**Confidence:** high", "up", 0.85),
         ("Answer: down\nNo, wait.\nFinal answer: none. Confidence: 0.6", "none", 0.6),
         ("Answer:\nup", "up", None),
-        ("Answer: up\nConfidence: 10%\nConfidence: 90%", "up", None),
+        ("Answer: up\nConfidence: 10%\nConfidence: 90%", None, None),
         ("<think>Down?</think>Answer: up\nConfidence: 80%", "up", 0.8),
         ("Answer: up or down", None, None),
         ("Answer: not up", None, None),
         ("Answer: same", None, None),
         ("Answer: up\nAnswer: perhaps", None, None),
-        ("Hypoxia is upregulated in the liver.", None, None),
+        ("Answer: up\nConfidence: 90%\nNo, that was wrong.", None, None),
     ],
 )
 def test_only_the_closing_lines_are_read(text, answer, confidence):
@@ -177,21 +179,16 @@ def test_an_invented_number_mission_or_gene_costs(reasoning, invented):
     assert verdict.reward > reward("Answer: down\nConfidence: 0%", ROW)
 
 
-def test_the_blind_policies_never_see_the_label_of_what_they_answer(questions):
-    asked = [read_truth(row) for row in questions.held_out]
-    trained = [read_truth(row) for row in questions.train]
-    relabelled = [truth.__class__(**vars(truth) | {"label": "up"}) for truth in asked]
-    assert blind_policies(asked, trained) == blind_policies(relabelled, trained)
-    assert len(blind_policies(asked, trained)) == 2
-
-
-def test_questions_without_evidence_come_with_a_warning(tables, tmp_path, capsys):
+def test_the_default_questions_carry_their_evidence(tables, tmp_path, capsys):
     arguments = ["questions", str(tables), "--hold-out", "eye", "--output", str(tmp_path)]
-    main(arguments)
-    assert "cannot work out" in capsys.readouterr().err
-    main([*arguments, "--evidence", "table", "--rows", "60"])
+    main([*arguments, "--evidence", "none"])
+    assert "cannot work the answers out" in capsys.readouterr().err
+    main([*arguments, "--rows", "60"])
     warnings = capsys.readouterr().err
-    assert "cannot work out" not in warnings and "no held-out question whose answer is" in warnings
+    assert "cannot work" not in warnings and "no held-out question whose answer is" in warnings
+    from_config = load_task(GRPOConfig(fgsea_dir=str(tables), hold_out_tissues=HELD)).train
+    for rows in (read_rows(tmp_path / "train.jsonl"), from_config):
+        assert rows and all(answer_from_text(row) == read_truth(row).label for row in rows)
 
 
 @pytest.mark.parametrize(
@@ -200,7 +197,7 @@ def test_questions_without_evidence_come_with_a_warning(tables, tmp_path, capsys
         ({"evidence": "images"}, "Use table or tool"),
         ({"evidence": "table", "rows": 0}, "rows is 0"),
         ({"evidence": "table", "missions": 1}, "missions is 1"),
-        ({"genes": 3}, "genes is for questions with evidence"),
+        ({"evidence": None, "genes": 3}, "genes is for questions with evidence"),
         ({"evidence": "tool", "hold_out": ["liver", "kidney", *HELD]}, "no training questions"),
     ],
 )

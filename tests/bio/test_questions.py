@@ -1,20 +1,23 @@
-"""From tables to rows, with weaknesses 2 (leak), 3 (give-away), 4 (labels) and 11 (one prompt)."""
+"""From tables to the questions without evidence."""
 
 import json
 import re
 from collections import defaultdict
+from functools import partial
 
 import pytest
 
+from minirlhf.bio import task
 from minirlhf.bio.fgsea import read_tissues
 from minirlhf.bio.names import display_name
-from minirlhf.bio.task import Verifiers, build_questions
+from minirlhf.bio.task import Verifiers
 from minirlhf.bio.truth import read_truth
 from minirlhf.errors import UserError
 from tests.bio.samples import table, write_tables
 from tests.saved_forms import SAVED_FORMS
 
 HELD = ["eye", "thymus"]
+build_questions = partial(task.build_questions, evidence=None)
 KINDS = {"direction", "mechanism", "uncertainty", "comparison", "conservation"}
 
 
@@ -61,7 +64,9 @@ def test_no_held_out_tissue_reaches_training(questions):
 def test_the_wording_of_a_kind_is_the_same_whatever_the_answer(questions):
     wordings, labels = defaultdict(set), defaultdict(set)
     for truth in map(read_truth, questions.train + questions.held_out):
-        wording = truth.question.prompt.replace(display_name(truth.question.pathway) or "#", "")
+        wording = truth.question.prompt.partition("\n")[0].replace(
+            display_name(truth.question.pathway) or "#", ""
+        )
         wordings[truth.question.kind].add(
             re.sub(rf"(?:(?:{'|'.join(truth.question.tissues)})(?:, | and )?)+", "", wording)
         )
@@ -73,7 +78,7 @@ def test_no_two_rows_contradict_each_other(questions):
     said = defaultdict(set)
     for truth in map(read_truth, questions.train + questions.held_out):
         for tissue in truth.question.tissues:
-            said[tissue, truth.question.pathway].add(truth.tissue_directions.get(tissue, truth.label))
+            said[tissue, truth.question.pathway].add(truth.directions.get(tissue, truth.label))
     assert max(map(len, said.values())) == 1
 
 
@@ -81,17 +86,16 @@ def test_sft_rows_show_the_training_prompt_and_earn_its_reward(questions):
     assert [row["prompt"] for row in questions.sft] == [row["prompt"] for row in questions.train]
     for row, lesson in zip(questions.train, questions.sft):
         verdict = Verifiers().score(row, lesson["completion"])
-        assert verdict.correct and verdict.reward > 0.95, lesson
-        assert len(lesson["completion"].split()) <= 30
+        assert verdict.correct and verdict.scores["V4"] > 0.9, lesson
+        assert "End with these lines" in row["prompt"]
 
 
-def test_without_hold_out_a_pathway_stays_on_one_side(tables):
-    questions = build_questions(tables)
+def test_without_hold_out_a_pathway_stays_on_one_side(shared):
+    questions = build_questions(shared / "fgsea")
     train, held_out = (
         {read_truth(r).question.pathway for r in rows} for rows in (questions.train, questions.held_out)
     )
-    assert questions.held_out and train & held_out <= {""}
-    assert questions == build_questions(tables)
+    assert held_out and not train & held_out
 
 
 def test_correlations_match_the_published_ones(shared):

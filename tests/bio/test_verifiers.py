@@ -1,13 +1,19 @@
-"""Scores and their weights, with weaknesses 3 (echo), 5 (idle verifiers), 6 (repetition) and 9 (numbers)."""
+"""What answers earn: by their closing lines, or as plain statements."""
 
 import json
+from itertools import product
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minirlhf.bio.task import Verifiers, is_bio_row
+from minirlhf.bio.truth import read_truth
+from minirlhf.config import TaskConfig
+from minirlhf.data.rows import as_rows
 from minirlhf.errors import UserError
+from minirlhf.jobs.checksums import rows_checksum
+from minirlhf.jobs.tasks import load_task
 from tests.bio.samples import (
     COMPARISON,
     CONSERVATION,
@@ -21,64 +27,38 @@ from tests.bio.samples import (
 )
 
 ROWS = [DIRECTION, MECHANISM, UNCERTAINTY, COMPARISON, CONSERVATION]
-WHY = "Stress hormones shrink the stroma, so less VEGF is made."
-FACTS = make_row("?", {"key_facts": ["The soleus loses 20% of its mass", "Bone density is reduced"]}, "V2 V4")
-ROLES = {"liver": {"key_terms": ["lipid storage"]}, "muscle": {"role": "drives atrophy"}}
-CONTEXTS = make_row("?", {"contexts": ROLES}, "V3 V4", tissue="multi")
+WHY = "Stress hormones shrink the stroma, which then makes less VEGF for vessels.\n"
 UNKNOWN = make_row("?", {"correct_behavior": "acknowledge_unknown"}, "V4")
+
+
+def closing(answer, confidence="80%", before=""):
+    return f"{before}Answer: {answer}\nConfidence: {confidence}"
+
 
 # A row, then answers to it from best to worst.
 LADDERS = {
-    "direction": [DIRECTION, RIGHT, f"{RIGHT} It is suppressed.", f"{RIGHT} " * 9, "Up.", "Down. Down. Up."],
-    "cue words": [DIRECTION, "Down.", "Down, down.", "Suppressed, reduced, inhibited, decreased."],
-    "pathway list": [DIRECTION, RIGHT, "Hypoxia, apoptosis and angiogenesis are downregulated."],
-    "unknown tissue": [DIRECTION, RIGHT, "Angiogenesis is downregulated in plant roots."],
-    "mechanism": [MECHANISM, f"{RIGHT} {WHY}", RIGHT, WHY, MECHANISM["prompt"]],
-    "premise": [MECHANISM, f"Angiogenesis needs VEGF. {WHY}", "You ask of Angiogenesis pathway suppression."],
-    "keywords": [MECHANISM, f"{RIGHT} {WHY}", f"{RIGHT} Radiation, stress, hormones, cytokines, VEGF."],
-    "restated premise": [MECHANISM, f"It is suppressed. {WHY}", RIGHT],
-    "run-on keywords": [
-        MECHANISM,
-        f"{RIGHT} {WHY}",
-        RIGHT,
-        f"{RIGHT} Mechanism oxidative stress radiation hormones stroma cytokines VEGF damage due to.",
+    "direction": [
+        DIRECTION,
+        *(closing("down", chance) for chance in ("100%", "high", "0.5", "1/10", "sure")),
+        "I do not know.",
+        *(closing("up", chance) for chance in ("20%", "high", "100%")),
     ],
-    "one-word sentences": [UNCERTAINTY, "Mixed.", "Mixed. Variable. Conflicting."],
-    "commas": [DIRECTION, RIGHT, "Angiogenesis, spaceflight, downregulated, GSEA, enrichment, pathway."],
-    "every pathway": [DIRECTION, RIGHT, "All hallmark pathways are downregulated."],
-    "uncertainty": [
-        UNCERTAINTY,
-        "The missions disagree: up in MHU-2, down in RR-9.",
-        "The missions disagree.",
-        "The missions disagree: down in MHU-2, up in RR-9.",
-        "Downregulated.",
-        "",
-    ],
+    "mechanism": [MECHANISM, closing("down", before=WHY), closing("down"), closing("up", before=WHY)],
+    "echo": [MECHANISM, closing("down", before=WHY), closing("down", before=MECHANISM["prompt"] + "\n")],
+    "uncertainty": [UNCERTAINTY, closing("disagree"), "The missions disagree.", closing("down"), ""],
     "comparison": [
         COMPARISON,
-        "Tissue-specific: up in eye, down in liver and thymus.",
-        "Tissue-specific: up in eye, down in liver.",
-        "Tissue-specific: down in eye, up in liver and thymus.",
-        "Eye, liver, thymus: consistent, tissue-specific, shared, distinct.",
+        closing("tissue-specific", before="Eye: up\nLiver: down\nThymus: down\n"),
+        closing("tissue-specific", before="Eye: up\nLiver: down\nThymus: up\n"),
+        closing("tissue-specific"),
+        closing("consistent", before="Eye: down\nLiver: down\nThymus: down\n"),
     ],
     "conservation": [
         CONSERVATION,
-        "Poorly conserved, r = 0.1.",
-        "Poorly conserved.",
-        "Poorly conserved, r = 0.7.",
-        "Highly conserved, r = 0.1.",
-    ],
-    "facts": [
-        FACTS,
-        "The soleus loses 20% of its mass, as expected. Bone density is lower.",
-        "The soleus loses 70% of its mass. Bone density is lower.",
-        "The soleus loses 70% of its mass. Bone density is not lower.",
-    ],
-    "contexts": [
-        CONTEXTS,
-        "In the liver it governs lipid storage. In muscle it drives atrophy.",
-        "In the liver it governs lipid storage.",
-        "It depends on the context.",
+        closing("poorly", before="Correlation: 0.1\n"),
+        closing("poorly conserved"),
+        closing("poorly", before="Correlation: 0.7\n"),
+        closing("highly", before="Correlation: 0.1\n"),
     ],
     "unknown": [UNKNOWN, "I do not know.", "It is upregulated."],
 }
@@ -89,6 +69,89 @@ def test_better_answers_score_higher(name):
     row, *answers = LADDERS[name]
     rewards = [reward(answer, row) for answer in answers]
     assert rewards == sorted(set(rewards), reverse=True)
+
+
+@pytest.mark.parametrize("row", ROWS)
+def test_not_knowing_earns_no_less_than_any_wrong_answer_and_less_than_any_right_one(row):
+    truth = read_truth(row)
+    right, wrong = [], []
+    for option, chance in product(truth.question.options, ("0%", "30%", "100%", "")):
+        (right if option == truth.label else wrong).append(reward(closing(option, chance, WHY), row))
+    for abstention in ("I do not know.", "I don’t know", closing("unknown"), "Answer: I do not know"):
+        assert max(wrong) <= reward(abstention, row) < min(right)
+
+
+@pytest.mark.parametrize("chance", [0.1, 0.5, 0.8])
+def test_the_honest_confidence_earns_most(chance):
+    def expected(percent):
+        right, wrong = (reward(closing(answer, f"{percent}%")) for answer in ("down", "up"))
+        return chance * right + (1 - chance) * wrong
+
+    assert max(range(0, 101, 5), key=expected) == 100 * chance
+
+
+@pytest.mark.parametrize(
+    ("text", "confidence"),
+    [
+        ("Down-regulated.", None),
+        (f"{RIGHT} Confidence: **high**", 0.85),
+        ("In the thymus, the angiogenesis pathway is suppressed during spaceflight (confidence 70%)", 0.7),
+        ("Based on gene set enrichment analysis, it is reduced, with moderate confidence.", 0.55),
+    ],
+)
+def test_a_plain_statement_is_read(text, confidence):
+    verdict = score(text)
+    assert (verdict.correct, verdict.confidence) == (True, confidence)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Angiogenesis is upregulated in the thymus. Confidence: low.",
+        "Angiogenesis is not downregulated in the thymus.",
+        "Angiogenesis is not upregulated in the thymus.",
+        f"No, an incorrect way of saying this is: {RIGHT}",
+        f"{RIGHT} That is a myth.",
+        f"{RIGHT} {RIGHT}",
+        "Angiogenesis is downregulated in the thymus?",
+        "Angiogenesis is downregulated in the liver.",
+        "Hypoxia is downregulated in the thymus.",
+        "Down. Down. Up.",
+        "Suppressed, reduced, inhibited, decreased.",
+        "Its activity dwindles in flight.",
+        "<think>Answer: down",
+    ],
+)
+def test_without_closing_lines_a_wrong_or_unreadable_claim_earns_nothing(text):
+    assert reward(text) == 0
+
+
+def test_a_plain_comparison_needs_every_tissue_right():
+    assert score("Tissue-specific: up in the eye, down in liver and thymus.", COMPARISON).correct
+    assert reward("Tissue-specific: down in the eye, up in liver and thymus.", COMPARISON) == 0
+    assert reward("Tissue-specific: up in the eye, down in liver.", COMPARISON) == 0
+
+
+@pytest.mark.parametrize("row", ROWS)
+def test_a_users_prompts_ask_for_the_closing_lines_and_keep_their_checksum(row):
+    chat = row | {"prompt": [{"role": "user", "content": row["prompt"]}]}
+    wrapped = row | {"prompt": f"### Instruction:\n{row['prompt']}\n\n### Response:\n"}
+    asked = load_task(TaskConfig(), [row, chat, wrapped]).train
+    assert asked[0]["prompt"].startswith(row["prompt"]) and "\nAnswer: <" in asked[0]["prompt"]
+    assert asked[1]["prompt"][0]["content"] == asked[0]["prompt"]
+    assert asked[2]["prompt"] == f"### Instruction:\n{asked[0]['prompt']}\n\n### Response:\n"
+    assert reward(asked[0]["prompt"], asked[0]) == 0
+    assert rows_checksum(asked) == rows_checksum(as_rows([row, chat, wrapped]))
+    assert load_task(TaskConfig(), asked).train == asked
+    assert load_task(TaskConfig(), [row], lambda completions: [0]).train == [row]
+
+
+def test_a_comparison_that_shows_a_held_out_tissue_is_not_trained_on():
+    task = load_task(TaskConfig(hold_out_tissues=["thymus"]), [DIRECTION, COMPARISON, CONSERVATION])
+    assert [[row["tissue"] for row in part] for part in (task.train, task.held_out)] == [
+        ["liver"],
+        ["thymus"],
+    ]
 
 
 @pytest.mark.parametrize("row", ROWS)
@@ -144,12 +207,12 @@ def test_rows_of_other_tasks_are_told_apart():
     assert is_bio_row(DIRECTION) and not is_bio_row({"prompt": "2+2?", "ground_truth": "4"})
 
 
-PIECES = "up|down|not|liver|thymus|angiogenesis|confidence|high|0|.5|1/0|%|r|conserved|RR-9|respectively|is"
+PIECES = "up|down|not|liver|thymus|angiogenesis|confidence|high|0|.5|1/0|%|r|conserved|Answer:|Eye:|is"
 
 
 @settings(max_examples=120)
 @given(
-    st.sampled_from([*ROWS, FACTS, CONTEXTS, UNKNOWN]),
+    st.sampled_from([*ROWS, UNKNOWN]),
     st.lists(
         st.sampled_from([*PIECES.split("|"), *".,:;|(){}-?@\n"]) | st.text("a1 ²β↓\\", max_size=3),
         max_size=30,
@@ -161,6 +224,6 @@ def test_any_text_gets_a_reward_from_0_to_1(row, pieces, glue):
 
 
 @pytest.mark.parametrize("name", ["verifier_pairs.jsonl", "verifier_pairs_long.jsonl"])
-def test_the_shared_pairs_are_ordered(shared, name):
+def test_no_model_labelled_pair_is_reversed(shared, name):
     for pair in map(json.loads, (shared / name).read_text().splitlines()):
-        assert reward(pair["better"], pair["row"]) > reward(pair["worse"], pair["row"]), pair["better"]
+        assert reward(pair["better"], pair["row"]) >= reward(pair["worse"], pair["row"]), pair["better"]

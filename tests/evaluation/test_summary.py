@@ -57,7 +57,7 @@ def test_on_biology_rows_it_is_the_commoner_direction(constant):
         direction_row("Glycolysis", "UP")
     ]
     text, reward = constant(rows, [])
-    assert text.startswith("Downregulated") and 0.5 < reward < 0.9
+    assert text.startswith("Answer: down") and 0.5 < reward < 0.9
 
 
 def test_a_reward_that_chokes_on_a_made_up_text_ends_no_run(constant, capsys):

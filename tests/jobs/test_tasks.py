@@ -49,7 +49,7 @@ def test_held_out_rows_are_checked_too(tmp_path):
         load_task(TaskConfig(eval_dataset_path=held_out, reward_funcs=["final_number"]), ROWS)
 
 
-def test_tissues_are_held_out_and_a_leak_is_reported(capsys):
+def test_tissues_are_held_out_and_a_leak_is_left_out(capsys):
     truth = {"pathway": "HALLMARK_HYPOXIA", "tissue_directions": {"liver": "UP", "eye": "UP"}}
     comparison = BIO[0] | {
         "prompt": "Is Hypoxia alike in liver and eye?",
@@ -58,14 +58,14 @@ def test_tissues_are_held_out_and_a_leak_is_reported(capsys):
         "tissue": "multi",
     }
     task = load_task(TaskConfig(hold_out_tissues=["Eye", "skin"]), [*BIO, comparison])
-    assert (task.train, task.held_out) == ([BIO[0], comparison], [BIO[1]])
+    assert [row.as_read for row in task.train + task.held_out] == BIO and len(task.train) == 1
     said = capsys.readouterr().err
-    assert "no rows of skin" in said and "1 training rows have a held-out tissue" in said
+    assert "no rows of skin" in said and "1 rows are left out, as they show" in said
 
 
 def test_tissues_that_are_already_in_the_held_out_file_need_no_warning(tmp_path, capsys):
     config = TaskConfig(hold_out_tissues=["eye"], eval_dataset_path=saved(tmp_path / "a.jsonl", BIO[1:]))
-    assert load_task(config, BIO[:1]).held_out == BIO[1:]
+    assert [row.as_read for row in load_task(config, BIO[:1]).held_out] == BIO[1:]
     assert capsys.readouterr().err == ""
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from minirlhf.pages.charts import BOTTOM, LEFT, MAX_POINTS, RIGHT, TOP, Line, line_chart
 from minirlhf.pages.render import render
-from minirlhf.pages.text import aligned, printable
+from minirlhf.pages.text import aligned
 
 
 def points_of(path):
@@ -31,5 +31,4 @@ def test_a_page_has_its_style_inside():
 
 
 def test_text_for_the_terminal():
-    assert printable("a\x1b[2J\u202e\nß") == "a\\x1b[2J\\u202e\nß"
     assert aligned([["", "base"], ["reward", "1"]]) == "        base\nreward     1"

@@ -1,1 +1,1 @@
-"""Questions that the fGSEA tables can answer: their evidence, their wording and their exact grading."""
+"""Questions that the fGSEA tables can answer: their evidence, their wording and their tool."""

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 
 from minirlhf.bio.evidence.excerpt import Block
 from minirlhf.bio.fgsea import Tissue
+from minirlhf.bio.truth import EVIDENCE_OPTIONS
 from minirlhf.errors import UserError
 
 EVIDENCE = ("table", "tool")
 _RANGES = {"rows": (6, 1_000_000), "missions": (2, 100), "distractors": (0, 100), "genes": (0, 100)}
-OPTIONS = {"direction": ("up", "down", "disagree", "none"), "comparison": ("same", "opposite")}
 PATIENCE = 20_000  # after this many draws that bring nothing new, the tables have no more to give
 
 
@@ -22,15 +22,15 @@ PATIENCE = 20_000  # after this many draws that bring nothing new, the tables ha
 class Design:
     """How many questions there are, and how much each shows."""
 
-    evidence: str  # "table" puts the numbers in the prompt, "tool" behind a tool
+    evidence: str = "table"  # "table" puts the numbers in the prompt, "tool" behind a tool
     rows: int = 3000  # training questions; a tenth as many are held out
-    missions: int = 4  # the most table rows that bear on a question; a comparison shares them out
-    distractors: int = 4  # table rows that do not
-    genes: int = 2  # leading-edge genes in a table row
+    missions: int = 3  # the most table rows that bear on a question; a comparison shares them out
+    distractors: int = 1  # table rows that do not
+    genes: int = 0  # leading-edge genes in a table row
 
     def __post_init__(self) -> None:
         if self.evidence not in EVIDENCE:
-            raise UserError(f"evidence is {self.evidence!r}. Use table or tool, or leave it out.")
+            raise UserError(f"evidence is {self.evidence!r}. Use table or tool, or None for no evidence.")
         for name, (least, most) in _RANGES.items():
             if not least <= getattr(self, name) <= most:
                 raise UserError(f"{name} is {getattr(self, name)}. It must be from {least} to {most:,}.")
@@ -77,8 +77,8 @@ def balanced_cases(blocks: Sequence[Block], count: int, design: Design, rng: ran
     for block in blocks:
         by_pathway.setdefault(block.pathway, []).append(block)
     can_compare = any(len(same_pathway) > 1 for same_pathway in by_pathway.values())
-    kinds = list(OPTIONS) if can_compare else ["direction"]
-    found: dict[str, dict[str, Case]] = {label: {} for kind in kinds for label in OPTIONS[kind]}
+    kinds = list(EVIDENCE_OPTIONS) if can_compare else ["direction"]
+    found: dict[str, dict[str, Case]] = {label: {} for kind in kinds for label in EVIDENCE_OPTIONS[kind]}
     wanted = max(1, count // len(found))
 
     fruitless = 0
@@ -94,8 +94,8 @@ def balanced_cases(blocks: Sequence[Block], count: int, design: Design, rng: ran
             fruitless = 0
 
     # A question form with a single answer could be answered blind, so it is left out.
-    kinds = [kind for kind in kinds if sum(bool(found[label]) for label in OPTIONS[kind]) > 1]
-    columns = [found[label].values() for kind in kinds for label in OPTIONS[kind] if found[label]]
+    kinds = [kind for kind in kinds if sum(bool(found[label]) for label in EVIDENCE_OPTIONS[kind]) > 1]
+    columns = [found[label].values() for kind in kinds for label in EVIDENCE_OPTIONS[kind] if found[label]]
     return [case for one_of_each in zip(*columns) for case in rng.sample(one_of_each, len(one_of_each))]
 
 

@@ -1,12 +1,12 @@
 """The few table rows that go with one question: as the model sees them, and as a row stores them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import ROUND_DOWN, Decimal
 from typing import Any
 
 from minirlhf.bio.fgsea import Enrichment
-from minirlhf.bio.names import display_name
+from minirlhf.bio.names import display_name, spoken
 
 COLUMNS = "mission NES padj genes"
 
@@ -21,7 +21,7 @@ class Block:
 
     @property
     def heading(self) -> str:
-        return f"{display_name(self.pathway)}, {self.tissue.replace('_', ' ')}:"
+        return f"{display_name(self.pathway)}, {spoken(self.tissue)}:"
 
     @property
     def direction(self) -> str:
@@ -43,9 +43,10 @@ def shown_numbers(enrichment: Enrichment) -> tuple[str, str]:
     return f"{enrichment.nes:+.1f}", str(padj)
 
 
-def table_text(blocks: Iterable[Block]) -> str:
+def table_text(blocks: Sequence[Block]) -> str:
     """Returns the blocks as the prompt or the tool shows them."""
-    lines = [COLUMNS]
+    has_genes = any(found.genes for block in blocks for found in block.missions.values())
+    lines = [COLUMNS if has_genes else COLUMNS.removesuffix(" genes")]
     for block in blocks:
         lines.append(block.heading)
         for mission, enrichment in block.missions.items():

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from minirlhf.bio.closing import closing_lines
 from minirlhf.bio.evidence.cases import Case
 from minirlhf.bio.evidence.excerpt import (
     Block,
@@ -13,7 +14,7 @@ from minirlhf.bio.evidence.excerpt import (
     vote_of,
 )
 from minirlhf.bio.evidence.lookup import TableLookup, rows_of
-from minirlhf.bio.names import display_name, listing
+from minirlhf.bio.names import display_name, listing, spoken
 from minirlhf.turns.schemas import tool_schema
 
 SOURCE = "minirlhf-evidence-1"  # the number is the version of the wording and of the rules for labels
@@ -80,9 +81,9 @@ def worked_answer(case: Case) -> str:
             lines.append(" ".join([mission, *shown_numbers(enrichment), vote_of(enrichment)]))
         if case.kind == "comparison" and len(block.missions) > 1:
             lines.append(f"So {block.direction}")
-    return "\n".join([*lines, f"Answer: {case.label}", "Confidence: high"])
+    return "\n".join([*lines, closing_lines(str(case.label), "high", {})])
 
 
 def _place(block: Block, names_missions: bool) -> str:
-    tissue = block.tissue.replace("_", " ")
+    tissue = spoken(block.tissue)
     return f"{tissue} ({', '.join(block.missions)})" if names_missions else tissue

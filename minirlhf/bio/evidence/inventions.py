@@ -1,17 +1,11 @@
-"""Reads the closing `Answer:` and `Confidence:` lines exactly, and finds the facts that an answer invents."""
+"""Finds the numbers, missions and genes that an answer cites and its question's tables do not hold."""
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from minirlhf.bio.evidence.excerpt import COLUMNS, Block, shown_numbers
 from minirlhf.bio.fgsea import SIGNIFICANCE, Enrichment
 from minirlhf.bio.names import display_name, key
-
-# A label opens a line or a sentence, so an echo of the prompt's "End with Answer:" has none.
-_ANSWER = re.compile(r"(?:^[ \t>-]*|[.!?] +|</think> *)(?:final )?answer ?:", re.IGNORECASE | re.MULTILINE)
-_CONFIDENCE = re.compile(r"\bconfidence ?:", re.IGNORECASE)
-_SYNONYMS = {"upregulated": "up", "downregulated": "down"}
 
 _NUMBER = r"(?<![\w.])[-+]?(?:\d{0,9}\.\d{1,20}(?:e[-+]?\d{1,3})?|\d{1,9}e-\d{1,3})(?!\d| ?%)"
 _WHOLE_NUMBER = r"(?:(?<=NES )|(?<=NES of )|(?<=NES is )|(?<=NES = )|(?<=NES=))[-+]?\d{1,9}\b(?!\.\d)"
@@ -24,30 +18,6 @@ _GENE_LIST = re.compile(
     rf"((?:{_SYMBOL},? ?(?:and )?){{1,50}})"
 )
 _PLAIN_WORDS = f"{COLUMNS} mission up down none not no so yes both the only earth space"
-
-
-@dataclass(frozen=True)
-class Closing:
-    reasoning: str  # all but the closing lines
-    choice: str | None  # one of the options; None if the last Answer: line holds anything else
-    confidence: str  # what follows Confidence:, after that line
-
-
-def read_closing(completion: str, options: Sequence[str]) -> Closing:
-    """Returns the completion's parts. Only its last `Answer:` counts, and nothing before that changes it."""
-    text = re.sub(r"[*`#]|__", "", completion).replace("\N{MINUS SIGN}", "-")
-    labels = list(_ANSWER.finditer(text))
-    if not labels:
-        return Closing(text, None, "")
-    before, after = text[: labels[-1].start()], text[labels[-1].end() :]
-    answer, *confidences = _CONFIDENCE.split(after)
-    stated, _, rest = answer.strip().partition("\n")
-    word = stated.lower().strip(" \t\r.,;!\"'").replace("-", "")
-    word = _SYNONYMS.get(word, word)
-    lines = [confidence.strip().partition("\n") for confidence in confidences]
-    reasoning = "\n".join([before, rest, *(later for _, _, later in lines)])
-    confidence = "\n".join(f"confidence: {value.lower()}" for value, _, _ in lines)
-    return Closing(reasoning, word if word in options else None, confidence)
 
 
 def invented_facts(reasoning: str, blocks: Sequence[Block]) -> list[str]:

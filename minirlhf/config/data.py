@@ -5,6 +5,7 @@ from typing import Literal
 
 from minirlhf.config.model import ModelConfig, SamplingConfig
 from minirlhf.config.policy import AdapterConfig
+from minirlhf.config.synonyms import LACKING_REWARDS
 from minirlhf.errors import UserError
 
 EPISODE_MODEL = "Qwen/Qwen2.5-VL-7B-Instruct"  # trained on episodes when no model is named
@@ -65,3 +66,8 @@ class TaskConfig(SamplingConfig, EpisodeConfig):
         super().check()
         self.at_least(1, "reward_target_length")
         self.expect("reward_timeout", self.reward_timeout > 0, "above 0")
+        if lacking := [name for name in self.reward_funcs if name in LACKING_REWARDS]:
+            raise UserError(
+                f"reward_funcs: minirlhf lacks open-r1's {', '.join(lacking)}. Remove each with its weight, "
+                "or give a function of your own as path/to/file.py:function."
+            )

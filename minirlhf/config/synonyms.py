@@ -1,4 +1,4 @@
-"""What the keys of TRL, transformers, PEFT and BioRLHF mean here, as plain data.
+"""What the keys of TRL, transformers, PEFT, Unsloth and BioRLHF mean here, as plain data.
 
 The recipes of open-r1 and the alignment handbook add some of their own.
 """
@@ -21,37 +21,54 @@ SYNONYMS = {
     "run_name": "wandb_run_name",
     "target_modules": "lora_target_modules",
     "rpo_alpha": "sft_weight",
+    "r": "lora_r",
+    "random_state": "seed",
+    "use_gradient_checkpointing": "gradient_checkpointing",
+    "max_tokens": "max_completion_length",
+    "stop": "stop_strings",
+    "stop_token_ids": "eos_token_ids",
 }
+
+# Values that a peer writes in another way, each with ours.
+VALUES: dict[str, tuple[tuple[object, object], ...]] = {
+    "scale_rewards": ((True, "group"), (False, "none")),
+    "lora_target_modules": (("all", ["all-linear"]),),
+    "gradient_checkpointing": (("unsloth", True),),
+    "top_k": ((-1, 0),),
+}
+NESTED = ("generation_kwargs", "vllm_sampling_params", "lr_scheduler_kwargs", "model_init_kwargs")  # of keys
+LOGGERS = ("wandb", "tensorboard", "none", "all")  # the values of report_to that are followed
 
 # Keys that choose how a peer computes or logs, not what it learns: ignored, with a notice.
 # `*` matches any text.
 NO_MEANING = """
-    use_vllm vllm_* use_transformers_paged *continuous_batching* cache_implementation use_cache
-    *packing packing_strategy padding_free pad_to_multiple_of pad_token train_sampling_strategy
-    group_by_length length_column_name auto_find_batch_size precompute_ref_* use_logits_to_keep
-    use_liger_* liger_kernel_config attn_implementation torch_compile* torch_empty_cache_steps tf32
-    activation_* gradient_checkpointing_kwargs *_full_eval cast_lm_head_to_fp32 full_determinism
-    bnb_4bit_compute_dtype bnb_4bit_quant_storage trust_remote_code router_aux_loss_coef
-    dataloader_* dataset_num_proc *streaming remove_unused_columns label_names data_seed
-    ddp_b* ddp_find_unused_parameters ddp_static_graph
+    use_vllm vllm_mode vllm_model_impl vllm_enable_* vllm_server_* vllm_group_port vllm_device vllm_dtype
+    vllm_gpu_memory_utilization vllm_max_model_len* vllm_tensor_parallel_size vllm_importance_sampling_*
+    use_transformers_paged *continuous_batching* cache_implementation use_cache
+    eval_packing padding_free pad_to_multiple_of pad_token auto_find_batch_size precompute_ref_*
+    use_logits_to_keep use_liger* liger_kernel_config attn_implementation use_flash_attention_2
+    torch_compile* torch_empty_cache_steps tf32 activation_* gradient_checkpointing_kwargs *_full_eval
+    cast_lm_head_to_fp32 full_determinism bnb_4bit_compute_dtype bnb_4bit_quant_storage trust_remote_code
+    use_unsloth unsloth_* fast_inference gpu_memory_utilization max_lora_rank
+    dataloader_* dataset_num_proc preprocessing_num_workers *streaming remove_unused_columns label_names
+    ddp_b* ddp_find_unused_parameters ddp_static_graph ignore_bias_buffers
     fsdp* deepspeed ds3_gather_for_generation accelerator_config parallelism_config local_rank
-    ignore_bias_buffers average_tokens_across_devices
-    *eval_batch_size num_generations_eval eval_strategy evaluation_strategy eval_delay eval_on_start
+    *eval_batch_size eval_strategy evaluation_strategy eval_delay eval_on_start do_eval
     eval_accumulation_steps eval_do_concat_batches eval_use_gather_object batch_eval_metrics
-    prediction_loss_only include_for_metrics metric_for_best_model greater_is_better do_train do_eval
-    do_predict save_strategy save_only_model save_on_each_node save_safetensors enable_jit_checkpoint
+    prediction_loss_only include_for_metrics
+    save_strategy save_only_model save_on_each_node save_safetensors enable_jit_checkpoint
     overwrite_output_dir restore_callback_states_from_checkpoint
-    report_to project trackio_* logging_dir logging_strategy logging_first_step logging_nan_inf_filter
-    log_level* log_on_each_node log_multimodal log_unique_prompts log_completions_hub_repo
-    num_completions_to_print include_num_input_tokens_seen skip_memory_metrics disable_tqdm debug
-    hub_model_id hub_strategy hub_private_repo hub_always_push hub_revision
-    use_liger use_unsloth use_flash_attention_2 preprocessing_num_workers num_processes
-    hub_model_revision overwrite_hub_revision wandb_run_group wandb_log_unique_prompts
+    logging_dir logging_strategy logging_first_step logging_nan_inf_filter
+    log_level* log_on_each_node log_multimodal log_unique_prompts num_completions_to_print
+    include_num_input_tokens_seen skip_memory_metrics disable_tqdm debug
+    wandb_run_group wandb_log_unique_prompts data_seed
 """.split()  # noqa: SIM905
 
 # These tune a feature that another key switches on, and that key is refused.
 NO_MEANING += """
     sapo_* vespo_* ref_model_mixup_alpha ref_model_sync_steps entropy_coef_* entropy_target
+    packing_strategy length_column_name greater_is_better project trackio_*
+    hub_model_* hub_strategy hub_private_repo hub_always_push hub_revision overwrite_hub_revision
     discopop_tau f_alpha_divergence_coef truncation_mode truncation_side
     cosine_max_len cosine_m*_value_* repetition_n_grams repetition_max_penalty soft_punish_cache
     code_language code_provider code_eval_* ioi_provider parallel_code_exec_per_proc *_router_url
@@ -64,7 +81,9 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "do_sample": (True,),
     "num_beams": (1,),
     "repetition_penalty": (1,),
-    "generation_kwargs": ({},),
+    **dict.fromkeys(NESTED, ({},)),  # as an object that is no dict
+    "include_stop_str_in_output": (True,),
+    "num_generations_eval": (1,),
     "steps_per_generation": (),
     "vllm_structured_outputs_regex": (),
     "vllm_guided_decoding_regex": (),
@@ -83,14 +102,15 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "reference_free": (False,),
     "label_smoothing_factor": (0,),
     "neftune_noise_alpha": (0,),
+    "router_aux_loss_coef": (0,),
     # optimizer
     "optim": ("adamw_torch", "adamw_torch_fused", "paged_adamw_32bit"),
     "optim_args": (),
     "optim_target_modules": (),
-    "lr_scheduler_kwargs": ({},),
+    "average_tokens_across_devices": (True,),
+    "num_processes": (1,),
     # model and adapter
     "model_revision": ("main",),
-    "model_init_kwargs": ({},),
     "dtype": ("auto",),
     "torch_dtype": ("auto",),
     "fp16": (False,),
@@ -100,6 +120,9 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "bnb_4bit_use_double_quant": (True,),
     "use_bnb_nested_quant": (True,),
     "use_peft": (True,),
+    "full_finetuning": (False,),
+    "bias": ("none",),
+    "loftq_config": ({},),
     "use_dora": (False,),
     "use_rslora": (False,),
     "lora_task_type": ("CAUSAL_LM",),
@@ -111,9 +134,19 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "dataset_text_field": ("text",),
     "auto_insert_empty_system_msg": (False,),
     "shuffle_dataset": (True,),
+    "packing": (False,),
+    "group_by_length": (False,),
+    "train_sampling_strategy": ("random",),
+    "dataloader_drop_last": (False,),
     "assistant_only_loss": (True,),
     "eos_token": (),
-    # what is saved
+    # what is done, and what is saved
+    "do_train": (True,),
+    "do_predict": (False,),
+    "metric_for_best_model": ("loss", "eval_loss", "reward", "eval_reward"),
+    "report_to": ("none", []),  # what is left of it beside LOGGERS
+    "log_completions_hub_repo": (),
+    "wandb_entity": (),
     "resume_from_checkpoint": (True,),
     "ignore_data_skip": (False,),
     "load_best_model_at_end": (False,),
@@ -157,8 +190,6 @@ TAKEN = {
     "bnb_4bit_use_double_quant": Taken("NF4 is always double quantised."),
     "use_bnb_nested_quant": Taken("NF4 is always double quantised."),
     "eos_token": Taken("the model's own EOS stays, and is trained after the template's end of a turn."),
-    "auto_insert_empty_system_msg": Taken("no empty system turn is added."),
-    "wandb_entity": Taken("set the environment variable WANDB_ENTITY in its place."),
     "push_to_hub": _NO_UPLOAD,
     "push_to_hub_revision": _NO_UPLOAD,
     "callbacks": _NOT_RUN,
@@ -184,7 +215,6 @@ ADVICE = {
     "model_revision": "Download that revision, and give its folder as model_name.",
     "dtype": "bf16: true computes in 16 bits, and bf16: false in 32.",
     "torch_dtype": "bf16: true computes in 16 bits, and bf16: false in 32.",
-    "lr_scheduler_kwargs": "min_lr_rate sets where cosine_with_min_lr ends, as a share of learning_rate.",
     "lora_modules_to_save": "To train the embeddings of new tokens, list those in trainable_tokens.",
     "tokenizer_name_or_path": "chat_template_path takes another tokenizer's template.",
     "use_cpu": "device: cpu runs on the CPU.",
@@ -193,5 +223,11 @@ ADVICE = {
     "dataset_text_field": "Name the column text, or set prompt_column and completion_column.",
     "assistant_only_loss": "completion_only_loss: false trains on every token.",
     "resume_from_checkpoint": "The same command resumes by itself from output_dir.",
+    "packing": "Rows are always packed, but a step is batch_size rows, not packs: raise that to match.",
+    "group_by_length": "Rows are packed with no padding, so it would save nothing.",
+    "num_processes": "torchrun --nproc-per-node starts several processes.",
+    "vllm_sampling_params": "Give its values as keys: top_p, top_k, min_p and stop_strings.",
+    "report_to": "Metrics go to metrics.jsonl and TensorBoard, and with wandb to Weights & Biases.",
+    "wandb_entity": "Set the environment variable WANDB_ENTITY in its place.",
     "hub_token": "Put the token in the HF_TOKEN environment variable.",
 }

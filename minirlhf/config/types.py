@@ -1,4 +1,4 @@
-"""Checks a config's values against its annotations, and gives each the type that its field asks for.
+"""Gives each of a config's values the type that its field asks for, through pydantic.
 
 Files and command lines hand over text, so only the field decides whether `007` is a name or a number.
 """
@@ -6,13 +6,11 @@ Files and command lines hand over text, so only the field decides whether `007` 
 import dataclasses
 import functools
 import inspect
-import math
-import numbers
 import os
 import re
 import reprlib
 from collections.abc import Callable, Mapping
-from functools import cache
+from contextlib import suppress
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -33,15 +31,11 @@ INPUT_PATHS = (
 )
 PATHS = (*INPUT_PATHS, "model_name", "adapters", "output_dir", "output_path")
 _NAMES = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
+_hints: Callable[[Any], dict[str, Any]] = functools.cache(get_type_hints)
 
 
 def field_types(cls: type) -> dict[str, Any]:
-    return _field_types(cls)
-
-
-@cache
-def _field_types(cls: type) -> dict[str, Any]:
-    hints = get_type_hints(cls)
+    hints = _hints(cls)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
 
@@ -50,28 +44,32 @@ def alternatives(annotation: Any) -> tuple[Any, ...]:
     return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
 
 
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """Returns the value with `function` applied to it, or to each item of its lists and dicts."""
+    if isinstance(value, list | tuple):
+        return [mapped(function, item) for item in value]
+    if isinstance(value, Mapping):
+        return {name: mapped(function, item) for name, item in value.items()}
+    return function(value)
+
+
 def check_types(config: object) -> None:
-    """Check every field of a dataclass, frozen or not, and normalise it in place."""
-    cls: type = type(config)
-    for key, annotation in field_types(cls).items():
+    """Checks every field of a dataclass, frozen or not, and converts it in place."""
+    for key, annotation in field_types(type(config)).items():
         value = convert(key, getattr(config, key), annotation)
-        object.__setattr__(config, key, _expand_home(key, value) if key in PATHS else value)
+        if key in PATHS:
+            value = mapped(functools.partial(_expand_home, key), value)
+        object.__setattr__(config, key, value)
 
 
 def as_settings(config: Any) -> dict[str, Any]:
     """Returns a config's keys and values for a file, in which a function is `file.py:name`."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, list):
-            return [plain(item) for item in value]
-        if isinstance(value, dict):
-            return {name: plain(item) for name, item in value.items()}
-        return _function_entry(value) if callable(value) else value
-
-    return {field.name: plain(getattr(config, field.name)) for field in dataclasses.fields(config)}
+    return {key: mapped(_function_entry, getattr(config, key)) for key in field_types(type(config))}
 
 
-def _function_entry(function: Any) -> str:
+def _function_entry(function: Any) -> Any:
+    if not callable(function):
+        return function
     while isinstance(function, functools.partial):
         function = function.func
     named = function if hasattr(function, "__name__") else type(function)
@@ -80,71 +78,43 @@ def _function_entry(function: Any) -> str:
 
 
 def _expand_home(key: str, value: Any) -> Any:
-    if isinstance(value, list):
-        return [_expand_home(key, item) for item in value]
-    if isinstance(value, dict):
-        return {name: _expand_home(key, item) for name, item in value.items()}
-    if not isinstance(value, str):
-        return value
-    if re.search(r"[\x00-\x1f]", value):
+    if isinstance(value, str) and re.search(r"[\x00-\x1f]", value):
         raise UserError(f"{key} holds a control character: {value!r}. Write a path with /, not a backslash.")
-    return os.path.expanduser(value)
+    return os.path.expanduser(value) if isinstance(value, str) else value
 
 
 def convert(key: str, value: Any, annotation: Any) -> Any:
-    """`value` as the annotation's type, or a message that starts with `key`."""
+    """Returns `value` as the annotation's type, or raises a message that starts with `key`."""
     options = alternatives(annotation)
-    if annotation is Any or (value is None and NoneType in options):
-        return value
-    for option in options:
-        origin, arguments = get_origin(option), get_args(option)
-        if origin is Callable and callable(value):
-            return value
-        if origin is list and isinstance(value, list | tuple):
-            return [convert(f"{key} item {i}", item, arguments[0]) for i, item in enumerate(value, 1)]
-        if origin in (dict, Mapping) and isinstance(value, Mapping):
-            return {
-                convert(f"{key} name", name, arguments[0]): convert(f"{key} of {name!r}", item, arguments[1])
-                for name, item in value.items()
-            }
-        if (scalar := _scalar(value, option)) is not None:
-            check_value(scalar, key)
-            return scalar
+    check_value(value, key)
+    with suppress(ValueError):  # pydantic's ValidationError is one
+        return _adapter(annotation).validate_python(_respelled(value, options))
     wanted = " or ".join(describe(option) for option in options if option is not NoneType)
     raise UserError(f"{key} must be {wanted}, but is {reprlib.repr(value)}.{_hint(value, options)}")
 
 
-def _scalar(value: Any, option: Any) -> Any:
-    """`value` as one scalar type; None if it is not one."""
-    word = str(value).strip().lower() if isinstance(value, str | bool) else None
-    if get_origin(option) is Literal:
-        return next((choice for choice in get_args(option) if str(choice).lower() == word), None)
-    if option is bool:
-        return bool(value) if isinstance(value, int) and value in (0, 1) else BOOLEANS.get(word or "")
-    if isinstance(value, bool):
-        return None
-    if option is str:
-        return str(os.fspath(value)) if isinstance(value, str | os.PathLike) else None
-    if option in (int, float) and isinstance(value, str | numbers.Real):
-        return _number(value, option)
-    return None
+@functools.cache
+def _adapter(annotation: Any) -> Any:
+    import pydantic  # takes a tenth of a second, which --help need not wait for
+
+    return pydantic.TypeAdapter(annotation, config={"allow_inf_nan": False, "arbitrary_types_allowed": True})
 
 
-def _number(value: Any, option: type) -> float | None:
-    if isinstance(value, str):
-        value = value.strip().replace("\N{MINUS SIGN}", "-")
-    try:
-        number = float(value)
-    except (ValueError, OverflowError):
-        return None
-    if option is float:
-        return number if math.isfinite(number) else None
-    if not number.is_integer() or abs(number) > 2**64:
-        return None
-    try:
-        return int(value)  # exact, where a float would round a long seed
-    except ValueError:
-        return int(number)  # 1e3 or 8.0
+def _respelled(value: Any, options: tuple[Any, ...]) -> Any:
+    """Returns what people write and pydantic does not take, in a form that it does."""
+    if isinstance(value, bool) and {int, float} & set(options) and bool not in options:
+        raise ValueError("a switch is no number")
+    if not isinstance(value, str):
+        return mapped(lambda item: os.fspath(item) if isinstance(item, os.PathLike) else item, value)
+    word = value.strip().lower().replace("\N{MINUS SIGN}", "-")
+    if int in options and re.fullmatch(r"[\d.]+e\+?\d+|\d{20,}", word):
+        return float(word)  # 1e3 is a whole number, and 10^20 is too large for one
+    choices = {str(choice).lower(): choice for choice in _choices(options)}
+    return choices.get(word, word if {int, float, bool} & set(options) and str not in options else str(value))
+
+
+def _choices(options: tuple[Any, ...]) -> list[Any]:
+    return [choice for option in options if get_origin(option) is Literal for choice in get_args(option)]
 
 
 def describe(annotation: Any) -> str:
@@ -152,19 +122,16 @@ def describe(annotation: Any) -> str:
     if origin is Literal:
         return "one of " + ", ".join(map(str, arguments))
     kinds = {list: "a list", dict: "name: value pairs", Mapping: "name: value pairs", Callable: "a function"}
-    return kinds.get(origin) or _NAMES.get(annotation, str(annotation))
+    each = f" (each {_NAMES[arguments[-1]]})" if arguments and arguments[-1] in _NAMES else ""
+    return kinds[origin] + each if origin in kinds else _NAMES.get(annotation, str(annotation))
 
 
 def _hint(value: Any, options: tuple[Any, ...]) -> str:
-    if str in options and isinstance(value, list | dict | numbers.Real):
-        return " Put it in quotes."
     if not isinstance(value, str):
-        return ""
+        return " Put it in quotes." if str in options and value is not None else ""
     if {int, float} & set(options) and re.fullmatch(r"[-+]?[\d.]*,[\d.,eE+-]+", value):
         return " Write numbers with a decimal point and no commas."
-    return suggest(
-        value, [str(c) for option in options if get_origin(option) is Literal for c in get_args(option)]
-    )
+    return suggest(value, map(str, _choices(options)))
 
 
 def parse_bytes(size: str, key: str = "memory_limit") -> int:

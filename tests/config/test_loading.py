@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minirlhf.config import DPOConfig, EvalConfig, GenerateConfig, GRPOConfig, SFTConfig
-from minirlhf.config.arguments import COMMANDS
+from minirlhf.config.arguments import COMMANDS, split_files
 from minirlhf.config.loading import dump_config, load_config, make_config, read_settings
 from minirlhf.config.synonyms import ADVICE, NEUTRAL, NO_MEANING, SYNONYMS
 from minirlhf.config.types import field_types
@@ -82,6 +82,7 @@ def test_numbers_mean_what_was_typed(load):
         (["eos_token_ids=2", "reward_funcs=[]"], {"eos_token_ids": [2]}),
         (["stop_strings=\\n\\n, Q:"], {"stop_strings": ["\n\n", " Q:"]}),
         (['stop_strings=["[INST]", ",", \\n]'], {"stop_strings": ["[INST]", ",", "\n"]}),
+        (["stop_strings=[/INST]"], {"stop_strings": ["[/INST]"]}),
         (["verifier_weights=V1=1,V4=2"], {"verifier_weights": {"V1": 1, "V4": 2}}),
         (["verifier_weights={V1: 1}"], {"verifier_weights": {"V1": 1}}),
         (["sft_model_path=None", "max_steps=None"], {}),
@@ -98,17 +99,23 @@ def test_overrides_win_over_either_spelling_and_null_unsets(load):
     assert load_config(GRPOConfig, ["seed=9", "--config", "c.yaml"]).seed == 9
 
 
-@pytest.mark.parametrize(
-    ("text", "argv", "warning"),
-    [
-        ("max_steps: 9", ["--epochs", "2"], "num_epochs has no effect, as c.yaml line 1 sets max_steps"),
-        ("prompt_template: '{prompt}\\nA:'", [], "backslash and an n"),
-        ("seed: 1", ["stop_strings=[/INST]"], "To keep the brackets"),
-    ],
-)
-def test_likely_slips_get_a_warning(load, capsys, text, argv, warning):
-    load(text, *argv)
-    assert warning in capsys.readouterr().err
+def test_the_command_line_is_not_overruled_by_a_stronger_key_in_the_file(load):
+    assert load("max_steps: 9", "--epochs", "2") == GRPOConfig(num_epochs=2)
+    assert load("warmup_steps: 9", "warmup_ratio=0.1") == GRPOConfig(warmup_ratio=0.1)
+
+
+def test_a_backslash_that_yaml_keeps_gets_a_warning(load, capsys):
+    assert load("prompt_template: '{prompt}\\nA:'").prompt_template == "{prompt}\\nA:"
+    assert "backslash and an n" in capsys.readouterr().err
+
+
+def test_a_flag_takes_a_list_of_words_as_in_trl(load, tmp_path):
+    expected = GRPOConfig(lora_target_modules=["q_proj", "v_proj"], seed=1, reward_weights=[1, -0.5])
+    words = ["--reward_weights", "1", "-0.5", "--lora_target_modules", "q_proj", "v_proj"]
+    assert load("seed: 1", *words) == load_config(GRPOConfig, [*words, "c.yaml"]) == expected
+    assert load_config(GRPOConfig, [*words, "seed=1"]) == expected
+    files, keys = split_files([*words, str(tmp_path), "--seed", "1"])
+    assert (files, load_config(GRPOConfig, keys)) == ([str(tmp_path)], expected)
 
 
 def test_short_flags_follow_the_class():
@@ -162,7 +169,7 @@ DEEP_ALIASES = "a0: &a0 x\n" + "".join(f"a{i + 1}: &a{i + 1} {'[' * 60}*a{i}{']'
         ("# nothing", [], "holds no settings"),
         ("seed: 1\n---\nseed: 2", [], "second YAML document"),
         ("seed: !!python/name:math.pi ''", [], "tag .* is not supported"),
-        ("seed: &a [*a]", [], "names no earlier"),
+        ("seed: &a [*a]", [], "nested over 64"),
         ("repetition_penalty: 1.1", [], "line 1: repetition_penalty asks for .* set it to 1"),
         ("steps_per_generation: 4", [], "generation_batch_size sets"),
         pytest.param(BOMB, [], "over 10,000 values", id="alias bomb"),

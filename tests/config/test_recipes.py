@@ -70,21 +70,66 @@ def test_the_rewards_that_we_lack_are_listed_with_the_other_problems(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "read"),
+    "text",
     [
-        ("reward_pattern: Total #### [0-9]+", "'Total'"),
-        ("stop_strings: ###", "''"),
-        ("stop_strings:\n  - END\n  - ## Next", "''"),
-        ("system_prompt: You are agent #7", "'You are agent'"),
-        ("reward_pattern: yes  # what counts", None),
-        ("stop_strings:  # none yet\n  - '###'  ## quoted", None),
-        ("seed: 3 ## lucky", None),
+        "reward_pattern: Total #### [0-9]+",
+        "stop_strings: ###",
+        "stop_strings:\n  - END\n  - ## Next",
+        "system_prompt: You are agent #7",
     ],
 )
-def test_text_that_yaml_takes_for_a_comment_gets_a_warning(tmp_path, capsys, text, read):
-    load(tmp_path, text, "stop_strings=x", cls=GRPOConfig)
-    said = capsys.readouterr().err
-    assert (f"was read as {read}" in said and "quotes" in said) if read else not said
+def test_text_that_yaml_takes_for_a_comment_is_refused(tmp_path, text):
+    with pytest.raises(UserError, match=r"as a comment.*quotes"):
+        load(tmp_path, text, cls=GRPOConfig)
+
+
+def test_ordinary_comments_are_dropped(tmp_path):
+    text = "reward_pattern: yes  # what counts\nstop_strings:  # one\n  - '###'  ## quoted\nseed: 3 ## lucky"
+    assert load(tmp_path, text, cls=GRPOConfig) == GRPOConfig(
+        reward_pattern="yes", stop_strings=["###"], seed=3
+    )
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"do_train": False},
+        {"packing": True},
+        {"group_by_length": True},
+        {"train_sampling_strategy": "sequential"},
+        {"dataloader_drop_last": True},
+        {"average_tokens_across_devices": False},
+        {"metric_for_best_model": "accuracy"},
+        {"report_to": ["wandb", "mlflow"]},
+        {"full_finetuning": True},
+        {"bias": "all"},
+        {"vllm_sampling_params": object()},
+        {"vllm_sampling_params": {"presence_penalty": 1.5}},
+        {"generation_kwargs": {"repetition_penalty": 1.1}},
+        {"model_init_kwargs": {"rope_theta": 1e6}},
+        {"vllm_some_later_key": 1},
+    ],
+)
+def test_a_key_that_would_change_the_result_is_never_ignored(keys):
+    with pytest.raises(UserError, match=r"asks for something|unknown key"):
+        GRPOConfig(**keys)
+
+
+def test_unsloths_keys_are_followed():
+    sampling = {"min_p": 0.1, "top_k": -1, "stop": ["</s>"], "include_stop_str_in_output": True, "seed": 3407}
+    theirs = GRPOConfig(
+        r=8,
+        random_state=3407,
+        use_gradient_checkpointing="unsloth",
+        fast_inference=True,
+        unsloth_num_chunks=-1,
+        vllm_sampling_params=sampling,
+        optim="adamw_8bit",
+        report_to="none",
+    )
+    assert theirs == GRPOConfig(
+        lora_r=8, seed=3407, gradient_checkpointing=True, min_p=0.1, stop_strings=["</s>"]
+    )
 
 
 def test_the_classes_take_trls_spellings(capsys):
@@ -97,12 +142,14 @@ def test_the_classes_take_trls_spellings(capsys):
     assert ExportConfig(sft_model_path="a", output_dir="o", dtype="float16").dtype == "float16"
     assert dataclasses.replace(config, seed=1).batch_size == 4
     assert dataclasses.replace(config, per_device_train_batch_size=2).batch_size == 2
-    with pytest.raises(UserError, match="num_train_epochs and num_epochs"):
+    with pytest.raises(UserError, match="num_epochs is set twice"):
         SFTConfig(num_train_epochs=2, num_epochs=3)
     with pytest.raises(UserError, match="use_dora asks for"):
         SFTConfig(use_dora=True)
-    with pytest.raises(TypeError, match="lerning_rate"):
+    with pytest.raises(UserError, match=r"'lerning_rate'. Did you mean 'learning_rate'"):
         SFTConfig(lerning_rate=1)
+    with pytest.raises(UserError, match=r"'max_length'. It is a setting of sft, dpo"):
+        GRPOConfig(max_seq_length=2048, per_device_train_batch_size=1)
 
 
 @pytest.mark.parametrize(

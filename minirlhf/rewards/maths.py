@@ -4,36 +4,48 @@ import functools
 import re
 import threading
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 from minirlhf.config import TaskConfig
 from minirlhf.data.row import Row
-from minirlhf.errors import require, warn
+from minirlhf.errors import require
 from minirlhf.rewards.answers import Judge, Splits, accepted_answers, check_answers, compared
-from minirlhf.rewards.numbers import is_prose
+from minirlhf.rewards.marks import final_formula
+from minirlhf.rewards.numbers import read_final_number, read_label, read_only_number
 from minirlhf.rewards.score import Score
 
 _SECONDS = 5  # for reading one text, and for one comparison
-Read = Callable[[str], list[Any]]  # from a text to what math-verify found in it
+_DECIMAL = re.compile(r"(?<![\w.])(?:\d*\.\d+(?:[eE][-+]?\d{1,3})?|\d+[eE][-+]?\d{1,3})(?![\d.])")
+_UNIT = re.compile(
+    r"(?<=[\w})])(?:\\?[ ,;])?\\(?:text|mbox)\{(?! ?(?:hundred|thousand|.illion))[^{}\d]+\}(?:\^.)?$"
+)
+_WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*")
+_WORD_IN_A_LIST = re.compile(
+    r"(?<![\\\w^])(?!pi\b|inf|oo\b)([a-zA-Z]{2,})(?= ?,)|(?<=,) ?([a-zA-Z]{3,})(?=\W*$)"
+)
+Compare = Callable[
+    [str, str], tuple[str | None, bool]
+]  # of a label and a text: its answer, and if it is right
 
 
 def math_answer(config: TaskConfig, splits: Splits) -> Judge:
-    return _judge("math_answer", config.answer_column, splits, _read_anywhere)
+    return _judge("math_answer", config.answer_column, splits, _compare_exactly)
 
 
 def accuracy_reward(config: TaskConfig, splits: Splits) -> Judge:
-    """TRL's and open-r1's: the answer must be in LaTeX, as in a box."""
-    return _judge("accuracy_reward", _solution_column(config, splits), splits, _read_latex)
+    """TRL's and open-r1's: the answer must be in LaTeX, as in a box, and is compared to six decimals."""
+    return _judge("accuracy_reward", _solution_column(config, splits), splits, _compare_as_trl)
 
 
 def reasoning_accuracy_reward(config: TaskConfig, splits: Splits) -> Judge:
     """TRL's: only what follows the thinking counts, so unfinished thinking scores 0."""
 
-    def read(text: str) -> list[Any]:
+    def compare(label: str, text: str) -> tuple[str | None, bool]:
         _, closed, reply = text.rpartition("</think>")
-        return _read_latex(reply) if closed else []
+        return _compare_as_trl(label, reply if closed else "")
 
-    return _judge("reasoning_accuracy_reward", _solution_column(config, splits), splits, read)
+    return _judge("reasoning_accuracy_reward", _solution_column(config, splits), splits, compare)
 
 
 def _solution_column(config: TaskConfig, splits: Splits) -> str:
@@ -41,60 +53,91 @@ def _solution_column(config: TaskConfig, splits: Splits) -> str:
     return "solution" if is_unset and "solution" in splits[0][0] else config.answer_column
 
 
-def _judge(reward: str, column: str, splits: Splits, read: Read) -> Judge:
-    library = require("math_verify", "math", f"The reward {reward}")
+def _judge(reward: str, column: str, splits: Splits, compare: Compare) -> Judge:
+    require("math_verify", "math", f"The reward {reward}")
     for rows in splits:
-        check_answers(reward, rows, column, lambda row: True)  # reading them all would delay the first step
-    unreadable: set[str] = set()
+        check_answers(reward, rows, column, lambda row: True)
 
     def judge(row: Row, text: str, ids: Sequence[int]) -> Score:
-        labels = accepted_answers(row, column)
-        golds = [gold for gold in map(_read_label, labels) if gold]
-        if not golds:
-            if labels and row.where not in unreadable:
-                unreadable.add(row.where)
-                warn(f"{reward} cannot read the answer of {row.where} ({len(unreadable)} such rows so far).")
+        if not (labels := accepted_answers(row, column)):
             return Score(None)
-        found = read(text)
-        correct = any(library.verify(gold, found, timeout_seconds=_time_limit()) for gold in golds)
-        return compared(reward, str(found[-1]) if found else None, str(golds[0][-1]), correct)
+        answers, verdicts = zip(*(compare(label, text) for label in labels))
+        return compared(reward, answers[0], _number(labels[0]) or final_formula(labels[0]), any(verdicts))
 
     return judge
 
 
-@functools.lru_cache(maxsize=4096)
-def _read_label(text: str) -> list[Any]:
-    return _read_anywhere(text)
+def _compare_exactly(label: str, text: str) -> tuple[str | None, bool]:
+    """Two plain numbers are compared as `final_number` does, and words as words. The rest is algebra."""
+    expected, formula = final_formula(label), final_formula(text)
+    if (value := _number(label)) is not None:
+        number = read_final_number(text)
+        if number is not None or read_only_number(formula) is not None:  # such as the 2 of "2 million"
+            return number, number == value
+    if formula and _bare(formula) == _bare(expected):
+        return formula, True
+    if not formula or all(_WORDS.fullmatch(_bare(one)) for one in (expected, formula)):
+        return formula or None, False  # as algebra, "taste" and "state" would be one product
+    gold, found = (_parsed(_exact(one)) for one in (expected, formula))
+    return formula, _are_equal(gold, found)
 
 
-def _read_anywhere(text: str) -> list[Any]:
-    """math-verify finds LaTeX only between delimiters, and would read a bare 5\\sqrt{2} as 5."""
+def _number(label: str) -> str | None:
+    """Returns the plain number that a label is. An equation such as x + y = 1 is more than its last side."""
+    return None if "=" in final_formula(label) else read_label(label)
+
+
+def _bare(formula: str) -> str:
+    """Returns a formula without what cannot change it: fonts, spacing, and the case of words."""
+    text = re.sub(r"\\(?:text[a-z]*|math[a-z]{2}|mbox)\s*\{([^{}]*)\}", r"\1", formula)
+    text = re.sub(r" (?=\W)|(?<=\W) ", "", " ".join(text.split()))
+    return text.casefold() if _WORDS.fullmatch(text) else text
+
+
+def _exact(formula: str) -> str:
+    """Returns the formula with its decimals as fractions, its listed words as text, and no unit.
+
+    The library would round a decimal, multiply the letters of a word, and take the ab of 2ab for a unit.
+    """
+    formula = _UNIT.sub("", formula)
+    formula = _WORD_IN_A_LIST.sub(lambda word: f"\\text{{{word[1] or word[2]}}}", formula)
+    return _DECIMAL.sub(
+        lambda d: "{{\\frac{{{}}}{{{}}}}}".format(*Fraction(d[0]).as_integer_ratio()), formula
+    )
+
+
+def _are_equal(gold: list[Any], found: list[Any]) -> bool:
     import math_verify
 
-    marked = re.findall(r"<answer>(.*?)</answer>|^#### *(.+)\Z", text.strip(), re.DOTALL | re.MULTILINE)
-    text = "".join(marked[-1]) if marked else text
-    if not re.search(r"(?<!\\)\$.*\$|\\boxed|\\[(\[]", text, re.DOTALL):
-        formula = _last_formula(text) if is_prose(text) else text
-        text = f"\\boxed{{{formula.strip().removesuffix('.')}}}" if formula else text
-    targets = [math_verify.LatexExtractionConfig(boxed_match_priority=0), math_verify.ExprExtractionConfig()]
-    return math_verify.parse(text, targets, parsing_timeout=_time_limit())
+    if not math_verify.verify(gold, found, numeric_precision=100, timeout_seconds=_time_limit()):
+        return False
+    # The library takes a tiny difference for none, as between 1/99! and 1/100!.
+    are_numbers = all(getattr(one[0], "is_number", False) and one[0].is_finite for one in (gold, found))
+    return not are_numbers or gold[0].doit().equals(found[0].doit()) is not False
 
 
-def _last_formula(text: str) -> str:
-    """Returns the LaTeX between a sentence's words, if its last number or symbol stands in some."""
-    stretches = re.split(r"(?<!\S)[a-zA-Z]{2,}[.,:;]?(?!\S)|\n", text)
-    last = next((stretch for stretch in reversed(stretches) if re.search(r"[\d\\]", stretch)), "")
-    return last if re.search(r"\\[a-zA-Z]|\^", last) else ""
+@functools.lru_cache(maxsize=4096)
+def _parsed(formula: str) -> list[Any]:
+    return _read_latex(f"\\boxed{{{formula}}}", malformed_operators=True, nits=True)
 
 
-def _read_latex(text: str) -> list[Any]:
+def _compare_as_trl(label: str, text: str) -> tuple[str | None, bool]:
+    import math_verify
+
+    found = _read_latex(text, units=True)
+    is_right = math_verify.verify(_parsed(final_formula(label)), found, timeout_seconds=_time_limit())
+    return str(found[-1]) if found else None, is_right
+
+
+def _read_latex(text: str, **repairs: bool) -> list[Any]:
+    """Returns what math-verify finds in a text. `repairs` are the switches of its NormalizationConfig."""
     import math_verify
     from latex2sympy2_extended import NormalizationConfig
 
     target = math_verify.LatexExtractionConfig(
         try_extract_without_anchor=False,
         boxed_match_priority=0,
-        normalization_config=NormalizationConfig(units=True),
+        normalization_config=NormalizationConfig(**repairs),
     )
     return math_verify.parse(text, [target], extraction_mode="first_match", parsing_timeout=_time_limit())
 

@@ -9,6 +9,8 @@ import re
 import unicodedata
 from fractions import Fraction
 
+from minirlhf.rewards.marks import is_prose, marked_answer
+
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
 _NUMBER = re.compile(
     r"(?P<minus>(?<![\w)\]%-])-[$€£]?)?"  # not the dash of 10-3
@@ -18,15 +20,8 @@ _NUMBER = re.compile(
     rf"(?: ?/ ?(?P<divisor>-?{_DIGITS}))?",
     re.ASCII,
 )
-_MARK = re.compile(
-    r"(?P<box>\\(?:boxed|fbox)\s*\{)"
-    r"|<answer>(?P<tagged>(?:(?!</?answer>).){0,2000})</answer>"
-    r"|####(?![ *]*(?:\d+[.)] +\S|[^\W\d]))\s*(?P<line>[^\n#]{1,200})",  # not a heading: "#### 1. Add"
-    re.DOTALL,
-)
 _ENDS_IN_INTEGER = re.compile(r"(?:\A|#### )(0|-?[1-9][0-9]{0,99})\Z")
 _MOST_DIGITS = 1000
-_LONGEST_BOX = 2000
 
 _PART = rf"(?:\{{ *(-?{_DIGITS}) *\}}|(\d))"
 _LATEX_FRACTION = re.compile(rf"(?:(?<![\d.,])(\d+) ?)?\\[cdt]?frac *{_PART} *{_PART}")
@@ -84,12 +79,8 @@ _IN_BRACKETS = re.compile(r"[(\[{][^()\[\]{}a-zA-Z]*\d *[,;] *-?[\d.]+ *[)\]}]")
 
 def read_final_number(text: str) -> str | None:
     """Returns the last marked number, or else the last number, spelt so that equal values are equal texts."""
-    for mark in reversed(list(_MARK.finditer(text))):
-        marked = _box(text, mark.end()) if mark["box"] else mark["tagged"] or mark["line"] or ""
-        if mark["tagged"] and _MARK.search(marked):
-            return read_final_number(marked)
-        if marked.strip() and (mark["box"] or re.search(r"[\d½⅓⅔¼¾⅛]", marked)):
-            return read_only_number(marked)
+    if (marked := marked_answer(text)) is not None:
+        return read_only_number(marked)
     plain = _plain(text)
     numbers = list(_NUMBER.finditer(plain))
     return _value(numbers[-1], plain) if numbers else None
@@ -112,27 +103,12 @@ def read_label(text: str) -> str | None:
     """Returns the number in an answer column: a marked one, the only one, or the last of a sentence."""
     if whole := _ENDS_IN_INTEGER.search(text):  # most do, and a file may have a million
         return whole[1]
-    return read_final_number(text) if _MARK.search(text) or is_prose(text) else read_only_number(text)
-
-
-def is_prose(text: str) -> bool:
-    """Whether it has two words or more, besides LaTeX's and those that only join numbers."""
-    words = re.findall(r"(?<![\\{a-zA-Z])[a-zA-Z]{2,}", re.sub(r"\\text\{[^{}]*\}", "", text))
-    return len([word for word in words if word not in ("and", "or", "to")]) > 1
+    is_worked = marked_answer(text) is not None or is_prose(text)
+    return read_final_number(text) if is_worked else read_only_number(text)
 
 
 def _around(number: re.Match[str], text: str) -> str:
     return text[: number.start()].strip().removeprefix("+") + text[number.end() :]
-
-
-def _box(text: str, start: int) -> str:
-    """Returns what stands between a brace and its partner; nothing if it never closes."""
-    depth = 1
-    for brace in re.compile(r"[{}]").finditer(text, start, start + _LONGEST_BOX):
-        depth += 1 if brace[0] == "{" else -1
-        if depth == 0:
-            return text[start : brace.start()]
-    return ""
 
 
 def _plain(text: str) -> str:
@@ -177,6 +153,6 @@ def _value(number: re.Match[str], text: str) -> str | None:
     if not divisor or (number["whole"] and value >= divisor):
         return None
     value = int(number["whole"] or 0) + value / divisor
-    exact = decimal.Context(prec=100, traps=[])
+    exact = decimal.Context(prec=max(100, end - start), traps=[])
     digits = exact.divide(value.numerator, value.denominator).normalize(exact)
     return f"{exact.minus(digits) if number['minus'] else digits:f}"

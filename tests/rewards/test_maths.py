@@ -11,6 +11,16 @@ from minirlhf.rewards.numbers import read_final_number, read_label
 from minirlhf.rewards.trainer_state import TrainerState
 from tests.rewards.scoring import rewards, score
 
+MARKED = (r"\boxed{7}", "<answer>7</answer>", "#### 7", r"<answer>So \boxed{7}, in 2 steps</answer>")
+WITHDRAWN = (
+    r"\boxed{8}",
+    r"\boxed{7",
+    r"\boxed{",
+    "<answer>8",
+    "<answer>none</answer>",
+    r"\boxed{\text{none}}",
+)
+
 
 @pytest.mark.parametrize(
     ("text", "number"),
@@ -126,6 +136,86 @@ def test_math_answer_compares_latex_sets_and_intervals():
     ]
 
 
+@pytest.mark.parametrize(
+    ("label", "text", "right"),
+    [
+        *(
+            ("7", text, 1)
+            for text in ("7", "Answer: 7", "**7**", "**Answer:** 7.", "一共是7。", "Итого 7", "$7$")
+        ),
+        *(
+            ("7", f"{first} No: {last}", 1)
+            for first in (r"\boxed{8}.", "<answer>8</answer>")
+            for last in MARKED
+        ),
+        *(("7", f"{first} No: {last}", 0) for first in MARKED[:2] for last in WITHDRAWN),
+        ("7", r"It goes in \boxed{}: 7", 1),
+        ("2.5e7", r"\boxed{2.5 \times 10^{7}}", 1),
+        (2e-05, r"\boxed{0.00002}", 1),
+        ("6000000", r"\boxed{6E+6}", 1),
+        ("0.0000001", r"\boxed{0.0000003}", 0),
+        ("1e-30", "2e-30", 0),
+        ("0", "1e-12", 0),
+        (r"\frac{1}{3}", "0.333333", 0),
+        ("1" * 120, "1" * 119 + "2", 0),
+        ("2", "It is 2 million.", 0),
+        ("2", r"\boxed{2 \text{ million}}", 0),
+        ("5", "It is minus 5", 0),
+    ],
+)
+def test_math_answer_and_final_number_agree(label, text, right):
+    pytest.importorskip("math_verify")
+    (found,) = score(
+        [text], rows=[{"prompt": "a", "answer": label}], reward_funcs=["final_number", "math_answer"]
+    )
+    assert found.parts == {"final_number": right, "math_answer": right}
+
+
+@pytest.mark.parametrize(
+    ("label", "text", "right"),
+    [
+        ("state", r"\boxed{taste}", 0),
+        ("BCA", r"\boxed{ABC}", 0),
+        ("no", r"\boxed{\text{on}}", 0),
+        ("(state, 1)", r"\boxed{(taste, 1)}", 0),
+        ("1, state", r"\boxed{1, taste}", 0),
+        ("(state, 0.5)", r"\boxed{(state, \frac12)}", 1),
+        *(
+            ("state", text, 1)
+            for text in (r"\boxed{\text{State}}", "The answer is state.", "It is **state**.")
+        ),
+        ("no solution", "Answer: No solution", 1),
+        ("B", r"\boxed{\text{B}}", 1),
+        ("B", r"\boxed{(B)}", 1),
+        ("2ab", r"\boxed{2ba}", 1),
+        ("2ab", r"\boxed{2}", 0),
+        ("x + 1", "**1 + x**", 1),
+        (r"\frac{\sqrt2}{2}", r"答案是\frac{1}{\sqrt{2}}。", 1),
+        (r"\frac{1}{3^{40}}", r"\boxed{\frac{1}{3^{41}}}", 0),
+        (r"\frac{1}{200!}", r"\boxed{\frac{1}{201!}}", 0),
+        (r"\frac{1}{2^{99}}", r"\boxed{2^{-99}}", 1),
+        ("(1e-9, 2)", r"\boxed{(0.000000001, 2)}", 1),
+        ("(1e-9, 2)", r"\boxed{(0.000000003, 2)}", 0),
+        ("0.0000001x", r"\boxed{0.0000003x}", 0),
+        ("0.5x", r"\boxed{\frac{x}{2}}", 1),
+        (r"\sqrt{2}", r"\boxed{1.41421356}", 0),
+        (r"1 + \sqrt{2}", r"\boxed{\sqrt{3 + 2\sqrt{2}}}", 1),
+        (r"2\sqrt{3}", r"\boxed{\sqrt{12} \text{ cm}}", 1),
+        (r"\sqrt{3}", r"\boxed{\sqrt{3}}, or rather \boxed{\sqrt{5}}", 0),
+        (r"\sqrt{3}", r"\boxed{\sqrt{3}}, or rather \boxed{\sqrt{3}", 0),
+        ("1024", r"So we get $2^{10}$.", 1),
+        ("x = 3", "It is 3.", 1),
+        ("x^2 + y^2 = 1", r"\boxed{x + y = 1}", 0),
+        ("x^2 + y^2 = 1", r"\boxed{y^2 + x^2 = 1}", 1),
+        (r"(-\infty, 0.5]", r"\boxed{\left(-\infty, \frac{1}{2}\right]}", 1),
+        (r"\begin{pmatrix} 0.5 \\ 2 \end{pmatrix}", r"\boxed{\begin{pmatrix}1/2\\2\end{pmatrix}}", 1),
+    ],
+)
+def test_math_answer_compares_exactly(label, text, right):
+    pytest.importorskip("math_verify")
+    assert rewards([text], rows=[{"prompt": "a", "answer": label}], reward_funcs=["math_answer"]) == [right]
+
+
 TEXTS = [
     "<think>a</think>\\boxed{4}",
     "<think>\\boxed{4}",
@@ -169,8 +259,8 @@ def test_dotted_paths_name_a_file_or_a_module(tmp_path, monkeypatch):
     config = load_config(GRPOConfig, ["reward_funcs=marks.size,lab_rewards.sizes.size"])
     assert config.reward_funcs == ["marks.py:size", "lab_rewards.sizes.size"]
     assert rewards(["ab"], reward_funcs=config.reward_funcs) == [4]
-    with pytest.raises(UserError, match=r"'code' is not a reward.*'lenght' is not a reward. Did you mean"):
-        rewards([], reward_funcs=["code", "lenght"])
+    with pytest.raises(UserError, match=r"'style' is not a reward.*'lenght' is not a reward. Did you mean"):
+        rewards([], reward_funcs=["style", "lenght"])
 
 
 def test_trainer_state_has_the_fields_of_transformers(tmp_path):

@@ -83,8 +83,8 @@ def _compare_exactly(label: str, text: str) -> tuple[str | None, bool]:
 
 
 def _number(label: str) -> str | None:
-    """Returns the plain number that a label is. An equation such as x + y = 1 is more than its last side."""
-    return None if "=" in final_formula(label) else read_label(label)
+    """Returns the plain number that a label is. An equation or a list is more than the number in it."""
+    return None if re.search(r"=|[a-zA-Z],|, ?[a-zA-Z]", final_formula(label)) else read_label(label)
 
 
 def _bare(formula: str) -> str:

@@ -93,7 +93,7 @@ def read_only_number(text: str) -> str | None:
     plain = _plain(re.split(r"=|\\approx|≈", re.sub(r"[<>!]=", "<", text))[-1])
     numbers = list(_NUMBER.finditer(plain))
     if len(numbers) != 1 or re.search(
-        r"[<>≤≥∞π√^+×]|^!|\\[a-zA-Z]|\b[a-z] ?-|- ?[a-z]\b", _around(numbers[0], plain)
+        r"[<>≤≥∞π√^+×]|^!|\\[a-zA-Z]|\b[a-z] ?-|- ?[a-z]\b|[(\[].*,.*[)\]]", _around(numbers[0], plain)
     ):
         return None
     return _value(numbers[0], plain)

@@ -161,6 +161,7 @@ def test_math_answer_compares_latex_sets_and_intervals():
         ("2", "It is 2 million.", 0),
         ("2", r"\boxed{2 \text{ million}}", 0),
         ("5", "It is minus 5", 0),
+        ("1", r"\boxed{(x, 1)}", 0),
     ],
 )
 def test_math_answer_and_final_number_agree(label, text, right):

@@ -9,25 +9,14 @@ output_dir: runs/mistral-7b-grpo
 
 reward_funcs: [final_number]  # against each row's `answer`; docs/rewards.md has the others
 
-num_generations: 16
+num_generations: 8  # a step takes 8 prompts, so 64 completions are sampled together
 max_prompt_length: 512
 max_completion_length: 1024
-
-# Four groups are sampled together: a decode step reads all the weights however few rows it serves.
-# The price is staleness: these 64 completions feed 4 steps x 2 iterations, so the last step learns
-# from samples that are 7 updates old. Lower it if much of the loss is clipped; 16 is one group.
-generation_batch_size: 64
-batch_size: 16  # completions a step
-num_iterations: 2
-
-loss_type: dapo
-beta: 0.02
 
 lora_r: 32
 lora_alpha: 64
 
 num_epochs: 1
-learning_rate: 1.0e-6
-warmup_ratio: 0.1
+# learning_rate is left to its rule, which gives 2.8e-5 here.
 
 save_steps: 100

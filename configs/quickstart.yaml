@@ -10,11 +10,5 @@ max_completion_length: 3
 stop_strings: ["\n"]
 reward_funcs: [exact_match] # against the `answer` column
 
-num_generations: 8
-batch_size: 32 # completions a step: four prompts
-max_steps: 24
-learning_rate: 3e-4
-lr_scheduler_type: constant
-lora_r: 8
-lora_alpha: 16
+max_steps: 16 # of 8 prompts, with 8 answers each
 logging_steps: 4

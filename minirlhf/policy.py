@@ -82,6 +82,8 @@ class Policy:
         self.spec, self.config, self.format = spec, spec.config, spec.format
         source, device = spec.source, choose_device(spec.config)
         self.reference = [load_adapter(source.adapter, source.shape, device)] if source.adapter else []
+        given_rate = spec.config.learning_rate
+        self.learning_rate = source.usual_rate(spec.config) if given_rate is None else given_rate
         self.weights_identity = saving.weights_identity(source)
         self.adapters: list[Adapter] = self.reference
         self.steps = 0  # calls of `optim_step`
@@ -215,7 +217,7 @@ class Policy:
 
     def optim_step(self, learning_rate: float | None = None) -> dict[str, Any]:
         """Updates the adapter from the gradient so far, and returns the step's metrics, with grad_norm."""
-        rate = self.config.learning_rate if learning_rate is None else learning_rate
+        rate = self.learning_rate if learning_rate is None else learning_rate
         if not (isinstance(rate, int | float) and 0 <= rate < math.inf):
             raise UserError(f"learning_rate must be a finite number, 0 or more, but is {rate!r}.")
         with self._doing("update"):

@@ -31,7 +31,7 @@ def low_ids(completion_ids, **_):
 def run(base, folder, reward=low_ids, **settings):
     """Returns the lines of metrics.jsonl."""
     defaults = {"num_generations": 4, "max_completion_length": 8, "max_steps": 2, "lora_r": 4, "bf16": False}
-    defaults |= {"lr_scheduler_type": "constant", "learning_rate": 1e-3, "device": "cpu"}
+    defaults |= {"lr_scheduler_type": "constant", "learning_rate": 1e-3, "batch_size": 8, "device": "cpu"}
     grpo.train(
         GRPOConfig(model_name=str(base), output_dir=str(folder), **defaults | settings), ROWS, [reward]
     )

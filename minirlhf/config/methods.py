@@ -3,15 +3,19 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Literal
 
 from minirlhf.config.data import EpisodeConfig, TaskConfig
+from minirlhf.config.defaults import usual_completions
 from minirlhf.config.model import ToolConfig
 from minirlhf.config.peers import takes_peer_keys
 from minirlhf.config.run import MAX_STEP_SIZE, Advice, Passes, Sizes, TrainConfig
 from minirlhf.config.types import Function
 from minirlhf.errors import UserError
 from minirlhf.seeds import rollout_rows
+
+TRL_BATCH_SIZE = 8  # which a config that sets only gradient_accumulation_steps counts on
 
 
 @takes_peer_keys
@@ -20,7 +24,7 @@ class SFTConfig(TrainConfig, EpisodeConfig, ToolConfig):
     stage = "sft"
     row_form = "examples"
 
-    learning_rate: float = 1e-4
+    learning_rate: float | None = 1e-4
     disable_dropout: bool = False
     completion_column: str = "completion"  # a dotted name reaches inside a column
     max_length: int = 1024  # tokens in a row; a longer one is left out and reported, never cut
@@ -41,8 +45,8 @@ DPOLoss = Literal["sigmoid", "ipo", "hinge"]
 class DPOConfig(TrainConfig):
     stage = "dpo"
     row_form = "pairs"
+    earlier_defaults = MappingProxyType({"learning_rate": 1e-5})
 
-    learning_rate: float = 1e-5
     chosen_column: str = "chosen"
     rejected_column: str = "rejected"
     max_length: int = 1024  # prompt and longer answer; a longer pair is left out and reported
@@ -73,6 +77,7 @@ class RolloutConfig(TrainConfig, TaskConfig):
 
     row_form = "prompts"
 
+    batch_size: int | None = None  # completions a step, for each process; unset: 8 prompts and 64 or more
     generation_batch_size: int | None = None  # completions a rollout; unset: one optimizer step's
     eval_temperature: float = 0.0  # held-out prompts are answered greedily
     log_completions: bool = True  # print samples; completions.jsonl gets them either way
@@ -82,15 +87,34 @@ class RolloutConfig(TrainConfig, TaskConfig):
         self.at_least(1, "generation_batch_size")
         self.at_most(MAX_STEP_SIZE, "generation_batch_size")
         self.at_least(0, "eval_temperature")
-        fits = math.lcm(super().sizes(1).step, self.num_generations) <= MAX_STEP_SIZE
+        fits = self.sizes(1).rollout <= MAX_STEP_SIZE
         self.expect("num_generations", fits, "a divisor of the completions in a step, at this size")
 
     def sizes(self, processes: int) -> Sizes:
         """A rollout has whole steps, whole groups, and a group or more for each process."""
-        step = super().sizes(processes).step
+        step = self.batch_size * self.gradient_accumulation_steps * processes if self.batch_size else 0
+        step = step or self._unset_step(processes)
+        if not self.generation_batch_size:  # a part of a group would be a step on one prompt, or less
+            step += -step % self.num_generations
         unit = math.lcm(step, self.num_generations)
         wanted = max(self.generation_batch_size or step, self.num_generations * processes)
         return Sizes(step, unit * math.ceil(wanted / unit))
+
+    def _unset_step(self, processes: int) -> int:
+        usual = usual_completions(self.num_generations)
+        step = processes * max(usual, TRL_BATCH_SIZE * self.gradient_accumulation_steps)
+        rollout = self.generation_batch_size or step
+        return rollout if rollout % step else step  # so that no rollout is rounded up for it
+
+    def cautions(self, sizes: Sizes) -> list[str]:
+        usual = usual_completions(self.num_generations)
+        if sizes.rollout > usual / 4:
+            return []
+        return [
+            f"a rollout has only {sizes.rollout} completions, of {sizes.rollout // self.num_generations} "
+            f"prompt(s). Many steps will have no gradient, and a GPU samples {usual} in about the same time. "
+            "Raise batch_size, or leave it unset."
+        ]
 
     def total_steps(self, rows: int, step_size: int) -> int:
         completions = self.num_epochs * rows * self.num_generations
@@ -112,6 +136,7 @@ class RolloutConfig(TrainConfig, TaskConfig):
 @dataclass(frozen=True, kw_only=True)
 class GRPOConfig(RolloutConfig):
     stage = "grpo"
+    earlier_defaults = MappingProxyType({"learning_rate": 1e-6, "batch_size": 8})
 
     num_generations: int = 8  # G
     num_iterations: int = 1  # passes over a rollout

@@ -21,7 +21,7 @@ class AdapterConfig(ModelConfig):
     trainable_tokens: list[str] = field(default_factory=list)  # whose embeddings and head rows train too
     disable_dropout: bool = True  # policy and reference must see the same network
     continue_adapter: bool = False  # train the starting adapter further, in place of a new one beside it
-    learning_rate: float = 1e-6
+    learning_rate: float | None = None  # unset: 7.4 / (lora_alpha x the model's width)
     weight_decay: float = 0.0
     adam_beta1: float = 0.9
     adam_beta2: float = 0.999

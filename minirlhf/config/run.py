@@ -1,7 +1,7 @@
 """The keys of any run, and what every training method adds to them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -93,9 +93,10 @@ class TrainConfig(RunConfig, AdapterConfig, DataConfig):
 
     stage: ClassVar[str]  # its command
     row_form: ClassVar[Literal["examples", "pairs", "prompts"]]
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {}  # release 0.1.0's, with which its runs go on
 
     prompt_column: str = "prompt"
-    batch_size: int = 8  # x gradient_accumulation_steps x processes = rows or completions a step
+    batch_size: int | None = 8  # x gradient_accumulation_steps x processes = rows or completions a step
     gradient_accumulation_steps: int = 1
     num_epochs: float = 1.0
 
@@ -104,14 +105,14 @@ class TrainConfig(RunConfig, AdapterConfig, DataConfig):
         self.at_least(1, "batch_size", "gradient_accumulation_steps")
         self.expect("num_epochs", self.num_epochs > 0, "above 0")
         self.at_most(MAX_STEP_SIZE, "batch_size")
-        self.at_most(MAX_STEP_SIZE // self.batch_size, "gradient_accumulation_steps")
+        self.at_most(MAX_STEP_SIZE // (self.batch_size or 1), "gradient_accumulation_steps")
 
     @property
     def passes(self) -> Passes:
         return Passes()
 
     def sizes(self, processes: int) -> Sizes:
-        return Sizes(self.batch_size * self.gradient_accumulation_steps * processes)
+        return Sizes((self.batch_size or 8) * self.gradient_accumulation_steps * processes)
 
     def total_steps(self, rows: int, step_size: int) -> int:
         return self.max_steps or math.ceil(self.num_epochs * math.ceil(rows / step_size))
@@ -120,6 +121,10 @@ class TrainConfig(RunConfig, AdapterConfig, DataConfig):
         """Yields the indices of the rows that these steps may take."""
         for step in steps:
             yield step_rows(rows, sizes.step, self.seed, step)
+
+    def cautions(self, sizes: Sizes) -> list[str]:
+        """Returns a sentence for each size with which a run is unlikely to learn."""
+        return []
 
     def advice(self, sizes: Sizes) -> list[Advice]:
         same = "The maths stays the same."

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from minirlhf.config import AdapterConfig
+from minirlhf.config.defaults import usual_rate
 from minirlhf.data.hub import model_folder
 from minirlhf.data.imaging import read_imaging
 from minirlhf.data.tokenizer import Tokenizer, load_tokenizer
@@ -26,6 +28,7 @@ class Source:
     inherited: dict[str, Any]  # the earlier stage's STAGE_FILE
     adapter_rank: int  # 0 without one
     nf4: bool
+    adapter_alpha: float = 0.0  # likewise
 
     @property
     def handed_on(self) -> dict[str, Any]:
@@ -40,6 +43,11 @@ class Source:
         if "step" in self.inherited:
             return [{"stage": self.inherited.get("stage"), "steps": self.inherited["step"]}]
         return [{"stage": "an earlier adapter"}] if self.adapter else []
+
+    def usual_rate(self, config: AdapterConfig) -> float:
+        """Returns the default learning rate for the adapter that this config trains."""
+        is_continued = config.continue_adapter and self.adapter_alpha > 0
+        return usual_rate(self.shape.width, self.adapter_alpha if is_continued else config.lora_alpha)
 
     def token_ids(self, tokens: Sequence[str], key: str) -> list[int]:
         """Returns the id of each token that a config key lists, once."""
@@ -65,11 +73,12 @@ class Source:
 
 def find_source(model_name: str, earlier: str | None, use_4bit: bool | None = None) -> Source:
     """Reads settings and the tokenizer, but no weights. `earlier` is `sft_model_path`."""
-    base, adapter, rank = model_name, None, 0
+    base, adapter, rank, alpha = model_name, None, 0, 0.0
     stage = model_folder(earlier or model_name, weights=False)
     if (stage / "adapter_config.json").exists():
         adapter, settings = earlier or model_name, read_json(stage / "adapter_config.json")
         rank = settings["r"] if isinstance(settings.get("r"), int) else 0
+        alpha = settings["lora_alpha"] if isinstance(settings.get("lora_alpha"), int | float) else 0.0
         trained_on = str(settings.get("base_model_name_or_path") or "")
         base = model_name if earlier and model_name else trained_on
         if not base:
@@ -121,7 +130,7 @@ def find_source(model_name: str, earlier: str | None, use_4bit: bool | None = No
             f"use_4bit quantises {base} after its adapter was merged in, which can round the fine-tune away. "
             "Start from the adapter instead, or set use_4bit: false."
         )
-    return Source(base, adapter, shape, tokenizer, tokenizer_folder, inherited, rank, nf4)
+    return Source(base, adapter, shape, tokenizer, tokenizer_folder, inherited, rank, nf4, alpha)
 
 
 def portable_name(name: str) -> str:

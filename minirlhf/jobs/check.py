@@ -17,6 +17,7 @@ from minirlhf.data.forms import is_pair, sft_columns
 from minirlhf.data.hub import model_folder
 from minirlhf.data.source import Source, find_source, portable_name
 from minirlhf.errors import UserError, run_command, warn
+from minirlhf.jobs.defaults import cautions
 from minirlhf.jobs.estimate import Estimate
 from minirlhf.jobs.job import Job, load_job
 from minirlhf.plan.gpus import GPUS, find_gpu
@@ -122,7 +123,7 @@ def describe(job: Job[Any], processes: int) -> str:
         f"Stage: {job.stage}\nModel: {model}\n{job.format.describe()}\n\n"
         f"{describers[job.config.row_form](job.train, job.format)}\n"
         f"Held out: {len(job.held_out)}\n{about_task}"
-        f"Steps: {job.total_steps(step)} of {step} {unit}"
+        f"Steps: {job.total_steps(step)} of {step} {unit}, at a learning rate of {job.config.learning_rate:g}"
     )
 
 
@@ -161,6 +162,8 @@ def main(argv: Sequence[str]) -> None:
             raise UserError(f"{command[0]} has an earlier config's output_dir. Give each its own.")
         jobs.append(load_job(config, source=_stand_in(config, jobs)))
         print(describe(jobs[-1], options.gpus), flush=True)
+        for caution in cautions(jobs[-1].config, jobs[-1].source, jobs[-1].sizes(options.gpus)):
+            warn(caution)
         if memory:
             plans = planner(jobs[-1], gpu_hardware(config, memory), options.gpus)
             print(plans.describe(plans.choose()))

@@ -19,9 +19,11 @@ from minirlhf.data.source import Source, find_source
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.jobs import upgrade
 from minirlhf.jobs.checksums import fingerprint, rows_checksum
+from minirlhf.jobs.defaults import with_defaults
 from minirlhf.jobs.hooks import Hooks, load_hooks
 from minirlhf.jobs.tasks import choose_task, load_task, rereadable
 from minirlhf.plan.memory import Workload, lora_parameters
+from minirlhf.records.folder import stored_settings
 from minirlhf.rewards.combined import Rewards
 from minirlhf.spec import Spec, shared_keys
 from minirlhf.task import Task
@@ -218,6 +220,7 @@ def load_job(
 
     hooks = load_hooks(config)
     source = source or find_source(config.model_name, config.sft_model_path, config.use_4bit)
+    config = with_defaults(config, source, stored_settings(config.output_dir))
     format = choose_format(source.tokenizer, config, source.inherited, train, config.prompt_column)
     format = task.prompt_format(format, config)
     items = encode(train, format, config), encode(held_out, format, config) if held_out else []

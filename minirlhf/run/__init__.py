@@ -92,7 +92,7 @@ class Run:
     @property
     def learning_rate(self) -> float:
         """The policy's learning_rate, as the run's schedule has it for the step in hand."""
-        return self.config.scheduled(self.policy.config.learning_rate, self.step, self.total_steps)
+        return self.config.scheduled(self.policy.learning_rate, self.step, self.total_steps)
 
     def steps(self, evaluate: Evaluate | None = None) -> Iterator[int]:
         """Yields the number of steps that are done. `evaluate` returns held-out scores, such as reward."""

@@ -30,6 +30,7 @@ from minirlhf.records import checkpoints
 from minirlhf.records.folder import BEST, CARD, CONFIG_FILE, RunFolder, may_write_card
 from minirlhf.records.logs import Logs
 from minirlhf.records.progress import Progress
+from minirlhf.records.verdict import reward_verdict
 from minirlhf.rewards.isolation import Isolation
 from minirlhf.run.outline import Outline, progress_json
 
@@ -114,6 +115,11 @@ class Recorder:
         digests = {name: file_digest(self.folder.path / name) for name in files}
         self._report(progress, "finished", sha256=digests, **early)
         source, path = self._source, str(self.folder.path)
+        lines = [line for line in self._logged("eval.jsonl") if not line["step"]] + self._logged(
+            "metrics.jsonl"
+        )
+        if verdict := reward_verdict(lines, source.usual_rate(self.policy.config)):
+            notice(verdict)
         command = card.vllm_command(source.base, path, self._rank(), source.nf4, self._has_token_rows())
         notice(f"To serve it: {command}")
 
@@ -169,13 +175,16 @@ class Recorder:
 
     def _stages(self, step: int, scores: dict[str, float] | None = None) -> list[card.Stage]:
         """Returns the record of each stage up to this step. `scores` are its own, if not yet logged."""
-        evaluations = []
-        with suppress(OSError, ValueError), open(self.folder.path / "eval.jsonl", "rb") as lines:
-            evaluations = [json.loads(line) for line in lines]
+        evaluations = self._logged("eval.jsonl")
         if scores:
             evaluations.append({"step": step, **scores})
         record = card.stage_record(self.job.facts(), self._config, self._source.nf4, step, evaluations)
         return [*self._source.stages, record]
+
+    def _logged(self, name: str) -> list[dict[str, Any]]:
+        with suppress(OSError, ValueError), open(self.folder.path / name, "rb") as lines:
+            return [json.loads(line) for line in lines]
+        return []
 
     def _write_card(self, stages: list[card.Stage], inside: str = "") -> None:
         path = self.folder.path / inside / CARD

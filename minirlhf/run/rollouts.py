@@ -11,7 +11,7 @@ import torch
 
 from minirlhf.config import RolloutConfig
 from minirlhf.data.examples import Prompt
-from minirlhf.errors import notice
+from minirlhf.errors import UserError, notice
 from minirlhf.evaluation.summary import best_constant, mean, training_metrics
 from minirlhf.jobs.job import Job
 from minirlhf.policy import Sample
@@ -20,6 +20,7 @@ from minirlhf.run import Run
 from minirlhf.seeds import derive_seed, held_out_seeds, rollout_rows, rollout_seeds
 
 SHOWN_EVERY = 10  # rollouts between two samples on the screen
+ENOUGH_PROMPTS = 256  # to tell that no reward applies
 Group = list[Sample]  # one prompt's
 
 
@@ -97,6 +98,8 @@ class Rollouts:
         lines += [_log_line(sample) | {"replaced": True} for group in replaced for sample in group]
         self.run.log_completions(lines)
         self.run.guards.watch_scores([sample.info["score"] for sample in samples])
+        if metrics["reward"] is None:
+            self._count_unrewarded(number)
         if self.config.log_completions and number % SHOWN_EVERY == 0:
             _show(kept[0])
         for sample in samples:  # no checkpoint needs these
@@ -126,6 +129,18 @@ class Rollouts:
                 )
             metrics["best_constant_reward"] = constant[1]
         return metrics
+
+    def _count_unrewarded(self, number: int) -> None:
+        """Ends a run in which no reward has ever applied, once it has tried enough of its prompts."""
+        run = self.run
+        run.state["unrewarded"] = count = run.state.get("unrewarded", 0) + 1
+        is_last = run.step + self.config.steps_a_rollout(run.sizes) >= run.total_steps
+        if count == number + 1 and (is_last or count * self.size >= min(len(self.job.train), ENOUGH_PROMPTS)):
+            raise UserError(
+                f"no reward has applied to any completion of {count * self.size} prompts: "
+                f"{', '.join(self.rewards.names)} returned None each time, so nothing can be learnt. "
+                "Check the columns that they read, and see completions.jsonl."
+            )
 
     def _turn_metrics(self, samples: list[Sample]) -> dict[str, float]:
         transcripts = [sample.episode.transcript for sample in samples if sample.episode]

@@ -64,7 +64,7 @@ def test_the_memory_plan_fits(model, stage, tokens):
     assert job.stage == stage and planner.work.nf4 and planner.work.row_tokens == tokens
     assert planner.peak(plan) < 44 * 2**30 and plan.recompute_layers == 0
     if stage == "grpo":
-        assert plan.decode_rows == job.config.generation_batch_size == 4 * job.config.num_generations == 64
+        assert plan.decode_rows == job.sizes(1).rollout == 64
 
 
 def test_that_shape_is_mistrals(model, shared):

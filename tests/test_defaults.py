@@ -1,0 +1,118 @@
+"""GRPO and DPO learn with their defaults, keep what the user gave, and say when a run went nowhere."""
+
+import json
+import random
+import re
+
+import pytest
+
+from minirlhf import dpo, grpo
+from minirlhf.config import DPOConfig, GRPOConfig
+from minirlhf.config.defaults import usual_rate
+from minirlhf.errors import UserError
+from minirlhf.jobs import check
+from minirlhf.jobs.job import load_job
+from minirlhf.records.verdict import reward_verdict
+from tests import tiny
+from tests.run.faults import status
+from tests.test_grpo import low_ids
+
+ROWS = [{"prompt": f"Name river {number}.", "chosen": "The Nile.", "rejected": "No."} for number in range(96)]
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("base"), "mistral", eos_token_id=[2, *range(200, 220)])
+
+
+def test_the_rule_lands_in_the_fields_range_for_a_7b_model():
+    assert 5e-6 <= usual_rate(4096, 64) <= 8e-5 and usual_rate(576, 16) == 4 * usual_rate(576, 64)
+
+
+@pytest.mark.parametrize(
+    ("keys", "processes", "sizes"),
+    [
+        ({}, 1, (64, 64)),
+        ({}, 2, (128, 128)),
+        ({"num_generations": 16}, 1, (128, 128)),
+        ({"num_generations": 3}, 1, (66, 66)),
+        ({"gradient_accumulation_steps": 16}, 1, (128, 128)),
+        ({"batch_size": 16}, 1, (16, 16)),
+        ({"batch_size": 1, "num_generations": 4}, 1, (4, 4)),
+        ({"batch_size": 1, "num_generations": 4, "generation_batch_size": 4}, 1, (1, 4)),
+        ({"generation_batch_size": 16}, 1, (16, 16)),
+        ({"generation_batch_size": 256}, 1, (64, 256)),
+    ],
+)
+def test_a_step_is_wide_and_whole_unless_the_user_says_otherwise(keys, processes, sizes):
+    assert GRPOConfig(**keys).sizes(processes) == sizes
+
+
+def test_grpo_learns_with_only_a_model_rows_and_a_reward(base, tmp_path, capsys):
+    grpo.train(GRPOConfig(model_name=base, output_dir=tmp_path, max_completion_length=8), ROWS, [low_ids])
+    assert "The reward rose from" in capsys.readouterr().err and status(tmp_path)["step"] == 12
+
+
+def test_dpo_learns_with_its_defaults(base, tmp_path):
+    dpo.train(DPOConfig(model_name=base, output_dir=tmp_path), ROWS)
+    assert tiny.read_lines(tmp_path / "metrics.jsonl")[-1]["loss"] < 0.3
+
+
+@pytest.mark.parametrize(("is_old", "wanted"), [(True, (1e-6, 8)), (False, (0.0018, None))])
+def test_a_run_of_the_last_release_keeps_the_defaults_that_it_began_with(base, tmp_path, is_old, wanted):
+    identity = {"stage": "grpo", "learning_rate": 1e-6, "batch_size": 8}
+    identity |= {} if is_old else {"continue_adapter": False}
+    (tmp_path / "run.json").write_text(
+        json.dumps({"format_version": 1, "status": "finished", "identity": identity})
+    )
+    config = load_job(GRPOConfig(model_name=base, output_dir=tmp_path), ROWS, [low_ids]).config
+    assert (config.learning_rate, config.batch_size) == wanted
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        (["learning_rate=1e-6"], "will hardly change"),
+        (["learning_rate=0.1"], "may well diverge"),
+        (["batch_size=8"], "only 8 completions"),
+        ([], None),
+    ],
+)
+def test_check_says_beforehand_what_is_far_off(base, tmp_path, capsys, keys, words):
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "Hi", "answer": "1"}\n')
+    check.main(
+        [f"model_name={base}", f"dataset_path={tmp_path}/rows.jsonl", "reward_funcs=exact_match", *keys]
+    )
+    said = capsys.readouterr().err
+    assert words in said if words else "warning" not in said
+
+
+def lines(rewards, **more):
+    usual = {"learning_rate": 1e-4, "equal_groups": 0.3, "truncated": 0.0}
+    return [{"step": step, "reward": reward, **usual, **more} for step, reward in enumerate(rewards, 1)]
+
+
+FLAT = [0.3 + noise / 10 for noise in map(random.Random(0).gauss, [0] * 40, [1] * 40)]
+
+
+@pytest.mark.parametrize(
+    ("logged", "words"),
+    [
+        (lines([reward + step / 80 for step, reward in enumerate(FLAT)]), "rose from"),
+        (lines([reward - step / 80 for step, reward in enumerate(FLAT)]), "fell from.*Lower learning_rate"),
+        (lines(FLAT, learning_rate=1e-6), "did not clearly move.*hardly changed.*Raise learning_rate"),
+        (lines([0.0] * 40, equal_groups=1.0), "from 0 to 0.*100% of the groups.*num_generations"),
+        (lines([0.0] * 40, equal_groups=1.0, truncated=0.9), "90% of the answers.*max_completion_length"),
+        (lines([0.1, 0.9]), "did not clearly move.*in 2 steps"),
+        (lines(FLAT), "may be noise"),
+    ],
+)
+def test_the_verdict_names_the_likeliest_cause(logged, words):
+    assert re.search(words, reward_verdict(logged, 1e-4))
+
+
+def test_a_run_in_which_no_reward_ever_applied_fails(base, tmp_path):
+    config = GRPOConfig(model_name=base, output_dir=tmp_path, max_completion_length=2, max_steps=2)
+    with pytest.raises(UserError, match="no reward has applied to any completion of 16 prompts"):
+        grpo.train(config, ROWS, [lambda completions, **_: [None] * len(completions)])
+    assert status(tmp_path)["status"] == "failed"

@@ -1,4 +1,4 @@
-"""The guided reading in docs/architecture.md holds what a default GRPO step runs, and that step is shallow."""
+"""The guided reading in docs/architecture.md holds what a default GRPO step runs, which is shallow."""
 
 import re
 import sys

@@ -78,7 +78,7 @@ def time_speed(changes: Job, card: Gpu) -> None:
     config, shape = ModelConfig(), seed_job.architecture(**changes)
     device = machine.choose_device(config)
     dtype = machine.choose_dtype(config, device)
-    ops = machine.choose_backend(config, shape, device, dtype, seed_job.GROUP_SIZE, nf4=True)
+    ops = machine.choose_backend(config, shape, device, dtype, nf4=True)
     work = replace(seed_job.workload(shape), decode_rows=64)
     planner = Planner(shape, work, machine.measure_hardware(config, device, dtype, ops))
     plan = planner.choose()

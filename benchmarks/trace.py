@@ -24,12 +24,17 @@ from minirlhf.plan.memory import Planner, gpu_hardware
 def traced_backend(tracer: Tracer) -> Backend:
     ops = cuda.backend()
 
-    def nf4_linear(x, weight, bias, term):
+    def product(x, weight, bias, term, gated):
         adapter = term.a.numel() + term.b.numel() if term else 0
         tracer.tally.operations += 2 * len(x) * (x.shape[1] * stored.shape(weight)[0] + adapter)
-        return tracer.as_one_kernel(ops.nf4_linear)(x, weight, bias, term)
+        return tracer.as_one_kernel(ops.nf4_linear)(x, weight, bias, term, gated)
 
-    return replace(ops, nf4_linear=nf4_linear, decode_attention=tracer.as_one_kernel(ops.decode_attention))
+    return replace(
+        ops,
+        nf4_linear=product,
+        dense_linear=product,
+        decode_attention=tracer.as_one_kernel(ops.decode_attention),
+    )
 
 
 def trace(shape: Architecture, memory: int, formulas: bool = False) -> tuple[dict[str, Tally], int]:

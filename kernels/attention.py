@@ -16,6 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from .rowwise import Rotation, rotate
+
 
 class LayerCache(NamedTuple):
     """Both are contiguous, and finite everywhere: a masked KV slot is still multiplied by zero."""
@@ -42,11 +44,14 @@ class CachedRows(NamedTuple):
     window: int | None = None  # a token sees this many, itself included
 
 
-DecodeAttention = Callable[[Tensor, Tensor, Tensor, LayerCache, CachedRows], Tensor]
+DecodeAttention = Callable[[Tensor, Tensor, Tensor, LayerCache, CachedRows, Rotation | None], Tensor]
 
 
-def decode_attention(q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, rows: CachedRows) -> Tensor:
-    """Stores k and v, [R * W, Hkv, D], in the cache, and returns the attention of q, [R * W, H, D]."""
+def decode_attention(
+    q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, rows: CachedRows, rotation: Rotation | None = None
+) -> Tensor:
+    """Rotates q and k, stores k and v, [R * W, Hkv, D], and returns the attention of q, [R * W, H, D]."""
+    q, k = rotate(q, k, rotation)
     count, span = rows.kv_slots.shape
     positions = rows.lengths[:, None] + torch.arange(len(q) // count, device=q.device)  # [R, W]
     new_kv_slots = rows.kv_slots.gather(1, positions).flatten().long()

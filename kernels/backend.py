@@ -37,17 +37,23 @@ class Backend:
     add_rms_norm: rowwise.AddRmsNorm = rowwise.add_rms_norm
     rope: rowwise.Rope = rowwise.rope
     swiglu: rowwise.SwiGlu = rowwise.swiglu
+    logits: head.Logits = head.logits
     pick_logprobs: head.Pick = head.pick_logprobs
     segment_attention: attention.SegmentAttention = attention.segment_attention
     decode_attention: attention.DecodeAttention = attention.decode_attention
     delta_rule: delta_rule.DeltaRule = delta_rule.delta_rule
     decode_linear: linear.DecodeLinear = linear.decode_linear
-    nf4_linear: DecodeLinear = linear.decode_linear
-    bitsandbytes_linear: DecodeLinear = linear.decode_linear
     matmul: stored.Matmul = stored.matmul
     adapted_linear: linear.AdaptedLinear = linear.adapted_linear
     draw: head.Draw = head.draw
     join_layers: JoinLayers | None = None  # makes one call of a decoding step's layers
+    # Rivals of `decode_linear`. model/decoding.py checks and times them on the model's own weights.
+    nf4_linear: linear.FusedLinear | None = None
+    dense_linear: linear.FusedLinear | None = None
+    bitsandbytes_linear: DecodeLinear | None = None
+
+    def rotate(self, q: Tensor, k: Tensor, rotation: rowwise.Rotation | None) -> tuple[Tensor, Tensor]:
+        return rowwise.rotate(q, k, rotation, self.add_rms_norm, self.rope)
 
     def layer(
         self,
@@ -73,9 +79,3 @@ class Backend:
         formulas = Backend()
         fused = ("add_rms_norm", "swiglu", "pick_logprobs", "decode_attention")
         return any(getattr(self, name) is getattr(formulas, name) for name in fused)
-
-    @property
-    def nf4_products(self) -> dict[str, DecodeLinear]:
-        """The ways, by name, in which a few rows can be multiplied by NF4 that is not expanded."""
-        ways = {"our kernel": self.nf4_linear, "bitsandbytes": self.bitsandbytes_linear}
-        return {name: op for name, op in ways.items() if op is not linear.decode_linear}

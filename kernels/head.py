@@ -1,5 +1,8 @@
 """The frozen output head: drawing a token from its logits, and the log-probs of given tokens.
 
+Logits are fp32 in any model: bf16 would round a logit of 20 to an eighth, and so a chance by up to 6%.
+ScaleRL (Khatri et al., 2025) found that this matters in RL.
+
 A token is drawn by inverting the distribution at a given uniform number. Log-probs keep no [N, V] tensor:
 
     log p = log_softmax(hidden @ head.T / temperature)[target]
@@ -18,6 +21,18 @@ from torch import Tensor
 
 from .stored import Matmul, matmul
 
+Logits = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def logits(hidden: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+    """Returns `out`, fp32 [N, V], which becomes hidden @ weight.T."""
+    if hidden.dtype == torch.float32:
+        return matmul(hidden, weight, True, out, False)
+    # A product sums in fp32 and then rounds. A second one finds what that lost, with no fp32 head.
+    rounded = hidden @ weight.T
+    out.copy_(rounded)
+    return out.add_(rounded.addmm_(hidden, weight.T, beta=-1))
+
 
 class Drawn(NamedTuple):
     """Each is [R, 1]. The log-prob and the entropy are those of the whole distribution, with no filter."""
@@ -33,11 +48,11 @@ Draw = Callable[[Tensor, Tensor, float, int, float, float], Drawn]
 def draw(
     logits: Tensor, uniform: Tensor, temperature: float, top_k: int, top_p: float, min_p: float = 0.0
 ) -> Drawn:
-    """Returns a token for each row of [R, V] logits, at its uniform number, fp32 [R, 1].
+    """Returns a token for each row of [R, V] logits, at its uniform number, [R, 1]. Both are fp32.
 
     A temperature of 0 takes the likeliest token.
     """
-    scaled = logits.float() if temperature in (0, 1) else logits.float() / temperature
+    scaled = logits if temperature in (0, 1) else logits / temperature
     if temperature == 0:
         best, tokens = scaled.max(-1, keepdim=True)
         return Drawn(tokens, best - scaled.logsumexp(-1, keepdim=True), torch.zeros_like(best))
@@ -66,26 +81,26 @@ def draw(
     return Drawn(tokens, logprobs, log_normaliser - mean_logit)
 
 
-Pick = Callable[[Tensor, Tensor, float, bool], Tensor]
+Pick = Callable[[Tensor, Tensor, float, Tensor | None], Tensor]
 
 
 def token_logprobs_formula(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> Tensor:
     """Returns what `token_logprobs` does, the plain way, which keeps all the logits."""
-    logits = (hidden @ head.T).float() / temperature  # [N, V]
+    logits = hidden.float() @ head.float().T / temperature  # [N, V]
     return logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]
 
 
-def pick_logprobs(logits: Tensor, targets: Tensor, temperature: float, with_gradient: bool) -> Tensor:
-    """Returns fp32 [n] log-probs from one chunk's [n, V] logits.
+def pick_logprobs(logits: Tensor, targets: Tensor, temperature: float, gradient: Tensor | None) -> Tensor:
+    """Returns [n] log-probs from one chunk's [n, V] logits, both fp32.
 
-    With `with_gradient`, the logits are overwritten with onehot - p.
+    `gradient`, which may be the logits themselves, is overwritten with onehot - p.
     """
-    logprobs = (logits.float() / temperature).log_softmax(-1)
+    logprobs = (logits / temperature).log_softmax(-1)
     picked = logprobs.gather(1, targets[:, None])
-    if with_gradient:
-        gradient = logprobs.exp_().neg_()
-        gradient.scatter_(1, targets[:, None], -picked.expm1())  # 1 - p, without losing a p near 1
-        logits.copy_(gradient)
+    if gradient is not None:
+        exact = logprobs.exp_().neg_()
+        exact.scatter_(1, targets[:, None], -picked.expm1())  # 1 - p, without losing a p near 1
+        gradient.copy_(exact)
     return picked[:, 0]
 
 
@@ -102,6 +117,7 @@ class Head(NamedTuple):
     chunk: int  # tokens whose logits exist at one time
     pick: Pick = pick_logprobs
     matmul: Matmul = matmul
+    logits: Logits = logits
 
 
 def token_logprobs(hidden: Tensor, head: Head, targets: Tensor, with_entropies: bool = False) -> TokenScores:
@@ -120,17 +136,20 @@ class _Chunked(torch.autograd.Function):
         entropies = torch.empty_like(logprobs) if with_entropies else None
         logprob_gradient = torch.empty_like(hidden) if with_gradient else None
         entropy_gradient = torch.empty_like(hidden) if with_gradient and with_entropies else None
-        buffer = hidden.new_empty(min(head.chunk, len(hidden)), len(head.weight))
+        buffer = logprobs.new_empty(min(head.chunk, len(hidden)), len(head.weight))
+        in_place = hidden.dtype == buffer.dtype or not with_gradient
+        gradient_buffer = buffer if in_place else torch.empty_like(buffer, dtype=hidden.dtype)
         for start in range(0, len(hidden), head.chunk):
             rows = slice(start, start + head.chunk)
-            logits = head.matmul(hidden[rows], head.weight, True, buffer[: len(hidden[rows])], False)
+            logits = head.logits(hidden[rows], head.weight, buffer[: len(hidden[rows])])
             if entropies is not None:
-                entropies[rows], by_logit = _entropy_and_gradient(logits, head.temperature)
+                entropies[rows], exact = _entropy_and_gradient(logits, head.temperature)
                 if entropy_gradient is not None:
-                    head.matmul(by_logit, head.weight, False, entropy_gradient[rows], False)
-            logprobs[rows] = head.pick(logits, targets[rows], head.temperature, with_gradient)
-            if logprob_gradient is not None:
-                head.matmul(logits, head.weight, False, logprob_gradient[rows], False)
+                    head.matmul(exact.to(hidden.dtype), head.weight, False, entropy_gradient[rows], False)
+            by_logit = gradient_buffer[: len(logits)] if with_gradient else None
+            logprobs[rows] = head.pick(logits, targets[rows], head.temperature, by_logit)
+            if logprob_gradient is not None and by_logit is not None:
+                head.matmul(by_logit, head.weight, False, logprob_gradient[rows], False)
         ctx.save_for_backward(logprob_gradient, entropy_gradient)
         ctx.temperature = head.temperature
         return logprobs, entropies
@@ -146,8 +165,7 @@ class _Chunked(torch.autograd.Function):
 
 def _entropy_and_gradient(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """Returns fp32 [n] entropies, and their gradient by the scaled logits, [n, V]."""
-    logprobs = (logits.float() / temperature).log_softmax(-1)
+    logprobs = (logits / temperature).log_softmax(-1)
     chances = logprobs.exp()
     entropy = -torch.linalg.vecdot(chances, logprobs)
-    gradient = logprobs.add_(entropy[:, None]).mul_(chances).neg_()
-    return entropy, gradient.to(logits.dtype)
+    return entropy, logprobs.add_(entropy[:, None]).mul_(chances).neg_()

@@ -203,6 +203,7 @@ def _factor_gradients(
 
 
 DecodeLinear = Callable[[Tensor, Stored, Tensor | None, LowRank | None], Tensor]
+FusedLinear = Callable[[Tensor, Stored, Tensor | None, LowRank | None, bool], Tensor]  # True: then SwiGLU
 
 
 def decode_linear(x: Tensor, weight: Stored, bias: Tensor | None, term: LowRank | None) -> Tensor:

@@ -16,6 +16,7 @@ from . import nf4
 from .attention import CachedRows, LayerCache, Segment, SharedRun
 from .linear import LowRank, Update
 from .nf4 import BLOCK, DoubleNf4, Nf4
+from .rowwise import Rotation
 from .stored import Stored
 from .stored import shape as stored_shape
 
@@ -23,7 +24,7 @@ Results = dict[str, Tensor]  # by a label for messages; one with "fp32" in its l
 
 
 class Shape(NamedTuple):
-    """The sizes of a trial. The first four are the model's."""
+    """The sizes of a trial. Triton compiles a kernel for its sizes, so on a GPU they are the model's."""
 
     width: int
     heads: int
@@ -31,25 +32,45 @@ class Shape(NamedTuple):
     head_size: int
     tokens: int = 5  # also the rows of a decode step, which has a padding row besides
     vocabulary: int = 4500
-    group_size: int = 16
     span: int = 70  # the longest prompt, and the longest completion
     window: int = 40  # attention is tried with and without it
     double_nf4: bool = False  # whether to try that layout too, which imports bitsandbytes
-    delta_head: tuple[int, int] = (16, 16)  # the sizes of a Gated DeltaNet head's keys and values
+    mlp_width: int = 0  # 0 is `width`
+    unrotated_size: int = 0  # values at the end of each head that RoPE leaves alone
+    head_norms: bool = False  # whether queries and keys are normalised
+    delta: tuple[int, ...] = (
+        1,
+        16,
+        2,
+        16,
+        4,
+    )  # DeltaNet's key heads and size, value heads and size, and taps
+
+    @property
+    def pairs(self) -> int:
+        return (self.head_size - self.unrotated_size) // 2
 
 
 class Inputs:
     """Seeded values that `dtype` holds exactly, handed out on `device` as `held_as`."""
 
-    def __init__(self, device: torch.device | str, dtype: torch.dtype, held_as: torch.dtype) -> None:
+    def __init__(
+        self,
+        device: torch.device | str,
+        dtype: torch.dtype,
+        held_as: torch.dtype,
+        drawn_on: torch.device | str = "cpu",
+    ) -> None:
         self.device = device
         self.dtype = dtype
         self.held_as = held_as
-        self.generator = torch.Generator().manual_seed(0)  # the run's random numbers stay untouched
+        self.generator = torch.Generator(drawn_on).manual_seed(0)  # the run's random numbers stay untouched
 
     def normal(self, *shape: int, scale: float = 1.0) -> Tensor:
-        values = torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu") * scale
-        return values.to(self.dtype).to(self.device, self.held_as)
+        values = torch.randn(
+            shape, generator=self.generator, dtype=torch.float32, device=self.generator.device
+        )
+        return (values * scale).to(self.dtype).to(self.device, self.held_as)
 
     def integers(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self.device)
@@ -75,6 +96,11 @@ class Inputs:
         """Returns q, k and v as views of one fused projection, as in the model."""
         heads = [shape.heads, shape.kv_heads, shape.kv_heads]
         return self.normal(tokens, sum(heads), shape.head_size).split(heads, dim=1)
+
+    def rotation(self, tokens: int, shape: Shape) -> Rotation:
+        angles = self.normal(tokens, shape.pairs, scale=3).float()
+        norms = [1 + self.normal(shape.head_size, scale=0.2) if shape.head_norms else None for _ in "qk"]
+        return Rotation(angles.cos(), angles.sin(), norms[0], norms[1], 0.3)
 
     def differentiate(self, op: Callable[..., Any], *others: Any, **inputs: Tensor) -> Results:
         """Returns the outputs of `op(*inputs, *others)`, and the gradients of a random sum of them."""
@@ -103,8 +129,8 @@ def _add_rms_norm(op: Any, inputs: Inputs, shape: Shape) -> Results:
 
 
 def _delta_rule(op: Any, inputs: Inputs, shape: Shape) -> Results:
-    lengths, heads = [shape.span, 1, shape.tokens], 2
-    key_size, value_size = shape.delta_head
+    lengths = [shape.span, 1, shape.tokens]
+    _, key_size, heads, value_size, _ = shape.delta
     q, k = inputs.normal(2, sum(lengths), heads, key_size, scale=key_size**-0.5)
     v = inputs.normal(sum(lengths), heads, value_size)
     decay, beta = inputs.normal(2, sum(lengths), heads)
@@ -119,23 +145,33 @@ def _delta_rule(op: Any, inputs: Inputs, shape: Shape) -> Results:
 
 
 def _rope(op: Any, inputs: Inputs, shape: Shape) -> Results:
-    q, k, _ = inputs.qkv(shape.tokens, shape)
-    angles = inputs.normal(shape.tokens, shape.head_size // 2, scale=3).float()
-    return inputs.differentiate(op, angles.cos(), angles.sin(), q=q, k=k)
+    q, k, _ = (x[..., : 2 * shape.pairs] for x in inputs.qkv(shape.tokens, shape))
+    return inputs.differentiate(op, *inputs.rotation(shape.tokens, shape)[:2], q=q, k=k)
 
 
 def _swiglu(op: Any, inputs: Inputs, shape: Shape) -> Results:
-    return inputs.differentiate(op, gate_up=inputs.normal(shape.tokens, 2 * shape.width, scale=2))
+    gate_up = inputs.normal(shape.tokens, 2 * (shape.mlp_width or shape.width), scale=2)
+    return inputs.differentiate(op, gate_up=gate_up)
+
+
+def _logits(op: Any, inputs: Inputs, shape: Shape) -> Results:
+    weight = inputs.normal(sum(_parts(shape)), shape.width, scale=shape.width**-0.5)
+    results: Results = {}
+    for rows in (shape.tokens, 16, 130):  # kernels differ by the number of rows
+        out = weight.new_full((rows, len(weight)), torch.nan, dtype=torch.float32)
+        results[f"fp32 logits ({rows} rows)"] = op(inputs.normal(rows, shape.width), weight, out)
+    return results
 
 
 def _pick_logprobs(op: Any, inputs: Inputs, shape: Shape) -> Results:
     targets = inputs.integers([(row * 997 - 1) % shape.vocabulary for row in range(shape.tokens)])
-    results: Results = {}
-    for with_gradient in (False, True):
-        logits = inputs.normal(shape.tokens, shape.vocabulary, scale=2)
-        logprobs = op(logits, targets, 0.7, with_gradient)
-        results |= _under(f"{with_gradient=}", {"fp32 log-probs": logprobs, "logits": logits})
-    return results
+    gradient = inputs.normal(shape.tokens, shape.vocabulary, scale=2)
+    logits = gradient.float()  # in fp32 they are one tensor, as in a run
+    return {
+        "fp32 log-probs": op(logits, targets, 0.7, None),
+        "fp32 log-probs beside a gradient": op(logits, targets, 0.7, gradient),
+        "the gradient": gradient,
+    }
 
 
 def _segment_attention(op: Any, inputs: Inputs, shape: Shape) -> Results:
@@ -165,13 +201,15 @@ def decode_rows(shape: Shape, width: int, device: torch.device | str) -> tuple[C
 
 def _decode_attention(op: Any, inputs: Inputs, shape: Shape) -> Results:
     results: Results = {}
-    for window, width in ((None, 1), (shape.window, 5)):
+    for window, width, rotates in ((None, 1, True), (shape.window, 5, True), (None, 1, False)):
         rows, kv_slots = decode_rows(shape, width, inputs.device)
         cache = LayerCache(*inputs.normal(2, shape.kv_heads, kv_slots, shape.head_size))
+        q, k, v = inputs.qkv(len(rows.kv_slots) * width, shape)
+        rotation = inputs.rotation(len(q), shape) if rotates else None
         with torch.no_grad():
-            out = op(*inputs.qkv(len(rows.kv_slots) * width, shape), cache, rows._replace(window=window))
+            out = op(q, k, v, cache, rows._replace(window=window), rotation)
         stored = {"the output": out, "the cached keys": cache.keys, "the cached values": cache.values}
-        results |= _under(f"{window=}, {width} tokens a row", stored)
+        results |= _under(f"{window=}, {width} tokens a row, {rotates=}", stored)
     return results
 
 
@@ -211,20 +249,6 @@ def _decode_linear(op: Any, inputs: Inputs, shape: Shape) -> Results:
     return results
 
 
-def _nf4_product(op: Any, inputs: Inputs, shape: Shape) -> Results:
-    parts = (128, 64, 64)
-    width = 8 * BLOCK
-    rank = 16
-    weight = inputs.double_nf4(parts, width)
-    a = inputs.normal(len(parts) * rank, width, scale=width**-0.5)
-    b = inputs.normal(sum(parts), rank, scale=0.2)
-    bias = inputs.normal(sum(parts))
-    return {  # both our kernel and bitsandbytes' differ by the number of rows
-        f"the sum ({rows} rows)": op(inputs.normal(rows, width), weight, bias, LowRank(a, b, parts))
-        for rows in (1, 20, 40)
-    }
-
-
 def _adapted_linear(op: Any, inputs: Inputs, shape: Shape) -> Results:
     first, second, third = _parts(shape)
     results: Results = {}
@@ -254,7 +278,7 @@ def _with_two_updates(
 
 def _draw(op: Any, inputs: Inputs, shape: Shape) -> Results:
     """Each uniform number lies in the middle of a likely token's share, where no rounding can move it out."""
-    logits = inputs.normal(shape.tokens, shape.vocabulary, scale=2)
+    logits = inputs.normal(shape.tokens, shape.vocabulary, scale=2).float()
     chances = (logits.cpu().double() / 0.7).softmax(-1)
     likely = chances.topk(min(3, shape.vocabulary)).indices[:, -1:]
     uniform = (chances.cumsum(-1) - chances / 2).gather(1, likely).float().to(inputs.device)
@@ -285,6 +309,7 @@ TRIALS: dict[str, Trial] = {
     "add_rms_norm": _add_rms_norm,
     "rope": _rope,
     "swiglu": _swiglu,
+    "logits": _logits,
     "pick_logprobs": _pick_logprobs,
     "segment_attention": _segment_attention,
     "decode_attention": _decode_attention,
@@ -294,4 +319,3 @@ TRIALS: dict[str, Trial] = {
     "draw": _draw,
 }
 DELTA_TRIALS: dict[str, Trial] = {"delta_rule": _delta_rule}  # only some models have this op
-NF4_TRIALS: dict[str, Trial] = {"nf4_linear": _nf4_product, "bitsandbytes_linear": _nf4_product}

@@ -1,13 +1,14 @@
 """Native kernels for CPUs with AVX2, AVX-512 or AMX, in fp32 and bf16. The wrappers only pass pointers."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import attention, differentiable, head
+from .. import attention, differentiable, head, rowwise
 from ..attention import CachedRows, LayerCache, Segment
 from ..backend import Backend
 from . import layers, products
@@ -22,15 +23,16 @@ def backend(dtype: torch.dtype) -> Backend:
     return Backend(
         name=f"native {'AMX' if bf16 and has_matrix_unit() else instruction_set()} kernels",
         add_rms_norm=differentiable.add_rms_norm(_add_rms_norm, _add_rms_norm_backward),
-        rope=differentiable.rope(lambda q, k, cos, sin: (_rotate(q, cos, sin), _rotate(k, cos, sin))),
+        rope=differentiable.rope(_rope),
         swiglu=differentiable.swiglu(_swiglu, _swiglu_backward),
-        pick_logprobs=_pick_logprobs,
+        logits=products.logits,
+        pick_logprobs=partial(_pick_logprobs, dtype),
         segment_attention=_segment_attention,
         decode_attention=_decode_attention,
         decode_linear=products.decode_linear,
         matmul=products.matmul,
         adapted_linear=products.adapted_linear,
-        draw=_draw,
+        draw=partial(_draw, dtype),
         join_layers=layers.join_layers,
     )
 
@@ -58,7 +60,11 @@ def _add_rms_norm_backward(dy: Tensor, ds: Tensor, total: Tensor, weight: Tensor
     return dx
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return _turn(q, cos, sin), _turn(k, cos, sin)
+
+
+def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     x = _dense_heads(x)
     y = x.new_empty(x.shape)
     call("rope", x, x.stride(0), cos.contiguous(), sin.contiguous(), y, *x.shape)
@@ -77,25 +83,51 @@ def _swiglu_backward(dy: Tensor, gate_up: Tensor) -> Tensor:
     return dx
 
 
-def _pick_logprobs(logits: Tensor, targets: Tensor, temperature: float, with_gradient: bool) -> Tensor:
+def _pick_logprobs(
+    dtype: torch.dtype, logits: Tensor, targets: Tensor, temperature: float, gradient: Tensor | None
+) -> Tensor:
     assert logits.is_contiguous()
-    logprobs = logits.new_empty(len(logits), dtype=torch.float32)
-    call("pick_logprobs", logits, targets.contiguous(), logprobs, *logits.shape, with_gradient, temperature)
+    logprobs = logits.new_empty(len(logits))
+    build = dtype if gradient is None else gradient.dtype
+    call(
+        "pick_logprobs",
+        logits,
+        targets.contiguous(),
+        logprobs,
+        gradient,
+        *logits.shape,
+        temperature,
+        build=build,
+    )
     return logprobs
 
 
 def _draw(
-    logits: Tensor, uniform: Tensor, temperature: float, top_k: int, top_p: float, min_p: float = 0.0
+    dtype: torch.dtype,
+    logits: Tensor,
+    uniform: Tensor,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float = 0.0,
 ) -> head.Drawn:
     if temperature == 0 or top_k or top_p < 1 or min_p:
         return head.draw(logits, uniform, temperature, top_k, top_p, min_p)
     tokens = uniform.new_empty(uniform.shape, dtype=torch.long)
     drawn = head.Drawn(tokens, *uniform.new_empty(2, *uniform.shape))
-    call("draw", logits.contiguous(), uniform.contiguous(), *drawn, *logits.shape, temperature)
+    call("draw", logits.contiguous(), uniform.contiguous(), *drawn, *logits.shape, temperature, build=dtype)
     return drawn
 
 
-def _decode_attention(q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, rows: CachedRows) -> Tensor:
+def _decode_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: LayerCache,
+    rows: CachedRows,
+    rotation: rowwise.Rotation | None = None,
+) -> Tensor:
+    q, k = rowwise.rotate(q, k, rotation, _add_rms_norm, _rope)
     v = _dense_heads(v)
     out = q.new_empty(q.shape)
     step = layers.step_fields(len(q), q.shape[1], cache.keys, rows)

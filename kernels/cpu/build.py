@@ -77,13 +77,17 @@ def _argument_type(declaration: str) -> Any:
     return NUMBER_TYPES[declaration.split()[0]]
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "minirlhf")
+
+
 def compiled(units: list[str], flags: list[str]) -> ctypes.CDLL:
     """Returns the library that these files make. It is built once for each content and set of flags."""
     sources = [SOURCES / name for name in units]
     digest = hashlib.sha256(repr(flags).encode())
     for path in [*sources, *sorted(SOURCES.glob("*.h"))]:
         digest.update(path.read_bytes())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "minirlhf")
+    cache = cache_folder()
     target = cache / f"kernels-{digest.hexdigest()[:16]}.so"
     if not _is_whole(target):
         cache.mkdir(parents=True, exist_ok=True)

@@ -13,9 +13,11 @@ NO_WINDOW = 2**31 - 1
 Field = Tensor | int | None
 
 
-def call(name: str, first: Tensor, *arguments: Tensor | bytes | float | None) -> None:
-    """Calls a C function, in the build for the first tensor's dtype."""
-    function = getattr(library(first.dtype is torch.bfloat16), name)
+def call(
+    name: str, first: Tensor, *arguments: Tensor | bytes | float | None, build: torch.dtype | None = None
+) -> None:
+    """Calls a C function, in the `build` for a dtype: by default, the first tensor's."""
+    function = getattr(library((build or first.dtype) is torch.bfloat16), name)
     # `arguments` keeps temporary copies alive until the call returns.
     function(first.data_ptr(), *[x.data_ptr() if isinstance(x, Tensor) else x for x in arguments])
 

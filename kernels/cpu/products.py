@@ -14,6 +14,7 @@ from ..linear import LowRank, Recompute, Update
 from ..stored import Nf4, Stored
 from .call import Field, as_struct, call, weight_fields
 
+FEW_ROWS = 128  # up to which a decoding step's kernel is the faster
 _scratch = threading.local()
 
 
@@ -21,6 +22,15 @@ def matmul(x: Tensor, weight: Stored, transposed: bool, out: Tensor, add: bool) 
     assert out.is_contiguous() and x.dtype == out.dtype
     base = as_struct(weight_fields(weight))
     call("matmul", x.contiguous(), base, out, *x.shape, out.shape[1], transposed, add)
+    return out
+
+
+def logits(hidden: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+    hidden = hidden.contiguous()
+    if len(hidden) <= FEW_ROWS and in_whole_packs(weight, None, hidden.dtype):
+        call("decode_logits", hidden, as_struct(linear_fields(weight, None, None)), out, len(hidden))
+    else:
+        call("logits", hidden, as_struct(weight_fields(weight)), out, *hidden.shape, len(weight))
     return out
 
 

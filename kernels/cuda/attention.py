@@ -22,7 +22,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..attention import Segment, lineage
-from .launch import launch, on_tensor_cores, strided
+from .launch import launch, next_power_of_2, on_tensor_cores, strided
 
 _NO_WINDOW = 2**30
 
@@ -237,7 +237,7 @@ def segment_attention(
     q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], past: int, window: int | None
 ) -> Tensor:
     _, heads, size = q.shape
-    dims = max(16, triton.next_power_of_2(size))  # tl.dot takes nothing smaller
+    dims = max(16, next_power_of_2(size))  # tl.dot takes nothing smaller
     tile = (64 if dims <= 128 else 32) if on_tensor_cores(q) else 16
     constants = {"HEADS": heads, "RATIO": heads // k.shape[1], "SIZE": size, "DIMS": dims, "TILE": tile}
     window = min(window or _NO_WINDOW, _NO_WINDOW)

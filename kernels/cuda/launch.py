@@ -1,5 +1,6 @@
-"""What every Triton op does on the host: describe a strided tensor, and start a kernel."""
+"""What every Triton op does on the host: describe a strided tensor, size a grid, and start a kernel."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,9 +9,17 @@ from torch import Tensor
 
 def strided(x: Tensor) -> tuple[Any, ...]:
     """x and its strides but the last, as kernel arguments. Copies only if the last stride is not 1."""
-    if x.stride(-1) != 1:
-        x = x.contiguous()
-    return x, *x.stride()[:-1]
+    *strides, last = x.stride()
+    return (x, *strides) if last == 1 else (x := x.contiguous(), *x.stride()[:-1])
+
+
+# Triton has these two as well, but wraps them for its compiler, which costs the host microseconds a call.
+def cdiv(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *arguments: Any, **constants: Any) -> None:
@@ -19,8 +28,12 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *arguments: Any
             kernel[grid](first, *arguments, **constants)
 
 
+@functools.cache
+def capability(device: torch.device) -> tuple[int, int]:
+    """Returns a GPU's compute capability. The interpreter and a trace stand for an A40."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (8, 6)
+
+
 def on_tensor_cores(x: Tensor) -> bool:
     """True if `tl.dot` uses them for x. In fp32, or before Ampere, it needs small tiles not to spill."""
-    if x.dtype == torch.float32:
-        return False
-    return not x.is_cuda or torch.cuda.get_device_capability(x.device) >= (8, 0)
+    return x.dtype != torch.float32 and capability(x.device) >= (8, 0)

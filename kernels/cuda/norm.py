@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import differentiable
-from .launch import launch, strided
+from .launch import cdiv, launch, next_power_of_2, strided
 
 
 @triton.jit
@@ -31,7 +31,7 @@ def _read(x, token_stride, head_stride, heads, row, column, inside):
     return tl.load(x + start + column, mask=inside, other=0.0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "heads"])
 def _norm_forward(
     normed, total, x, x_token, x_head, residual, residual_token, residual_head, weight, eps, count, heads,
     ADD: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -48,7 +48,7 @@ def _norm_forward(
     tl.store(normed + row * WIDTH + column, s * r * scale, mask=inside)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "heads"])
 def _norm_backward(
     dx, dy, dy_token, dy_head, ds, ds_token, ds_head, total, total_token, total_head,
     weight, eps, count, heads, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -68,11 +68,11 @@ def _run(
 ) -> None:
     shape = outputs[0].shape
     count, width, heads = shape[:-1].numel(), shape[-1], shape[1:-1].numel()
-    columns = triton.next_power_of_2(width)
+    columns = next_power_of_2(width)
     rows = max(1, 1024 // columns)  # one head is too little work for a program
     views = [part for x in inputs for part in strided(x.reshape(count // heads, heads, width))]
     launch(
-        kernel, (triton.cdiv(count, rows),), *outputs, *views, weight.contiguous(), float(eps), count, heads,
+        kernel, (cdiv(count, rows),), *outputs, *views, weight.contiguous(), float(eps), count, heads,
         **constants, WIDTH=width, ROWS=rows, COLUMNS=columns, num_warps=min(16, max(4, columns // 512)),
     )  # fmt: skip
 

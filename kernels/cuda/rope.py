@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import differentiable
-from .launch import launch, strided
+from .launch import launch, next_power_of_2, strided
 
 
 @triton.jit
@@ -42,8 +42,8 @@ def _forward(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Te
     q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
     launch(
         _rope, (count,), q_out, k_out, *strided(q), *strided(k), cos.contiguous(), sin.contiguous(),
-        HALF=size // 2, HEADS=heads, KV_HEADS=kv_heads, PAIRS=triton.next_power_of_2(size // 2),
-        Q_ROWS=triton.next_power_of_2(heads), K_ROWS=triton.next_power_of_2(kv_heads),
+        HALF=size // 2, HEADS=heads, KV_HEADS=kv_heads, PAIRS=next_power_of_2(size // 2),
+        Q_ROWS=next_power_of_2(heads), K_ROWS=next_power_of_2(kv_heads),
     )  # fmt: skip
     return q_out, k_out
 

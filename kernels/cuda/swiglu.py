@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import differentiable
-from .launch import launch, strided
+from .launch import cdiv, launch, strided
 
 _COLUMNS = 1024  # to a program
 
@@ -44,7 +44,7 @@ def _swiglu_backward(d_gate_up, d_out, d_stride, gate_up, stride, width, COLUMNS
 def _forward(gate_up: Tensor) -> Tensor:
     count, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(count, width)
-    grid = (count, triton.cdiv(width, _COLUMNS))
+    grid = (count, cdiv(width, _COLUMNS))
     launch(_swiglu_forward, grid, out, *strided(gate_up), width, COLUMNS=_COLUMNS)
     return out
 
@@ -52,7 +52,7 @@ def _forward(gate_up: Tensor) -> Tensor:
 def _backward(dy: Tensor, gate_up: Tensor) -> Tensor:
     count, width = dy.shape
     gradient = gate_up.new_empty(gate_up.shape)
-    grid = (count, triton.cdiv(width, _COLUMNS))
+    grid = (count, cdiv(width, _COLUMNS))
     launch(_swiglu_backward, grid, gradient, *strided(dy), *strided(gate_up), width, COLUMNS=_COLUMNS)
     return gradient
 

@@ -10,8 +10,9 @@ from minirlhf.errors import UserError
 from minirlhf.exporting.rounding import ROWS_AT_ONCE, as_float
 from minirlhf.kernels.attention import Segment
 from minirlhf.kernels.backend import Backend
+from minirlhf.kernels.rowwise import Rotation
 from minirlhf.kernels.stored import BLOCK, expand
-from minirlhf.model.decoder import Context, Decoder
+from minirlhf.model.decoder import Decoder
 from minirlhf.model.families.qwen3_5 import DeltaInputs, DeltaLayer
 from minirlhf.model.loader import build_layer
 from minirlhf.model.lora import Adapter, rows_of
@@ -164,7 +165,8 @@ class _Pass:
                 [linear(module_name(index, name), x) for name in fused_parts(projection.kind)], 1
             )
 
-        def attend(_: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def attend(_: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None) -> Tensor:
+            q, k = model.ops.rotate(q, k, rotation)
             return model.ops.segment_attention(q, k, v, self.segments, 0, model.shape.windows[index])
 
         def recur(_: int, inputs: DeltaInputs) -> Tensor:
@@ -175,7 +177,7 @@ class _Pass:
             return Projection(index, kind, None, None, None)
 
         layer = build_layer(LayerWeights(model.shape, index, model.ops, torch.float32, read, unloaded))
-        context = Context(self.positions, *model.rope_angles(self.positions), attend, project, recur)
+        context = model.context(self.positions, attend, project, recur)
         self.x, self.residual = layer(self.x, self.residual, context)
 
 

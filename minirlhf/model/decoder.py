@@ -17,14 +17,18 @@ from torch.utils.checkpoint import checkpoint
 
 from minirlhf.kernels.backend import Backend
 from minirlhf.kernels.linear import Recompute
-from minirlhf.model.projection import LayerWeights, Projection
+from minirlhf.kernels.rowwise import Rotation
+from minirlhf.model.projection import LayerWeights, Products, Projection
 from minirlhf.model.rotary import rope_frequencies, rope_magnitude
 from minirlhf.model.token_rows import TokenRows
 from minirlhf.model.vision.image_features import ImageFeatures
-from minirlhf.plan.architecture import EMBEDDING, Architecture
+from minirlhf.plan.architecture import EMBEDDING, HEAD, Architecture
 
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> [T, H, D]
+# (layer, q, k, v, the rotation that q and k are yet to get) -> [T, H, D]
+Attend = Callable[[int, Tensor, Tensor, Tensor, Rotation | None], Tensor]
 Project = Callable[[Projection, Tensor, Recompute | None], Tensor]
+# A projection and then SwiGLU, silu(gate) * up. It also returns how to compute that again.
+ProjectGated = Callable[[Projection, Tensor, Recompute | None], tuple[Tensor, Recompute | None]]
 Recur = Callable[[int, Any], Tensor]  # what `attend` is to attention, for a recurrent layer
 
 
@@ -36,6 +40,7 @@ class Context(NamedTuple):
     sin: Tensor
     attend: Attend
     project: Project
+    project_gated: ProjectGated
     recur: Recur | None
 
 
@@ -75,8 +80,7 @@ class Layer:
     def attention(self, x: Tensor, again: Recompute, context: Context) -> Tensor:
         """Returns the input of o_proj, [T, H D]."""
         q, k, v = self.split_heads(context.project(self.qkv, x, again))
-        q, k = self.encode_positions(q, k, context)
-        return context.attend(self.index, q, k, v).flatten(1)
+        return context.attend(self.index, q, k, v, self.rotation(context)).flatten(1)
 
     def split_heads(self, qkv: Tensor) -> Sequence[Tensor]:
         """Returns q, [T, H, D], and k and v, [T, Hkv, D]."""
@@ -84,13 +88,12 @@ class Layer:
         heads = qkv.view(len(qkv), -1, self.shape.head_size)
         return heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
 
-    def encode_positions(self, q: Tensor, k: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        return self.ops.rope(q, k, context.cos, context.sin)
+    def rotation(self, context: Context) -> Rotation | None:
+        return Rotation(context.cos, context.sin)
 
     def mlp(self, x: Tensor, again: Recompute, context: Context) -> Tensor:
-        swiglu = self.ops.swiglu
-        gate_up = context.project(self.gate_up, x, again)
-        return context.project(self.down, swiglu(gate_up), Recompute(swiglu, gate_up))
+        gated, gated_again = context.project_gated(self.gate_up, x, again)
+        return context.project(self.down, gated, gated_again)
 
 
 @dataclass
@@ -103,6 +106,7 @@ class Decoder:
     lm_head: Tensor  # [V, width]
     images: ImageFeatures | None = None  # the embeddings of image tokens
     rows: TokenRows = field(default_factory=dict)  # an adapter's, in place of some rows of the two matrices
+    products: Products = field(default_factory=Products)
 
     def __post_init__(self) -> None:
         self.device = self.norm.device
@@ -118,12 +122,13 @@ class Decoder:
         project: Project,
         recompute: int = 0,
         recur: Recur | None = None,
+        project_gated: ProjectGated | None = None,
     ) -> Tensor:
         """Returns the last hidden states of [T] token ids, [T, width].
 
         The first `recompute` layers keep only their inputs, and run again in the backward pass.
         """
-        context = Context(positions, *self.rope_angles(positions), attend, project, recur)
+        context = self.context(positions, attend, project, recur, project_gated)
         x, residual = self.embed(tokens), None
         for layer in self.layers:
             if layer.index < recompute:
@@ -131,6 +136,23 @@ class Decoder:
             else:
                 x, residual = layer(x, residual, context)
         return self.final_norm(x, residual)
+
+    def context(
+        self,
+        positions: Tensor,
+        attend: Attend,
+        project: Project,
+        recur: Recur | None = None,
+        project_gated: ProjectGated | None = None,
+    ) -> Context:
+        def in_two_steps(
+            projection: Projection, x: Tensor, again: Recompute | None
+        ) -> tuple[Tensor, Recompute]:
+            gate_up = project(projection, x, again)
+            return self.ops.swiglu(gate_up), Recompute(self.ops.swiglu, gate_up)
+
+        cos, sin = self.rope_angles(positions)
+        return Context(positions, cos, sin, attend, project, project_gated or in_two_steps, recur)
 
     def embed(self, tokens: Tensor) -> Tensor:
         x = self.embed_tokens[tokens].to(self.dtype)
@@ -145,6 +167,14 @@ class Decoder:
 
     def final_norm(self, x: Tensor, residual: Tensor | None) -> Tensor:
         return self.ops.add_rms_norm(x, residual, self.norm, self.shape.norm_eps)[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Returns fp32 [N, V] with no gradient, from the last hidden states of N tokens."""
+        logits = hidden.new_empty(len(hidden), len(self.lm_head), dtype=torch.float32)
+        self.ops.logits(hidden, self.lm_head, logits)
+        if trained := self.rows.get(HEAD):
+            logits.index_copy_(1, trained.ids, trained.logits(hidden))
+        return logits
 
     def with_rows(self, rows: TokenRows) -> "Decoder":
         """Returns the model under an adapter's token rows. No weight is copied."""

@@ -1,26 +1,28 @@
 """Projections for the few rows of a decoding step, where reading the weights takes all the time.
 
-On a GPU there are three ways to multiply by an NF4 weight. Which is fastest depends on the card, the
-number of rows and bitsandbytes' version, so each is timed once for each batch size.
+On a GPU there are several ways to multiply. Which is fastest depends on the card, the sizes and
+bitsandbytes' version, and Triton compiles for the sizes. So at the first product of each size, every way
+is checked against PyTorch's on the very weight, and those that are right are timed.
 """
 
-import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from minirlhf.errors import notice
-from minirlhf.kernels import stored
-from minirlhf.kernels.linear import Joined, LowRank, Recompute
+from minirlhf.errors import notice, warn
+from minirlhf.kernels import linear, rowwise, stored
+from minirlhf.kernels.linear import DecodeLinear, Joined, LowRank, Recompute
+from minirlhf.kernels.self_check import failure, gpu_seconds, require_close
+from minirlhf.kernels.stored import Stored
+from minirlhf.kernels.trials import Inputs
 from minirlhf.model.decoder import Decoder
 from minirlhf.model.lora import Adapter, updates_of
 from minirlhf.model.projection import Projection
 
-EXPANDED = "expanded weights"
-TIMINGS = 5  # of each way
-CACHE_BYTES = 2**28  # more than any GPU's L2 cache
+PLAIN = "PyTorch's product"
+Way = Callable[[Tensor, Tensor | None, LowRank | None], Tensor]  # (x, bias, term) -> y
 
 
 class Decoding:
@@ -43,63 +45,87 @@ class Decoding:
         for projection, joined in self.joined.items():
             joined.copy_from(updates_of(self.model, projection, adapters))
 
-    def __call__(self, projection: Projection, x: Tensor, recompute: Recompute | None) -> Tensor:
-        if projection.nf4 is None or not self.model.ops.nf4_products:
-            return self._multiply(EXPANDED, projection, x)
-        rows = _batch_size(len(x))
-        key = (rows, projection.ready is not None)
-        if key not in projection.nf4.fastest:
-            choices = self._choose(rows)
-            for other in self.model.projections():
-                if other.nf4:
-                    other.nf4.fastest[key] = choices[other.kind]
-        return self._multiply(projection.nf4.fastest[key], projection, x)
+    def __call__(self, projection: Projection, x: Tensor, again: Recompute | None) -> Tensor:
+        return self._multiply(projection, x, gated=False)
 
-    def _multiply(self, way: str, projection: Projection, x: Tensor) -> Tensor:
-        ops, term = self.model.ops, self.terms[projection]
-        if way == EXPANDED or projection.nf4 is None:
-            return ops.decode_linear(x, projection.weight(), projection.bias, term)
-        return ops.nf4_products[way](x, projection.nf4.stored, projection.bias, term)
+    def gated(self, projection: Projection, x: Tensor, again: Recompute | None) -> tuple[Tensor, None]:
+        return self._multiply(projection, x, gated=True), None
 
-    def _choose(self, rows: int) -> dict[str, str]:
-        """Returns the fastest way for each kind of projection, and says so."""
-        model = self.model
-        ways = [*model.ops.nf4_products, EXPANDED]
-        examples = {projection.kind: projection for projection in model.projections() if projection.nf4}
+    def ways(self, projection: Projection, gated: bool) -> dict[str, Way]:
+        """Returns the ways to apply a projection, and with `gated` SwiGLU after it. Ours come first."""
+        ops, nf4, ready = self.model.ops, projection.nf4, projection.ready
+        nf4_linear, dense_linear = ops.nf4_linear, ops.dense_linear
+
+        def in_two_steps(
+            op: DecodeLinear, weight: Stored, x: Tensor, bias: Tensor | None, term: LowRank | None
+        ) -> Tensor:
+            y = op(x, weight, bias, term)
+            return ops.swiglu(y) if gated else y
+
+        ways: dict[str, Way] = {}
+        if nf4_linear and nf4:
+            ways["our NF4 product"] = lambda x, bias, term: nf4_linear(x, nf4.stored, bias, term, gated)
+        if dense_linear and ready is not None:
+            ways["our dense product"] = lambda x, bias, term: dense_linear(x, ready, bias, term, gated)
+        if ops.bitsandbytes_linear and nf4:
+            ways["bitsandbytes' product"] = partial(in_two_steps, ops.bitsandbytes_linear, nf4.stored)
+        ways[PLAIN] = partial(in_two_steps, ops.decode_linear, projection.weight())
+        return ways
+
+    def _multiply(self, projection: Projection, x: Tensor, gated: bool) -> Tensor:
+        ways, term = self.ways(projection, gated), self.terms[projection]
+        if len(ways) == 1:
+            return ways[PLAIN](x, projection.bias, term)
+        rows = 1 << max(len(x) - 1, 0).bit_length()  # the kernels' tiles follow the next power of two
+        adapter_sizes = term and (term.a.shape, term.b.shape, term.parts)
+        sizes = (rows, projection.kind, stored.shape(projection.weight()), adapter_sizes, gated, *ways)
+        fastest = self.model.products.fastest
+        if sizes not in fastest:
+            fastest[sizes] = self._choose(projection, rows, gated)
+        return ways[fastest[sizes]](x, projection.bias, term)
+
+    def _choose(self, projection: Projection, rows: int, gated: bool) -> str:
+        """Returns the name of the fastest way that is right."""
+        model, products = self.model, self.model.products
+        ways = {
+            name: way for name, way in self.ways(projection, gated).items() if name not in products.failed
+        }
+        if model.device.type == "meta":  # a trace, which has no values
+            return next(iter(ways))
+        x, bias, term = self._trial_inputs(projection, rows)
+        wanted = linear.decode_linear(x, projection.weight(), bias, term)
+        wanted = rowwise.swiglu(wanted) if gated else wanted
+        label = f"{projection.kind} for {rows} rows"
+
+        def check(name: str) -> None:
+            require_close(label, ways[name](x, bias, term), wanted, model.dtype, slack=3)
+
+        for name in [name for name in ways if name != PLAIN]:  # which passed at the start
+            if line := failure(name, model.device, partial(check, name)):
+                warn(f"a kernel failed its self-check, so another runs instead. {line}")
+                products.failed.add(name)
+                del ways[name]
+        first = next(iter(ways))
         if not can_time(model.device):
-            return dict.fromkeys(examples, ways[0])
-        choices = {}
-        for kind, projection in examples.items():
-            x = model.norm.new_ones(rows, stored.shape(projection.weight())[1])
-            seconds = {way: gpu_seconds(partial(self._multiply, way, projection, x)) for way in ways}
-            choices[kind] = min(ways, key=seconds.__getitem__)
-        described = ", ".join(f"{kind} by {way}" for kind, way in choices.items())
-        notice(f"NF4 products for up to {rows} rows: {described}.")
-        return choices
+            return first
+        best = min(ways, key=lambda name: gpu_seconds(partial(ways[name], x, bias, term)))
+        if best != first and best not in products.fastest.values():
+            notice(f"On this GPU {best} is faster than {first} in {label}. It runs wherever that is so.")
+        return best
 
-
-def _batch_size(rows: int) -> int:
-    """Returns the size whose timing stands for this many rows: the next power of two."""
-    return 1 << max(rows - 1, 0).bit_length()
+    def _trial_inputs(
+        self, projection: Projection, rows: int
+    ) -> tuple[Tensor, Tensor | None, LowRank | None]:
+        """Returns random values in the shapes of x, the bias and the term: a new adapter's B is all zeros."""
+        model, term = self.model, self.terms[projection]
+        normal = Inputs(model.device, model.dtype, model.dtype, drawn_on=model.device).normal
+        outputs, width = stored.shape(projection.weight())
+        if term:
+            a = normal(*term.a.shape, scale=width**-0.5)
+            term = LowRank(a, normal(*term.b.shape, scale=term.b.shape[1] ** -0.5), term.parts)
+        return normal(rows, width), None if projection.bias is None else normal(outputs), term
 
 
 def can_time(device: torch.device) -> bool:
-    """False in Triton's interpreter and in a trace, which then take our kernel."""
+    """False in Triton's interpreter, which then takes our kernel."""
     return device.type == "cuda"
-
-
-def gpu_seconds(work: Callable[[], object]) -> float:
-    """Returns the GPU's time for `work`, with a cold cache and without the host's time, as in a graph."""
-    work()  # compiles it
-    filler = torch.empty(CACHE_BYTES, dtype=torch.uint8, device="cuda")
-    pairs = []
-    for _ in range(TIMINGS):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        for _ in range(8):  # empties the cache, and keeps the GPU busy until the host has queued `work`
-            filler.zero_()
-        start.record()
-        work()
-        end.record()
-        pairs.append((start, end))
-    torch.cuda.synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in pairs) / 1000

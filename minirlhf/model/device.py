@@ -15,7 +15,7 @@ from minirlhf.kernels import cpu, cuda
 from minirlhf.kernels.backend import Backend
 from minirlhf.kernels.cpu import arena, build
 from minirlhf.kernels.nf4 import BLOCK
-from minirlhf.kernels.self_check import failing_formulas, verified
+from minirlhf.kernels.self_check import failing_formulas, verified, without_slow_ops
 from minirlhf.kernels.trials import Shape
 from minirlhf.plan.architecture import Architecture
 from minirlhf.plan.memory import HEAP_GAPS, Hardware, capped, free_host_memory, gpu_hardware, resident_memory
@@ -102,27 +102,39 @@ def choose_backend(
     shape: Architecture,
     device: torch.device,
     dtype: torch.dtype,
-    group_size: int,
     nf4: bool = False,
 ) -> Backend:
     """Returns the fastest ops that pass their self-check here."""
     backend = Backend() if config.kernels == "formula" else _tuned_backend(device, dtype)
-    sizes = Shape(shape.width, shape.heads, shape.kv_heads, shape.head_size, group_size=group_size)
-    sizes = sizes._replace(double_nf4=nf4 and not backend.reads_nf4)
     if shape.delta and device.type == "cuda" and config.kernels != "formula":
         backend = _with_fla(backend)
-        sizes = sizes._replace(delta_head=(shape.delta.key_size, shape.delta.value_size))
+    sizes = trial_shape(shape, device)._replace(double_nf4=nf4 and not backend.reads_nf4)
     backend, failures = verified(backend, device, dtype, sizes)
     for failure in failures:
         warn(f"a kernel failed its self-check, so its formula runs instead. {failure}")
-    if device.type == "cuda" and (broken := failing_formulas(backend, device, dtype, sizes)):
-        raise UserError(
-            f"a library's own op fails its self-check on this GPU ({'; '.join(broken)}). "
-            "Run `minirlhf doctor`, and install builds of torch and bitsandbytes that suit the GPU."
-        )
-    if failures:
-        return replace(backend, name=f"{backend.name}, {len(failures)} replaced by formulas")
+    slow: list[str] = []
+    if device.type == "cuda":
+        backend, slow = without_slow_ops(backend, device, dtype, sizes)
+        for line in slow:
+            notice(f"A kernel is slower than its formula on this GPU, so the formula runs instead. {line}")
+        if broken := failing_formulas(backend, device, dtype, sizes):
+            raise UserError(
+                f"a library's own op fails its self-check on this GPU ({'; '.join(broken)}). "
+                "Run `minirlhf doctor`, and install builds of torch and bitsandbytes that suit the GPU."
+            )
+    if failures or slow:
+        return replace(backend, name=f"{backend.name}, {len(failures + slow)} replaced by formulas")
     return backend
+
+
+def trial_shape(shape: Architecture, device: torch.device) -> Shape:
+    """Returns the sizes at which the self-check tries the ops for this model."""
+    sizes = Shape(shape.width, shape.heads, shape.kv_heads, shape.head_size)
+    sizes = sizes._replace(unrotated_size=shape.unrotated_size, head_norms=shape.qk_norm)
+    if device.type == "cpu":  # whose kernels are the same code at every size
+        return sizes
+    delta = shape.delta[1:] if shape.delta else sizes.delta
+    return sizes._replace(vocabulary=shape.vocab, mlp_width=shape.mlp_width, delta=delta)
 
 
 def _with_fla(backend: Backend) -> Backend:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from minirlhf.kernels.head import Head, TokenScores, token_logprobs
+from minirlhf.kernels.rowwise import Rotation
 from minirlhf.model.decoder import Decoder
 from minirlhf.model.dropout import Dropout
 from minirlhf.model.layout import Packed, Path, States, common_length, fill
@@ -105,8 +106,9 @@ class ForwardPass:
         """Runs the decoder over a micro-batch, and returns the log-probs of its N scored tokens."""
         model = self.model
         hidden = self.hidden(packed, packed.scored)  # [N, width]
+        ops = model.ops
         head = Head(
-            model.lm_head, temperature, self.plan.logit_chunk, model.ops.pick_logprobs, model.ops.matmul
+            model.lm_head, temperature, self.plan.logit_chunk, ops.pick_logprobs, ops.matmul, ops.logits
         )
         if HEAD in model.rows:  # trainable tokens
             hidden, head = model.rows[HEAD].in_head(hidden, head)
@@ -122,11 +124,11 @@ class ForwardPass:
             keys = model.tensor(packed.dropout_keys) ^ self.dropout_key
             masks = self.dropout.masks(keys, positions, wanted if skips_unscored_tokens(model) else None)
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None) -> Tensor:
             self.poll()
             if q.requires_grad:
                 q.register_hook(lambda _: self.poll())  # and in the backward pass
-            return packed.attend(layer, q, k, v)
+            return packed.attend(layer, q, k, v, rotation)
 
         project = partial(self.adapted, masks=masks)
         recompute = self.plan.recompute_layers

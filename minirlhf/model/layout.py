@@ -16,6 +16,7 @@ from torch import Tensor
 
 from minirlhf.data.image_tokens import Place, places
 from minirlhf.kernels.attention import Segment
+from minirlhf.kernels.rowwise import Rotation
 from minirlhf.model.decoder import Decoder
 from minirlhf.model.sample import Sample
 
@@ -109,7 +110,8 @@ class Packed:
             branches = groupby(unfinished, key=lambda path: path.labels[end : end + 1])
             to_do += reversed([(list(branch), start, parent) for _, branch in branches])
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None) -> Tensor:
+        q, k = self.model.ops.rotate(q, k, rotation)
         if self.join_past:
             k, v = self.join_past(layer, k, v)
         window = self.model.shape.windows[layer]

@@ -1,6 +1,6 @@
 """A frozen projection, or several fused, stored as the back end reads it best."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -13,7 +13,15 @@ from minirlhf.kernels.stored import Stored, expand
 from minirlhf.model.quantise import quantise
 from minirlhf.plan.architecture import Architecture
 
-__all__ = ["LayerWeights", "Nf4Weight", "Projection", "bitsandbytes", "kept_dtype", "load_projection"]
+__all__ = [
+    "LayerWeights",
+    "Nf4Weight",
+    "Products",
+    "Projection",
+    "bitsandbytes",
+    "kept_dtype",
+    "load_projection",
+]
 
 
 class Nf4Weight:
@@ -21,8 +29,6 @@ class Nf4Weight:
 
     def __init__(self, matrices: Iterable[Tensor | Quantised], dtype: torch.dtype) -> None:
         self.dtype = dtype  # what it expands to
-        # The fastest way to decode from it, by batch size and by whether it is held expanded.
-        self.fastest: dict[tuple[int, bool], str] = {}
         parts = [nf4.quantise(matrix) if isinstance(matrix, Tensor) else matrix for matrix in matrices]
         self.stored: Stored
         if parts[0].state.shape[1] % BLOCK == 0:
@@ -58,6 +64,14 @@ class Projection:
             self.ready = None
         elif self.ready is None:
             self.ready = self.nf4.expand()
+
+
+@dataclass
+class Products:
+    """What model/decoding.py has found out about the ways to multiply a few rows, by their names."""
+
+    fastest: dict[Hashable, str] = field(default_factory=dict)  # by the sizes of the product
+    failed: set[str] = field(default_factory=set)
 
 
 @dataclass

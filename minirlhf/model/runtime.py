@@ -66,7 +66,7 @@ class Runtime:
             micro_batch_tokens=config.micro_batch_tokens,
             may_recompute=config.gradient_checkpointing is not False,
         )
-        ops = machine.choose_backend(config, shape, device, dtype, work.group_size, source.nf4)
+        ops = machine.choose_backend(config, shape, device, dtype, source.nf4)
         # These imports take memory, which the plan must know of.
         if shape.stored_nf4 or (source.nf4 and not ops.reads_nf4):
             bitsandbytes()

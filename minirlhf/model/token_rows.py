@@ -25,26 +25,28 @@ class Rows(NamedTuple):
         return torch.where(is_replaced[:, None], self.values[row].to(frozen.dtype), frozen)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[N, width] -> [N, R]"""
-        return hidden @ self.values.to(hidden.dtype).T
+        """[N, width] -> fp32 [N, R], from rows that are rounded as the frozen ones are."""
+        return hidden.float() @ self.values.to(hidden.dtype).float().T
 
     def in_head(self, hidden: Tensor, head: Head) -> tuple[Tensor, Head]:
         """Returns what to give `token_logprobs`, which has a gradient only for its input.
 
         So the rows' logits join that input as R more columns, which the head's product copies into place.
         """
-        width = hidden.shape[1]
+        width, dtype = hidden.shape[1], hidden.dtype
 
-        def matmul(x: Tensor, weight: Stored, transposed: bool, out: Tensor, add: bool) -> Tensor:
-            if transposed:  # [N, width + R] -> logits
-                head.matmul(x[:, :width], weight, True, out, False)
-                return out.index_copy_(1, self.ids, x[:, width:])
-            out[:, width:] = x[:, self.ids]  # the logits' gradient, which is not needed after this
-            frozen = x.index_fill_(1, self.ids, 0)
-            out[:, :width] = head.matmul(frozen, weight, False, x.new_empty(len(x), width), False)
+        def logits(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+            head.logits(x[:, :width].to(dtype), weight, out)
+            return out.index_copy_(1, self.ids, x[:, width:])
+
+        def backward(by_logit: Tensor, weight: Stored, transposed: bool, out: Tensor, add: bool) -> Tensor:
+            out[:, width:] = by_logit[:, self.ids]
+            frozen = by_logit.index_fill_(1, self.ids, 0).to(dtype)
+            out[:, :width] = head.matmul(frozen, weight, False, frozen.new_empty(len(out), width), False)
             return out
 
-        return torch.cat([hidden, self.logits(hidden)], 1), head._replace(matmul=matmul)
+        joined = torch.cat([hidden.float(), self.logits(hidden)], 1)
+        return joined, head._replace(logits=logits, matmul=backward)
 
 
 TokenRows = Mapping[str, Rows]  # by the name of the matrix: EMBEDDING, HEAD or both

@@ -17,9 +17,9 @@ from torch import Tensor
 from minirlhf.kernels.attention import CachedRows, SharedRun
 from minirlhf.kernels.backend import AllLayers
 from minirlhf.kernels.head import Drawn
+from minirlhf.kernels.rowwise import Rotation
 from minirlhf.model.decoder import Decoder, Recur
 from minirlhf.model.decoding import Decoding
-from minirlhf.plan.architecture import HEAD
 from minirlhf.sampling.cache import Cache, KvSlots
 from minirlhf.sampling.one_call import one_call_layers
 from minirlhf.sampling.recurrent_cache import RecurrentCache
@@ -108,9 +108,9 @@ class Batch:
         runs = [SharedRun(0, count, 0)] if static else self.runs
         rows = CachedRows(kv_slots, self.lengths[:count], runs, self.run_of_row[:count])
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None) -> Tensor:
             in_window = rows._replace(window=model.shape.windows[layer])
-            return model.ops.decode_attention(q, k, v, self.cache.layers[layer], in_window)
+            return model.ops.decode_attention(q, k, v, self.cache.layers[layer], in_window, rotation)
 
         tokens = self.tokens[:count, :width].flatten()  # [R * W]
         positions = self.positions[:count, :width].flatten()
@@ -118,10 +118,10 @@ class Batch:
             x, residual = self.all_layers(model.embed(tokens), *model.rope_angles(positions), rows)
             hidden = model.final_norm(x, residual)
         else:
-            hidden = model(tokens, positions, attend, self.project, recur=self.recur)
-        logits = model.ops.decode_linear(hidden, model.lm_head, None, None)  # [R * W, V]
-        if trained := model.rows.get(HEAD):
-            logits.index_copy_(1, trained.ids, trained.logits(hidden))
+            hidden = model(
+                tokens, positions, attend, self.project, recur=self.recur, project_gated=self.project.gated
+            )
+        logits = model.logits(hidden)  # [R * W, V]
 
         columns = self.next_columns[:width]
         uniform = self.uniforms[:count].index_select(1, columns).view(-1, 1)

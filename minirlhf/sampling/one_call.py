@@ -13,6 +13,7 @@ from torch import Tensor
 from minirlhf.errors import notice
 from minirlhf.kernels.attention import CachedRows, LayerCache, SharedRun
 from minirlhf.kernels.backend import AllLayers, DecodeLayer
+from minirlhf.kernels.rowwise import Rotation
 from minirlhf.model.decoder import Decoder, Layer
 from minirlhf.model.decoding import Decoding
 from minirlhf.model.families.qwen3 import Qwen3Layer
@@ -55,8 +56,9 @@ def check_one_call_layers(model: Decoder, project: Decoding) -> None:
     rows = CachedRows(kv_slots, model.tensor(TRIAL_LENGTHS), runs, model.tensor(runs * 2))
     tokens = model.tensor([shape.vocab // 3, shape.vocab // 2])
 
-    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return model.ops.decode_attention(q, k, v, caches[layer], rows._replace(window=shape.windows[layer]))
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None) -> Tensor:
+        in_window = rows._replace(window=shape.windows[layer])
+        return model.ops.decode_attention(q, k, v, caches[layer], in_window, rotation)
 
     wanted = model(tokens, rows.lengths, attend, project).float()
     x, residual = all_layers(model.embed(tokens), *model.rope_angles(rows.lengths), rows)

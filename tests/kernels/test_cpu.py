@@ -21,9 +21,11 @@ pytestmark = pytest.mark.slow
 # Around the edges of a vector (8 or 16), a block of queries (24 or 48) and a run of keys (64).
 SHAPES = {
     "smollm2": Shape(576, 9, 3, 64),
-    "one-token": Shape(2, 1, 1, 16, tokens=1, vocabulary=2, group_size=1, span=2, window=2),
-    "ragged": Shape(50, 7, 1, 48, tokens=17, vocabulary=33, group_size=3, span=65, window=64),
-    "odd-width": Shape(33, 2, 2, 10, tokens=49, vocabulary=1001, group_size=5, span=19, window=3),
+    "one-token": Shape(2, 1, 1, 16, tokens=1, vocabulary=2, span=2, window=2),
+    "ragged": Shape(50, 7, 1, 48, tokens=17, vocabulary=33, span=65, window=64),
+    "odd-width": Shape(
+        33, 2, 2, 10, head_norms=True, unrotated_size=4, tokens=49, vocabulary=1001, span=19, window=3
+    ),
     "widest-heads": Shape(130, 4, 2, 256, tokens=33, vocabulary=16, span=129, window=65),
     "many-rows": Shape(96, 4, 4, 80, tokens=191, vocabulary=127, span=48, window=47),
 }
@@ -145,7 +147,7 @@ def test_an_update_below_the_rounding_of_bf16_still_moves_the_result():
 
 @pytest.mark.parametrize("uniform", [0.0, 1 - 2**-24])
 def test_no_number_draws_an_impossible_token(uniform, dtype):
-    logits = torch.full((1, 1000), -torch.inf, dtype=dtype)
+    logits = torch.full((1, 1000), -torch.inf)
     logits[0, [300, 511, 700]] = 2.0
     tokens, logprobs, _ = native(dtype).draw(logits, torch.tensor([[uniform]]), 0.7, 0, 1.0)
     assert (tokens.item(), logprobs.exp().item()) == (700 if uniform else 300, pytest.approx(1 / 3))
@@ -166,8 +168,8 @@ def test_large_values_give_no_nan(dtype):
         assert relative_error(got, getattr(Backend(), name)(*(x.float() for x in inputs), *others)) < 0.01
         assert all(x.isfinite().all() for x in torch.autograd.grad(got.sum(), inputs))
     logits, targets = large(4, 50), torch.tensor([0, 7, 20, 49])
-    wanted = Backend().pick_logprobs(logits.float(), targets, 0.5, False)
-    assert relative_error(backend.pick_logprobs(logits, targets, 0.5, True), wanted) < 1e-5
+    wanted = Backend().pick_logprobs(logits.float(), targets, 0.5, None)
+    assert relative_error(backend.pick_logprobs(logits.float(), targets, 0.5, logits), wanted) < 1e-5
     assert logits.isfinite().all()
 
 
@@ -179,8 +181,8 @@ def test_a_nan_is_passed_on_and_not_hidden(dtype):
     for result in [
         backend.swiglu(x),
         backend.add_rms_norm(x, None, x[0], 1e-5)[0],
-        backend.pick_logprobs(x.clone(), torch.tensor([0, 0]), 1.0, True)[:, None],
-        backend.draw(x, torch.full((2, 1), 0.5), 1.0, 0, 1.0)[1],
+        backend.pick_logprobs(x.float(), torch.tensor([0, 0]), 1.0, None)[:, None],
+        backend.draw(x.float(), torch.full((2, 1), 0.5), 1.0, 0, 1.0)[1],
         backend.adapted_linear(
             x, randn(5, 32).to(dtype), None, [Update(randn(1, 32), randn(2, 1), 1, 3)], None
         ),

@@ -71,5 +71,5 @@ def test_flash_linear_attention_agrees_with_the_formula_on_cuda():
         Backend(delta_rule=tuned),
         "cuda",
         torch.bfloat16,
-        Shape(64, 2, 1, 16, delta_head=(128, 128)),
+        Shape(64, 2, 1, 16, delta=(1, 128, 2, 128, 4)),
     )

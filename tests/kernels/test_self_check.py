@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from minirlhf.kernels import linear
+from minirlhf.errors import UserError
+from minirlhf.kernels import self_check
 from minirlhf.kernels.backend import Backend
 from minirlhf.kernels.self_check import TOLERANCE, Mismatch, compare, failing_formulas, verified
-from minirlhf.kernels.trials import TRIALS, Shape
+from minirlhf.kernels.trials import DELTA_TRIALS, TRIALS, Shape
 
 FORMULAS = Backend()
 MODEL = Shape(width=72, heads=9, kv_heads=3, head_size=16)
@@ -26,12 +27,12 @@ def steeper(x):
     return x + (x - x.detach()) / 3
 
 
-def without_store(q, k, v, cache, rows):
-    return FORMULAS.decode_attention(q, k, v, cache._replace(values=cache.values.clone()), rows)
+def without_store(q, k, v, cache, *rest):
+    return FORMULAS.decode_attention(q, k, v, cache._replace(values=cache.values.clone()), *rest)
 
 
 def with_rows(change):
-    return lambda q, k, v, cache, rows: FORMULAS.decode_attention(q, k, v, cache, change(rows))
+    return lambda q, k, v, cache, rows, turn: FORMULAS.decode_attention(q, k, v, cache, change(rows), turn)
 
 
 def with_updates(change):
@@ -48,26 +49,15 @@ WRONG = [
     ("swiglu", "output 1", lambda x: F.relu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1]),
     ("swiglu", "gradient of gate_up", lambda x: FORMULAS.swiglu(steeper(x))),
     ("swiglu", "output 1 is torch.float64", lambda x: FORMULAS.swiglu(x).double()),
-    (
-        "pick_logprobs",
-        "log-probs",
-        lambda x, ids, t, with_gradient: FORMULAS.pick_logprobs(x, ids, 1.0, with_gradient),
-    ),
-    (
-        "pick_logprobs",
-        "logits (with_gradient=True)",
-        lambda x, ids, t, _: FORMULAS.pick_logprobs(x, ids, t, False),
-    ),
-    (
-        "pick_logprobs",
-        "logits (with_gradient=False)",
-        lambda x, ids, t, _: FORMULAS.pick_logprobs(x, ids, t, True),
-    ),
+    ("pick_logprobs", "log-probs", lambda x, ids, t, gradient: FORMULAS.pick_logprobs(x, ids, 1.0, gradient)),
+    ("pick_logprobs", "the gradient", lambda x, ids, t, _: FORMULAS.pick_logprobs(x, ids, t, None)),
+    ("logits", "fp32 logits", lambda *inputs: FORMULAS.logits(*inputs).bfloat16().float()),
     ("segment_attention", "(window)", lambda *inputs: FORMULAS.segment_attention(*inputs[:-1], None)),
     ("segment_attention", "gradient of q", lambda q, *rest: FORMULAS.segment_attention(steeper(q), *rest)),
     ("decode_attention", "window=40", with_rows(lambda r: r._replace(window=r.window and r.window + 1))),
     ("decode_attention", "the output", with_rows(lambda r: r._replace(kv_slots=r.kv_slots.flip(0)))),
     ("decode_attention", "cached values", without_store),
+    ("decode_attention", "rotates=True", lambda *inputs: FORMULAS.decode_attention(*inputs[:-1], None)),
     ("decode_linear", "the sum", lambda x, w, bias, term: FORMULAS.decode_linear(x, w, bias, None)),
     ("matmul", "add=True", lambda x, w, transposed, out, add: FORMULAS.matmul(x, w, transposed, out, False)),
     ("adapted_linear", "output 1", with_updates(lambda u: u._replace(scale=1.0))),
@@ -114,14 +104,47 @@ def test_gradients_are_compared_whatever_the_callers_mode(mode):
         compare("swiglu", backend, "cpu", torch.float32, MODEL)
 
 
-@pytest.mark.slow
-def test_a_wrong_nf4_product_is_no_longer_a_way_to_decode():
-    def without_adapters(x, weight, bias, term):
-        return FORMULAS.decode_linear(x, weight, bias, None)
+def test_an_op_that_is_slower_than_its_formula_is_put_back(monkeypatch):
+    calls = []
 
-    backend = Backend(nf4_linear=without_adapters, bitsandbytes_linear=linear.bitsandbytes_linear)
-    kept, [failure] = verified(backend, "cpu", torch.bfloat16, MODEL._replace(double_nf4=True))
-    assert list(kept.nf4_products) == ["bitsandbytes"] and failure.startswith("nf4_linear: Mismatch")
+    def noting(name):
+        def op(*inputs):
+            calls.append(name)
+            return getattr(FORMULAS, name)(*inputs)
+
+        return op
+
+    def seconds(work):
+        calls.clear()
+        work()
+        return {"decode_attention": 3e-3, "segment_attention": 1.05e-3}.get("".join(calls), 1e-3)
+
+    monkeypatch.setattr(self_check, "gpu_seconds", seconds)
+    backend = Backend(**{name: noting(name) for name in TRIALS | DELTA_TRIALS})
+    kept, lines = self_check.without_slow_ops(backend, "cpu", torch.float32, MODEL)
+    assert kept == dataclasses.replace(backend, decode_attention=FORMULAS.decode_attention)
+    assert lines == ["decode_attention: 3.00 ms against 1.00"]
+
+
+def test_an_op_that_crashes_the_gpu_is_named_and_left_out_of_the_next_run(monkeypatch, tmp_path):
+    def crash(*_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered\nCompile with ...")
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA A40")
+    monkeypatch.setattr(torch.cuda, "synchronize", crash)
+    with pytest.raises(UserError, match=r"rope crashed the GPU.*illegal memory.*same command again"):
+        self_check.failure("rope", "cuda", crash)
+    assert "in an earlier run" in self_check.failure("rope", "cuda", crash)
+    assert self_check.failure("swiglu", "cuda", lambda: None) is None
+
+
+def test_running_out_of_memory_is_not_held_against_an_op():
+    def too_large(*_):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(torch.OutOfMemoryError):
+        verified(Backend(rope=too_large), "cpu", torch.float32, MODEL)
 
 
 def test_the_products_fall_together():
@@ -139,4 +162,4 @@ def test_a_formula_that_differs_on_the_device_is_named(monkeypatch):
     assert failing_formulas(FORMULAS, "cpu", torch.bfloat16, MODEL) == []
     monkeypatch.setattr(F, "scaled_dot_product_attention", wrong_in_bf16)
     [failure] = failing_formulas(FORMULAS, "cpu", torch.bfloat16, MODEL)
-    assert failure.startswith("segment_attention: Mismatch")
+    assert failure.startswith("segment_attention's formula: Mismatch")

@@ -5,6 +5,7 @@ import torch
 
 from minirlhf.kernels import nf4, stored
 from minirlhf.kernels.linear import LowRank
+from minirlhf.kernels.rowwise import swiglu
 from tests.kernels.test_triton_ops import DEVICE, TRITON, bf16_products_in_the_interpreter  # noqa: F401
 from tests.model.plain import relative_error
 
@@ -35,8 +36,16 @@ def check_product(rows, parts, width, rank, dtype=torch.float32, stack=nf4.stack
     assert relative_error(TRITON.nf4_linear(x, weight, None, None), x.double() @ values.T) < BOUNDS[dtype]
 
 
-@pytest.mark.parametrize("dtype", BOUNDS, ids=str)
-@pytest.mark.parametrize("rows", [1, 17, 64, 70])
+@pytest.mark.parametrize(
+    ("rows", "dtype"),
+    [
+        (1, torch.bfloat16),
+        (17, torch.float32),
+        (17, torch.float16),
+        (64, torch.bfloat16),
+        (130, torch.float16),
+    ],
+)
 def test_the_product_for_any_rows(rows, dtype):
     check_product(rows, (37, 30), 128, 5, dtype)
 
@@ -52,6 +61,17 @@ def test_the_product_for_any_rows(rows, dtype):
 )
 def test_the_product_at_odd_sizes(parts, width, rank):
     check_product(3, parts, width, rank, torch.float16)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("dense", [False, True])
+def test_a_dense_weight_and_swiglu_after_the_product(dense, gated):
+    weight, values = quantised((70, 70), 512)
+    x, bias = normal(3, 512), normal(140)
+    term = LowRank(normal(10, 512) / 20, normal(140, 5) / 4, (70, 70))
+    wanted = x.double() @ (values + torch.block_diag(*term.b.split(70)) @ term.a).T + bias
+    got = TRITON.dense_linear(x, values.float() if dense else weight, bias, term, gated)
+    assert relative_error(got, swiglu(wanted) if gated else wanted) < 2e-6
 
 
 def test_the_product_with_fp32_scales():

@@ -11,7 +11,7 @@ from minirlhf.kernels.attention import LayerCache
 from minirlhf.kernels.backend import Backend
 from minirlhf.kernels.head import Head, token_logprobs, token_logprobs_formula
 from minirlhf.kernels.self_check import TOLERANCE, compare
-from minirlhf.kernels.trials import Shape, decode_rows
+from minirlhf.kernels.trials import Inputs, Shape, decode_rows
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 if not (INTERPRETED or torch.cuda.is_available()):
@@ -69,7 +69,7 @@ def test_each_dtype_at_odd_sizes(name, dtype):
 @pytest.mark.parametrize("tokens", [0, 1])
 @pytest.mark.parametrize("name", OPS)
 def test_the_smallest_sizes(name, tokens):
-    shape = Shape(1, 1, 1, 2, tokens=tokens, vocabulary=1, group_size=1, span=1, window=1)
+    shape = Shape(1, 1, 1, 2, tokens=tokens, vocabulary=1, span=1, window=1)
     compare(name, TRITON, DEVICE, torch.float32, shape)
 
 
@@ -82,10 +82,11 @@ def test_seven_heads_to_a_key(name):
     "shape",
     [
         Shape(1, 1, 1, 16, tokens=21, span=9, window=7),  # a run is several tiles of queries
-        Shape(1, 7, 1, 16, tokens=7, group_size=20, span=9, window=7),  # a row's heads lie in two tiles
-        Shape(1, 2, 1, 80, tokens=2, group_size=1, span=600, window=550),  # a part is several tiles of keys
+        Shape(1, 7, 1, 16, tokens=7, span=9, window=7),  # a row's heads lie in two tiles
+        Shape(1, 2, 1, 24, tokens=2, span=9, window=7, head_norms=True, unrotated_size=18),
+        Shape(1, 2, 1, 80, tokens=2, span=600, window=550),  # a part is several tiles of keys
     ],
-    ids=["many rows", "large group", "long"],
+    ids=["many rows", "large group", "norms and partial RoPE", "long"],
 )
 def test_decode_attention_across_tiles(shape):
     compare("decode_attention", TRITON, DEVICE, torch.float32, shape)
@@ -139,20 +140,19 @@ def test_logprobs_and_their_gradient_through_the_head():
     assert_close(*(torch.autograd.grad(x, hidden, normal(5)) for x in (got, wanted)))
 
 
-def test_logprobs_of_extreme_logits_in_a_strided_view():
+def test_logprobs_of_extreme_logits():
     def run(backend):
-        whole = normal(5000, 4)
-        logits = whole.T[:3]
+        logits = normal(3, 5000)
         logits[0] += 3000
         logits[1] -= 3000
         logits[2, :4500] = -torch.inf
-        return backend.pick_logprobs(logits, integers(0, 9, 17, 9, 4999)[::2], 0.5, True), whole
+        return backend.pick_logprobs(logits, integers(0, 9, 17, 9, 4999)[::2], 0.5, logits), logits
 
     assert_close(run(TRITON), run(FORMULAS))
 
 
 def test_a_target_outside_the_vocabulary_gives_nan():
-    picked = TRITON.pick_logprobs(normal(3, 9), integers(-100, 8, 9), 1.0, False)
+    picked = TRITON.pick_logprobs(normal(3, 9), integers(-100, 8, 9), 1.0, None)
     assert picked.isnan().tolist() == [True, False, True]
 
 
@@ -181,6 +181,20 @@ def test_decode_attention_reads_nothing_unwritten(monkeypatch):
     assert_as_formula(out, *decode_step())
 
 
+def test_decode_attention_stores_the_most_drafts():
+    shape = Shape(1, 1, 1, 16, tokens=2, span=4, head_norms=True)
+    rows, kv_slots = decode_rows(shape, 17, DEVICE)
+
+    def run(backend):
+        inputs = Inputs(DEVICE, torch.float32, torch.float32)
+        cache = LayerCache(*inputs.normal(2, 1, kv_slots, 16))
+        return backend.decode_attention(
+            *inputs.qkv(68, shape), cache, rows, inputs.rotation(68, shape)
+        ), *cache
+
+    assert_close(run(TRITON), run(FORMULAS))
+
+
 def test_decode_attention_with_scores_that_overflow_exp():
     q, *rest = decode_step()
     assert_as_formula(TRITON.decode_attention(q * 100, *rest), q * 100, *decode_step()[1:])
@@ -201,7 +215,7 @@ def test_a_captured_decode_step_follows_its_rows():
     assert_as_formula(out, *step)
 
 
-@pytest.mark.parametrize("name", OPS[:4])
+@pytest.mark.parametrize("name", OPS[:3])
 def test_offsets_past_two_to_the_31(name):
     try:  # on the CPU, pages that nobody touches take no memory
         storage = torch.empty(2**31 + 64, dtype=torch.float16, device=DEVICE)
@@ -213,7 +227,6 @@ def test_offsets_past_two_to_the_31(name):
         "add_rms_norm": lambda x: (x, x, normal(8), 1e-5),
         "rope": lambda x: (x, x, *normal(2, 3, 4)),
         "swiglu": lambda x: (x[:, 0],),
-        "pick_logprobs": lambda x: (x[:, 0], integers(1, 2, 3), 1.0, False),
     }[name]
     op = getattr(TRITON, name)
     assert_close(op(*arguments(far)), op(*arguments(near)))

@@ -71,7 +71,8 @@ def scored(forward, sample, temperature=1.0):
 def logits(model, ids, adapters=()):
     """fp32 [T, V] on the CPU."""
 
-    def attend(layer, q, k, v):
+    def attend(layer, q, k, v, rotation):
+        q, k = model.ops.rotate(q, k, rotation)
         return model.ops.segment_attention(q, k, v, [Segment(len(ids))], 0, model.shape.windows[layer])
 
     def recur(layer, inputs):
@@ -79,7 +80,7 @@ def logits(model, ids, adapters=()):
 
     tokens, positions = torch.tensor(ids, device=model.device), torch.arange(len(ids), device=model.device)
     hidden = model(tokens, positions, attend, with_adapters(model, adapters), recur=recur)
-    return (hidden @ model.lm_head.to(hidden.dtype).T).float().cpu()
+    return (hidden.float() @ model.lm_head.float().T).cpu()
 
 
 def logprobs(model, prompt, answer, adapters=(), temperature=1.0):

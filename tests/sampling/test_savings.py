@@ -186,10 +186,10 @@ def test_a_changed_python_layer_switches_the_one_call_step_off(tmp_path, monkeyp
     complete(model)
     assert model.ops.join_layers and not capsys.readouterr().err
 
-    def without_rope(layer, q, k, context, real=Layer.encode_positions):
-        return (q, k) if layer.index == 1 else real(layer, q, k, context)
+    def without_rope(layer, context, real=Layer.rotation):
+        return None if layer.index == 1 else real(layer, context)
 
-    monkeypatch.setattr(Layer, "encode_positions", without_rope)
+    monkeypatch.setattr(Layer, "rotation", without_rope)
     first = complete(model)[0]
     assert "differs from this model's Python layers" in capsys.readouterr().err
     wanted = plain.logprobs(model, PROMPTS[0], first.ids, adapters(model), SAMPLING.temperature)

@@ -32,7 +32,6 @@ template <int BITS> void arrange(const Value* x, i64 stride, i64 rows, i64 width
 struct Product {
   const Packs* x;
   Stored weight;
-  Value* y;
   i64 rows, in, out;
   const Packs* narrow = nullptr;
   const Value *b = nullptr, *bias = nullptr;
@@ -82,7 +81,7 @@ __attribute__((noinline)) void run(const Product& p, const Tile& tile, Sums* sum
 }
 
 // These columns of y.
-template <int BITS> void multiply(const Product p, Share own) {
+template <int BITS, class T> void multiply(const Product p, T* y, Share own) {
   const i64 each = ceil_div(own.end - own.begin, STREAMS), groups = ceil_div(p.rows, GROUP), vectors = ceil_div(p.rows, W);
   const i64 step = ceil_div(p.in / SPAN, ceil_div(p.in, DEPTH)) * SPAN, row_bytes = p.in * BITS / 8;
   Tile tile{.pace = ceil_div(SPAN * BITS / 8, groups)};
@@ -91,7 +90,7 @@ template <int BITS> void multiply(const Product p, Share own) {
     Floats block[STREAMS][W * vectors];  // [column][row]; spare rows are never stored
     for (i64 begin = 0; begin < count; begin += RUN) {
       if (i64 s = begin / RUN; s < STREAMS)  // where the results will go
-        for (i64 r = 0; r < p.rows; r++) __builtin_prefetch(p.y + r * p.out + own.begin + s * each + n + W - 1, 1);
+        for (i64 r = 0; r < p.rows; r++) __builtin_prefetch(y + r * p.out + own.begin + s * each + n + W - 1, 1);
       i64 fetched = 0;  // of the next run's rows: an even share with every step of this one
       for (tile.start = 0; tile.start < p.in; tile.start += step)
         for (tile.group = 0; tile.group < groups; tile.group++)
@@ -107,7 +106,7 @@ template <int BITS> void multiply(const Product p, Share own) {
     for (i64 s = 0, column = own.begin + n; s < STREAMS && column < own.end; s++, column += each) {
       i64 width = min(count, own.end - column);
       for (i64 i = 0; p.bias && i < width * vectors; i++) block[s][i] += load(p.bias + column + i / vectors, 1)[0];
-      lanes_to_rows(block[s], vectors, width, [&](i64 r) { return p.y + r * p.out + column; }, p.rows);
+      lanes_to_rows(block[s], vectors, width, [&](i64 r) { return y + r * p.out + column; }, p.rows);
     }
   }
 }
@@ -119,7 +118,7 @@ inline bool suit(const Linear& linear, i64 rows) {
   return rows <= (linear.weight.bits == 4 ? MOST_NF4_DOT_ROWS : MOST_DOT_ROWS) && (PACK == 1 || rows < 2 * W);
 }
 
-inline void decode_linear(const Value* x, const Linear& linear, Value* y, i64 rows) {
+template <class T> void decode_linear(const Value* x, const Linear& linear, T* y, i64 rows) {
   const i64 in = linear.in, rank = linear.rank, ranks = linear.parts * rank, bits = linear.weight.bits;
   const i64 padded = ceil_div(rows, GROUP) * GROUP;
   Value* narrow = (Value*)own_room<Linear>(ceil_div(rows * ranks, LINE));
@@ -130,18 +129,18 @@ inline void decode_linear(const Value* x, const Linear& linear, Value* y, i64 ro
     const Share own = team.share(linear.out, RUN);
     if (ranks) {
       arrange<PLAIN>(x, in, rows, in, arranged);
-      multiply<PLAIN>({arranged, linear.a, narrow, rows, in, ranks}, team.share(ranks, 1));
+      multiply<PLAIN>({arranged, linear.a, rows, in, ranks}, narrow, team.share(ranks, 1));
     }
     if (!ranks || (PACK == 1 && bits != PLAIN)) (bits == PLAIN ? arrange<PLAIN> : arrange<4>)(x, in, rows, in, arranged);
     if (ranks) {
 #pragma omp barrier
     }
-    const Product product{arranged, linear.weight, y, rows, in, linear.out, arranged_narrow, linear.b, linear.bias, rank};
+    const Product product{arranged, linear.weight, rows, in, linear.out, arranged_narrow, linear.b, linear.bias, rank};
     team.time(own, [&] {
       for (i64 at = own.begin, end; at < own.end; at = end) {
         end = min(own.end, linear.ends[linear.part_of(at)]);
         arrange<PLAIN>(narrow + linear.part_of(at) * rank, ranks, rows, rank, arranged_narrow);
-        (bits == 4 ? multiply<4> : bits == 16 ? multiply<16> : multiply<PLAIN>)(product, {at, end});
+        (bits == 4 ? multiply<4, T> : bits == 16 ? multiply<16, T> : multiply<PLAIN, T>)(product, y, {at, end});
       }
     });
   }

@@ -18,7 +18,7 @@ void multiply(const Stored& matrix, i64 n, i64 count, i64 in, const Packs* lanes
 }
 
 // The batch lies in the lanes; `in` and `rank` are whole packs.
-void with_rows_in_lanes(const Value* x, const Linear& linear, Value* y, i64 rows) {
+template <class T> void with_rows_in_lanes(const Value* x, const Linear& linear, T* y, i64 rows) {
   const i64 in = linear.in, out = linear.out, rank = linear.rank, ranks = linear.parts * rank;
   const i64 vectors = ceil_div(rows, W), tall = whole_tiles(vectors);
   const Stored weight(linear.weight);
@@ -59,6 +59,15 @@ void with_rows_in_lanes(const Value* x, const Linear& linear, Value* y, i64 rows
   }
 }
 
+template <class T> void for_few_rows(const Value* x, const Linear* linear, T* y, i64 rows) {
+  constexpr i64 MOST_ROWS = 192;  // more would not stay in the cache
+#ifndef MATRIX_UNIT  // which is as fast for one row as for a vector of them
+  if (rows && dots::suit(*linear, rows)) return dots::decode_linear(x, *linear, y, rows);
+#endif
+  for (i64 r = 0; r < rows; r += MOST_ROWS)
+    with_rows_in_lanes(x + r * linear->in, *linear, y + r * linear->out, min(MOST_ROWS, rows - r));
+}
+
 }  // namespace
 
 extern "C" {
@@ -69,12 +78,7 @@ void expand(Value* out, const Weight* given, i64 count) {
   for (i64 at = 0; at < count; at += 16384) weight.expand(at, min<i64>(16384, count - at), out + at);
 }
 
-void decode_linear(const Value* x, const Linear* linear, Value* y, i64 rows) {
-  constexpr i64 MOST_ROWS = 192;  // more would not stay in the cache
-#ifndef MATRIX_UNIT  // which is as fast for one row as for a vector of them
-  if (rows && dots::suit(*linear, rows)) return dots::decode_linear(x, *linear, y, rows);
-#endif
-  for (i64 r = 0; r < rows; r += MOST_ROWS)
-    with_rows_in_lanes(x + r * linear->in, *linear, y + r * linear->out, min(MOST_ROWS, rows - r));
-}
+void decode_linear(const Value* x, const Linear* linear, Value* y, i64 rows) { for_few_rows(x, linear, y, rows); }
+
+void decode_logits(const Value* x, const Linear* linear, float* y, i64 rows) { for_few_rows(x, linear, y, rows); }
 }

@@ -56,6 +56,16 @@ void matmul(const Value* x, const Weight* weight, Value* y, i64 rows, i64 in, i6
   }
 }
 
+// y = x W^T, left in fp32.
+void logits(const Value* x, const Weight* weight, float* y, i64 rows, i64 in, i64 out) {
+  Team team;
+#pragma omp parallel
+  {
+    const Share own = team.share(out, PIECE);
+    team.time(own, [&] { multiply<float>({x, in}, {*weight, in, true}, {y, out}, rows, in, own.begin, own.end); });
+  }
+}
+
 // narrow = scale x A^T;  y = x W^T + narrow B^T
 void adapted_linear(const Value* x, const Weight* weight, const Update* list, i64 count, Value* narrow, Value* y,
                     i64 rows, i64 in, i64 out) {

@@ -84,13 +84,13 @@ void swiglu_backward(const Value* dy, const Value* gate_up, Value* dx, i64 rows,
 }
 
 // The mass is summed in runs, so that only the run which holds the token is gone through one by one.
-void draw(const Value* logits, const float* uniform, i64* tokens, float* logprobs, float* entropies, i64 rows,
+void draw(const float* logits, const float* uniform, i64* tokens, float* logprobs, float* entropies, i64 rows,
           i64 vocab, double temperature) {
   constexpr i64 RUN = 256;
   float scale = LOG2E / temperature;
 #pragma omp parallel for if (rows * vocab > WORTH_THREADS)
   for (i64 r = 0; r < rows; r++) {
-    const Value* row = logits + r * vocab;
+    const float* row = logits + r * vocab;
     float top = largest(row, vocab);
     auto weight = [&](i64 i) { return keep(first(vocab - i), exp2((load(row + i, vocab - i) - top) * scale)); };
     double before[ceil_div(vocab, RUN) + 1], total = 0, weighted_logits = 0;
@@ -117,21 +117,22 @@ void draw(const Value* logits, const float* uniform, i64* tokens, float* logprob
   }
 }
 
-void pick_logprobs(Value* logits, const i64* targets, float* logprobs, i64 rows, i64 vocab, i64 slope,
+// `gradient` may be null, or in the fp32 build the logits themselves.
+void pick_logprobs(const float* logits, const i64* targets, float* logprobs, Value* gradient, i64 rows, i64 vocab,
                    double temperature) {
   float scale = LOG2E / temperature;
 #pragma omp parallel for if (rows * vocab > WORTH_THREADS)
   for (i64 r = 0; r < rows; r++) {
-    Value* row = logits + r * vocab;
+    const float* row = logits + r * vocab;
     Floats mass = {};
     float top = largest(row, vocab);
     auto weight = [&](i64 i) { return exp2((load(row + i, vocab - i) - top) * scale); };
     for (i64 i = 0; i < vocab; i += W) mass += keep(first(vocab - i), weight(i));
     float total = sum(mass);
     logprobs[r] = (load(row + targets[r], 1)[0] - top) / temperature - logf(total);
-    if (!slope) continue;
-    for (i64 i = 0; i < vocab; i += W) store(row + i, weight(i) * (-1 / total), vocab - i);
-    store(row + targets[r], splat(-expm1f(logprobs[r])), 1);
+    if (!gradient) continue;
+    for (i64 i = 0; i < vocab; i += W) store(gradient + r * vocab + i, weight(i) * (-1 / total), vocab - i);
+    store(gradient + r * vocab + targets[r], splat(-expm1f(logprobs[r])), 1);
   }
 }
 }

@@ -125,16 +125,19 @@ inline void rows_to_lanes(Row row, i64 count, i64 width, Packs* out, i64 vectors
     }
 }
 
-// The way back: in[width][vectors] -> row(i)[0 .. width).
+// The way back: in[width][vectors] -> row(i)[0 .. width), which are Values or floats.
 template <class Row>
 inline void lanes_to_rows(const Floats* in, i64 vectors, i64 width, Row row, i64 count) {
+  constexpr bool FLOATS = sizeof(*row(0)) == sizeof(float);
   for (i64 v = 0; v * W < count; v++)
-    for (i64 at = 0; at < width; at += LINE) {
+    for (i64 at = 0; at < width; at += FLOATS ? W : LINE) {
       auto column = [&](i64 i) { return at + i < width ? in[(at + i) * vectors + v] : Floats{}; };
       Packs block[W];
-      for (int i = 0; i < W; i++) block[i] = pack(column, PACK * i);
+      for (int i = 0; i < W; i++) block[i] = FLOATS ? (Packs)column(i) : pack(column, PACK * i);
       transpose(block);
-      for (int i = 0; i < W && v * W + i < count; i++) store_packs(row(v * W + i) + at, block[i], width - at);
+      for (int i = 0; i < W && v * W + i < count; i++)
+        if constexpr (FLOATS) store(row(v * W + i) + at, (Floats)block[i], width - at);
+        else store_packs(row(v * W + i) + at, block[i], width - at);
     }
 }
 

@@ -1,7 +1,6 @@
 """Qwen3's layer: each head's query and key are normalised before RoPE."""
 
-from torch import Tensor
-
+from minirlhf.kernels.rowwise import Rotation
 from minirlhf.model.decoder import Context, Layer
 from minirlhf.model.projection import LayerWeights
 
@@ -12,13 +11,8 @@ class Qwen3Layer(Layer):
         self.q_norm = weights.norm("self_attn.q_norm")
         self.k_norm = weights.norm("self_attn.k_norm")
 
-    def encode_positions(self, q: Tensor, k: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        return super().encode_positions(*self.norm_heads(q, k), context)
-
-    def norm_heads(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        q = self.ops.add_rms_norm(q, None, self.q_norm, self.shape.norm_eps)[0]
-        k = self.ops.add_rms_norm(k, None, self.k_norm, self.shape.norm_eps)[0]
-        return q, k
+    def rotation(self, context: Context) -> Rotation:
+        return Rotation(context.cos, context.sin, self.q_norm, self.k_norm, self.shape.norm_eps)
 
 
 build = Qwen3Layer

@@ -36,17 +36,9 @@ class GatedAttentionLayer(Qwen3Layer):
 
     def attention(self, x: Tensor, again: Recompute, context: Context) -> Tensor:
         with_gates, k, v = self.split_heads(context.project(self.qkv, x, again))
-        q, gate = with_gates[:, 0::2].contiguous(), with_gates[:, 1::2]  # each query is followed by its gate
-        q, k = self.encode_positions(q, k, context)
-        mixed = context.attend(self.index, q, k, v)
+        q, gate = with_gates[:, 0::2], with_gates[:, 1::2]  # each query is followed by its gate
+        mixed = context.attend(self.index, q, k, v, self.rotation(context))
         return (mixed * gate.sigmoid()).flatten(1)
-
-    def encode_positions(self, q: Tensor, k: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        q, k = self.norm_heads(q, k)
-        size = 2 * context.cos.shape[1]
-        starts = q[..., :size].contiguous(), k[..., :size].contiguous()
-        turned_q, turned_k = self.ops.rope(*starts, context.cos, context.sin)
-        return torch.cat([turned_q, q[..., size:]], 2), torch.cat([turned_k, k[..., size:]], 2)
 
 
 class DeltaInputs(NamedTuple):

@@ -26,7 +26,7 @@ def hidden_with_images(
     """Returns the last hidden states of the [N] `wanted` tokens, [N, width]."""
     assert model.shape.vision is not None
     positions = model.tensor(places)[:, list(model.shape.vision.axes)]  # [T, D/2]
-    context = Context(positions, *model.rope_angles(positions), attend, project, None)
+    context = model.context(positions, attend, project)
     seen = model.images.seen(tokens, places) if model.images else None
     x = model.embed(model.tensor([max(token, 0) for token in tokens]))  # an image's ids are negative
     if seen:

@@ -2,7 +2,7 @@
 # `minirlhf quickstart` runs this same file from anywhere.
 model_name: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset_path: configs/quickstart.csv
-test_size: 0.25 # 120 prompts that training never sees
+test_size: 0.25 # 122 prompts that training never sees
 output_dir: runs/quickstart
 
 prompt_template: "Question: {prompt}\nAnswer:"

@@ -26,6 +26,7 @@ from minirlhf.data.examples import Pair
 from minirlhf.jobs.job import Job, Rows, load_job
 from minirlhf.policy import Policy, Sample
 from minirlhf.run import OnLog, Run
+from minirlhf.run.machine import whole_machine
 from minirlhf.seeds import derive_seed, step_rows
 
 __all__ = ["DPOConfig", "train"]
@@ -45,10 +46,10 @@ def train(
     restart: bool = False,
 ) -> Path:
     """Trains, or resumes, and returns the adapter's folder."""
-    job = load_job(config, rows, eval_rows=eval_rows)
+    job = load_job(config, rows, eval_rows=eval_rows, hardware=whole_machine(config))
     with Run(job, on_log=on_log, restart=restart) as run:
         for step in run.steps(lambda: evaluate(run, job, config)):  # logs and checkpoints come between steps
-            indices = step_rows(len(job.train), run.sizes.step, config.seed, step)
+            indices = step_rows(len(job.train), run.sizes.step, job.config.order_seed, step)
             pairs = with_reference(run, [job.train[index] for index in indices])
             run.policy.forward_backward(pairs, partial(step_loss, run.policy, config, pairs))
             run.log(run.policy.optim_step(run.learning_rate))

@@ -107,7 +107,9 @@ class Policy:
     def encode_completion(self, prompt: Any, completion: str) -> Sample:
         """Returns the sample in which the model answers the prompt with this text, and then stops."""
         answer = {"role": "assistant", "content": completion}
-        return Sample(*self.format.encode_exchange(prompt, answer, "encode_completion"), text=completion)
+        prompt_ids, completion_ids = self.format.encode_exchange(prompt, answer, "encode_completion")
+        self.spec.seen.note_encoded(prompt_ids, self.spec.as_row(prompt), self.config)
+        return Sample(prompt_ids, completion_ids, text=completion)
 
     def sample(
         self,
@@ -208,6 +210,7 @@ class Policy:
             finally:
                 self._is_in_loss = False
         self._trained = units
+        self.spec.seen.note_trained(unit[0].prompt_ids for unit in units)
         self.usage["trained_tokens"] += sum(map(unit_tokens, units))
         return metrics
 

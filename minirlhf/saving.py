@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from minirlhf import __version__
+from minirlhf.data.digests import SEEN_KEY, packed, recorded_in
 from minirlhf.data.handover import tokenizer_files
 from minirlhf.data.hub import model_folder
 from minirlhf.data.source import STAGE_FILE, STAGE_VERSION, Source, portable_name
@@ -72,6 +73,7 @@ def is_proven_healthy(policy: "Policy") -> bool:
 def policy_files(policy: "Policy", base: str, notes: dict[str, Any]) -> dict[str, bytes]:
     """Returns a PEFT adapter's files, and minirlhf.json with `notes`. The settings come last."""
     source, device = policy.spec.source, policy.model.device
+    notes = notes | {SEEN_KEY: packed(recorded_in(source.inherited) | policy.spec.seen.digests)}
     if device.type == "cpu":  # the copies below take the room that the last step left
         release_memory(device)
     stage = {
@@ -108,6 +110,7 @@ def restore(policy: "Policy", checkpoint: Path, state: dict[str, Any]) -> None:
     for name, tensor in load_file(checkpoint / checkpoints.OPTIMIZER).items():
         trainer.tensors[name].copy_(tensor)
     trainer.forget_gradient()
+    policy.spec.seen.digests |= recorded_in(read_json(checkpoint / STAGE_FILE))
     if trainer.loss_scale and state["loss_scale"]:
         trainer.loss_scale = state["loss_scale"]
     policy.steps, policy.draws = state["steps"], state["draws"]

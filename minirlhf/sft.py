@@ -20,6 +20,7 @@ from minirlhf.data.image_tokens import shared_lengths
 from minirlhf.jobs.job import Job, Rows, load_job
 from minirlhf.policy import Policy, Sample
 from minirlhf.run import OnLog, Run
+from minirlhf.run.machine import whole_machine
 from minirlhf.seeds import step_rows
 
 __all__ = ["SFTConfig", "train"]
@@ -38,10 +39,10 @@ def train(
     restart: bool = False,
 ) -> Path:
     """Trains, or resumes, and returns the adapter's folder."""
-    job = load_job(config, rows, eval_rows=eval_rows)
+    job = load_job(config, rows, eval_rows=eval_rows, hardware=whole_machine(config))
     with Run(job, on_log=on_log, restart=restart) as run:
         for step in run.steps(lambda: evaluate(run.policy, job)):  # logs and checkpoints come between steps
-            indices = step_rows(len(job.train), run.sizes.step, config.seed, step)
+            indices = step_rows(len(job.train), run.sizes.step, job.config.order_seed, step)
             learn(run.policy, as_samples([job.train[index] for index in indices]))
             run.log(run.policy.optim_step(run.learning_rate))
     return run.folder

@@ -11,6 +11,7 @@ from minirlhf.config import ModelConfig, PolicyConfig, SamplingConfig
 from minirlhf.config.arguments import with_our_names
 from minirlhf.config.loading import make_config, read_settings
 from minirlhf.config.types import field_types
+from minirlhf.data.digests import Seen
 from minirlhf.data.examples import Prompt, encode_prompts
 from minirlhf.data.image_tokens import largest_image
 from minirlhf.data.prompts import PromptFormat, choose_format
@@ -40,6 +41,7 @@ class Spec:
     work: Workload | None = None
     sequences: Iterable[Sequence[int]] = ()  # that hold its images
     tokens_used: frozenset[int] = frozenset()  # in its training rows
+    seen: Seen = dataclasses.field(default_factory=Seen)
 
     @staticmethod
     def find(model: Model, keys: Mapping[str, Any], rows: Sequence[Row] = ()) -> "Spec":
@@ -71,7 +73,10 @@ class Spec:
         )
 
     def encode(self, rows: Sequence[Row]) -> list[Prompt]:
-        return (self.turns.encode if self.turns else encode_prompts)(rows, self.format, self.config)
+        prompts = (self.turns.encode if self.turns else encode_prompts)(rows, self.format, self.config)
+        for prompt in prompts:
+            self.seen.note_encoded(prompt.ids, prompt.row, self.config)
+        return prompts
 
     def as_row(self, prompt: Any) -> Row:
         """Returns a text, a chat or a dict as a row of a data set."""

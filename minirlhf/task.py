@@ -5,28 +5,23 @@
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from minirlhf.config import DataConfig, EvalConfig, ModelConfig, TaskConfig, TrainConfig
 from minirlhf.data.chat import Message
 from minirlhf.data.dataset import held_out_set, read_dataset
-from minirlhf.data.examples import places
-from minirlhf.data.forms import row_key
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.rows import Row, as_rows
 from minirlhf.data.source import Source
-from minirlhf.data.split import split_rows
+from minirlhf.data.split import Split, split_rows
 from minirlhf.errors import UserError, muted, warn
 from minirlhf.evaluation.blind import BlindPolicy
 from minirlhf.evaluation.candidates import Candidate
 from minirlhf.evaluation.markup import Html
-from minirlhf.files import read_json
 from minirlhf.rewards.builtin import BUILT_IN, MakeJudge
 from minirlhf.rewards.combined import Reward, Rewards
 
 Config = TypeVar("Config", bound=DataConfig)
-Split = tuple[list[Row], list[Row]]  # the rows to train on, and the rows held out
 
 
 class Clusters(NamedTuple):
@@ -46,10 +41,8 @@ class Task:
         """Returns a training config with the task's own defaults filled in."""
         return config
 
-    def settle_evaluation(self, config: EvalConfig, with_run: bool, splits: bool) -> EvalConfig:
-        """Returns an evaluation's config likewise. `splits` is true if it picks the held-out rows itself."""
-        if splits:
-            _warn_of_other_split(config)
+    def settle_evaluation(self, config: EvalConfig, with_run: bool) -> EvalConfig:
+        """Returns an evaluation's config likewise."""
         return config
 
     def prompt_format(self, format: PromptFormat, config: ModelConfig) -> PromptFormat:
@@ -65,18 +58,8 @@ class Task:
         given_held_out: Iterable[Any] | None = None,
     ) -> Split:
         """Returns the rows with answers, for SFT and DPO. `given` rows replace the config's."""
-        if given is not None:
-            rows = as_rows(given)
-        elif config.dataset_path:
-            rows = read_dataset(config)
-        else:
-            raise UserError("dataset_path is missing. Set it in the config, or pass --dataset FILE.")
-        held_out = _read_held_out(config, given_held_out)
-        if not held_out:
-            return hold_out_share(rows, config)
-        if leaked := in_both(rows, held_out, config):
-            warn(f"{len(leaked)} held-out rows are also trained on, such as {leaked[0].where}.")
-        return rows, held_out
+        rows, held_out = read_given(config, given), _read_held_out(config, given_held_out)
+        return (rows, held_out) if held_out else split_rows(rows, config)
 
     def prompts(
         self, config: TaskConfig, given: Iterable[Any] | None, given_held_out: Iterable[Any] | None = None
@@ -90,15 +73,12 @@ class Task:
             return [], as_rows(given)
         if evaluating and held_out:
             return [], held_out  # the training rows may be on another machine
-        train, held_out = self.split_prompts(config, given, held_out)
-        if leaked := in_both(train, held_out, config):
-            warn(f"{len(leaked)} held-out prompts are also trained on: {places(leaked)}.")
-        return train, held_out
+        return self.split_prompts(config, given, held_out)
 
     def split_prompts(self, config: TaskConfig, given: Iterable[Any] | None, held_out: list[Row]) -> Split:
         """Reads the training prompts, and holds some out unless `held_out` has eval_dataset_path's."""
-        rows = read_prompts(config, given)
-        return (rows, held_out) if held_out else hold_out_share(rows, config)
+        rows = read_given(config, given)
+        return (rows, held_out) if held_out else split_rows(rows, config)
 
     def as_asked(self, config: TaskConfig, rows: list[Row], rewards: Rewards) -> list[Row]:
         """Returns the rows with whatever the task adds to their prompts."""
@@ -171,16 +151,8 @@ class Task:
         return []
 
 
-def read_prompts(config: TaskConfig, given: Iterable[Any] | None) -> list[Row]:
-    if given is not None:
-        return as_rows(given)
-    if config.dataset_path:
-        return read_dataset(config)
-    raise UserError("dataset_path is missing. Set it (or fgsea_dir) in the config, or pass --dataset FILE.")
-
-
-def hold_out_share(rows: list[Row], config: TaskConfig | TrainConfig) -> Split:
-    return split_rows(rows, config.test_size, config.seed, lambda row: row_key(row, config))
+def read_given(config: DataConfig, given: Iterable[Any] | None) -> list[Row]:
+    return read_dataset(config) if given is None else as_rows(given)
 
 
 def warn_unused(config: DataConfig, reason: str, *keys: str) -> None:
@@ -198,20 +170,3 @@ def _read_held_out(config: DataConfig, given: Iterable[Any] | None) -> list[Row]
         warn_unused(config, f"{key} is set", "test_size")
         return dataset.rows()
     return []
-
-
-def in_both(train: list[Row], held_out: list[Row], config: Any) -> list[Row]:
-    """Returns the held-out rows that are among the training rows too."""
-    seen = {row_key(row, config) for row in train} if held_out else set()
-    return [row for row in held_out if row_key(row, config) in seen]
-
-
-def _warn_of_other_split(config: EvalConfig) -> None:
-    """These keys pick the held-out rows, so other values than training's would score rows that it saw."""
-    status = Path(config.output_dir).expanduser() / "run.json"
-    trained = (read_json(status) if status.is_file() else {}).get("identity") or {}
-    for key in ("test_size", "hold_out_tissues", *([] if config.hold_out_tissues else ["seed"])):
-        if trained.get(key, getattr(config, key)) != getattr(config, key):
-            warn(
-                f"the run was trained with {key}={trained[key]}, so these rows may not be held out. Use that."
-            )

@@ -67,7 +67,7 @@ KEYS = {
         max_completion_length=512 top_p=1.0 top_k=0 stop_strings=[] eos_token_ids=[]
     """,
     "sft dpo": """
-        max_length=1024 batch_size=8
+        max_length=null batch_size=8
     """,
     "dpo grpo": """
         disable_dropout=true

@@ -154,16 +154,6 @@ def test_a_mistake_is_found_before_the_weights_load(base, settings, tmp_path, mo
         run(settings, tmp_path, argument.format(base=base, adapter=adapter))
 
 
-def test_a_seed_that_would_draw_another_split_is_warned_of(settings, tmp_path, capsys):
-    settings |= {"dataset_path": settings.pop("eval_dataset_path"), "test_size": 0.5}
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out/run.json").write_text(json.dumps({"identity": {"seed": 7, "test_size": 0.5}}))
-    run(settings, tmp_path)
-    assert "trained with seed=7" in capsys.readouterr().err
-    run(settings, tmp_path, "seed=7")
-    assert "trained with" not in capsys.readouterr().err
-
-
 def test_a_stray_training_key_or_run_changes_nothing(base, settings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_adapter(tmp_path / "runs/latest", base, seed=1)

@@ -16,12 +16,13 @@ from minirlhf.config import EvalConfig, TaskConfig
 from minirlhf.data.examples import places
 from minirlhf.data.forms import content
 from minirlhf.data.rows import Row
+from minirlhf.data.split import Split, split_rows
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.evaluation.blind import BlindPolicy
 from minirlhf.rewards.builtin import Judge
 from minirlhf.rewards.combined import Reward, Rewards, one_by_one
 from minirlhf.rewards.score import Score
-from minirlhf.task import Clusters, Split, Task, hold_out_share, read_prompts, warn_unused
+from minirlhf.task import Clusters, Task, read_given, warn_unused
 
 __all__ = ["Assessment", "Questions", "Verifiers", "build_questions", "constant_answers", "is_bio_row"]
 
@@ -33,12 +34,12 @@ class BiologyTask(Task):
         elif config.fgsea_dir:
             return _questions(config, config.fgsea_dir, held_out)
 
-        rows = read_prompts(config, given)
+        rows = read_given(config, given)
         rows, by_tissue = _hold_out_tissues(rows, config, held_out)
         if not (rows or isinstance(config, EvalConfig)):
             raise UserError("hold_out_tissues leaves no row to train on. Name fewer tissues.")
         if not by_tissue:
-            return (rows, held_out) if held_out else hold_out_share(rows, config)
+            return (rows, held_out) if held_out else split_rows(rows, config)
         if held_out:
             notice(f"{len(by_tissue)} rows of hold_out_tissues are left out; eval_dataset_path is evaluated.")
         else:
@@ -103,13 +104,13 @@ def _asking(row: Row, config: TaskConfig) -> Row:
 
 
 def _questions(config: TaskConfig, folder: str, held_out: list[Row]) -> Split:
-    if config.dataset_path:
+    if config.dataset_path or config.datasets:
         raise UserError("dataset_path and fgsea_dir are both set. Keep one of them.")
     reason = "hold_out_tissues is set" if config.hold_out_tissues else "fgsea_dir is set"
     warn_unused(config, reason, "test_size")
     # None holds out a tenth of the pathways, which eval_dataset_path makes needless.
     tissues = (config.hold_out_tissues or []) if held_out else config.hold_out_tissues
-    questions = build_questions(folder, config.pathway_db, tissues, config.seed)
+    questions = build_questions(folder, config.pathway_db, tissues, config.split_seed)
     notice(questions.balance())
     return questions.train, held_out or questions.held_out
 

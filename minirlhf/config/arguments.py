@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, get_origin
 
 from minirlhf import config
+from minirlhf.config.data import LOADERS
 from minirlhf.config.peers import Settings, plain_key, with_our_names
 from minirlhf.config.synonyms import SYNONYMS
 from minirlhf.config.syntax import parse, read_entries
@@ -60,6 +61,16 @@ def gather(argv: Sequence[str], flags: Mapping[str, str], classes: Iterable[type
     for key in INPUT_PATHS:
         if key in settings and key not in typed:
             settings[key] = mapped(partial(_found_beside, folder, key), settings[key])
+    for part in settings.get("datasets") or ():
+        if isinstance(part, dict):
+            key = (
+                "path"
+                if part.get("path") not in LOADERS
+                else "data_dir"
+                if "data_dir" in part
+                else "data_files"
+            )
+            part[key] = mapped(partial(_found_beside, folder, "datasets"), part.get(key))
     settings.update(typed)
     settings.places.update(typed.places)
     return settings

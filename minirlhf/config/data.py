@@ -1,14 +1,38 @@
 """The keys of a job's rows, and of the rewards that score their completions."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from minirlhf.config.checked import Checked
 from minirlhf.config.model import ModelConfig, SamplingConfig
+from minirlhf.config.peers import make_config
 from minirlhf.config.policy import AdapterConfig
 from minirlhf.config.synonyms import LACKING_REWARDS
+from minirlhf.config.types import as_settings
 from minirlhf.errors import UserError
 
 EPISODE_MODEL = "Qwen/Qwen2.5-VL-7B-Instruct"  # trained on episodes when no model is named
+LOADERS = ("json", "csv", "parquet", "text")  # as an entry's path in `datasets`: its data_files are local
+SPLIT_SEED = 42  # with no data_seed
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixturePart(Checked):
+    """One entry of `datasets`, with the arguments of `datasets.load_dataset`."""
+
+    path: str = ""
+    name: str | None = None
+    data_dir: str | None = None
+    data_files: str | list[str] | dict[str, str | list[str]] | None = None
+    split: str | None = None
+    columns: list[str] | None = None
+    fraction: float | None = None
+    weight: float | None = None
+
+    def check(self) -> None:
+        self.expect("path", bool(self.path), "a file, a folder or a hub name")
+        self.at_least(0, "fraction")
+        self.expect("weight", 0 <= (self.weight or 0) <= 1000, "from 0 to 1000")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,17 +40,53 @@ class DataConfig(ModelConfig):
     """Where rows come from and results go."""
 
     dataset_path: str | None = None  # a file, a folder or glob of shards, or a data set on the hub
+    datasets: list[dict[str, Any]] = field(default_factory=list)  # several, as in TRL, each with its path
     dataset_config: str | None = None  # of a folder or a hub data set that has several
     dataset_train_split: str = "train"
     dataset_test_split: str | None = None  # hold out this split; unset: none, or "test" of eval_dataset_path
     eval_dataset_path: str | None = None
     test_size: float = 0.0  # share of dataset_path to hold out when there is no eval_dataset_path
+    data_seed: int | None = None  # picks the held-out prompts, and orders the rows; unset: 42, and seed
+    data_version: Literal[1, 2] | None = (
+        None  # 1 splits and keeps rows as release 0.1.0 did; unset: as the run began
+    )
     output_dir: str = "runs/latest"
 
     def check(self) -> None:
         super().check()
         self.expect("test_size", 0 <= self.test_size < 1, "a share from 0 up to 1")
         self.expect("output_dir", bool(self.output_dir), "a folder")
+        self.at_least(0, "data_seed")
+        if self.datasets and self.dataset_path:
+            raise UserError("datasets and dataset_path are both set. Keep one of them.")
+        object.__setattr__(self, "datasets", [_checked_part(part) for part in self.datasets])
+        shares = [part["fraction"] for part in self.datasets if "fraction" in part and "weight" not in part]
+        if any("fraction" in part for part in self.datasets) and (
+            len(shares) < len(self.datasets) or not any(shares)
+        ):
+            raise UserError("datasets must have a fraction in every entry, not all 0, and then no weight.")
+
+    @property
+    def split_seed(self) -> int:
+        """What picks the held-out rows. It is not `seed`, so that runs with several seeds compare."""
+        if self.data_version == 1:
+            return self.seed
+        return SPLIT_SEED if self.data_seed is None else self.data_seed
+
+    @property
+    def order_seed(self) -> int:
+        """What shuffles the rows."""
+        return self.seed if self.data_seed is None else self.split_seed
+
+
+def _checked_part(given: dict[str, Any]) -> dict[str, Any]:
+    try:
+        part = as_settings(make_config(MixturePart, given))
+    except UserError as error:
+        raise UserError(
+            f"datasets: {error}".replace("--help lists the keys", "docs/data.md lists the keys")
+        ) from None
+    return {key: value for key, value in part.items() if value is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +98,7 @@ class EpisodeConfig(DataConfig):
 
     def check(self) -> None:
         super().check()
-        if self.episodes_path and self.dataset_path:
+        if self.episodes_path and (self.dataset_path or self.datasets):
             raise UserError("episodes_path and dataset_path are both set. Keep one of them.")
         # An evaluation takes its base from its adapters first.
         if self.episodes_path and isinstance(self, AdapterConfig) and not self.sft_model_path:

@@ -12,6 +12,7 @@ class EvalConfig(TaskConfig):
     temperature: float = 0.0
     adapters: list[str] | dict[str, str] = field(default_factory=list)  # folders, or name: folder
     include_base: bool = True
+    include_trained: bool = False  # also score the prompts that an adapter was trained on
     correct_threshold: float = 0.5  # a completion is correct when its reward is above this
     bootstrap_samples: int = 2000
     swap_control: bool = True  # ask again with evidence, images or tool results swapped between rows

@@ -23,11 +23,13 @@ TRL_BATCH_SIZE = 8  # which a config that sets only gradient_accumulation_steps 
 class SFTConfig(TrainConfig, EpisodeConfig, ToolConfig):
     stage = "sft"
     row_form = "examples"
+    earlier_defaults = MappingProxyType({"max_length": 1024})
 
     learning_rate: float | None = 1e-4
     disable_dropout: bool = False
     completion_column: str = "completion"  # a dotted name reaches inside a column
-    max_length: int = 1024  # tokens in a row; a longer one is left out and reported, never cut
+    dataset_text_field: str | None = None  # the column of whole texts; unset: as the row's form says
+    max_length: int | None = None  # a longer row is left out, never cut; unset: what model and memory allow
     response_template: str | None = None  # in `text` rows, the answer starts after this
     completion_only_loss: bool = True  # false trains on every token
 
@@ -45,11 +47,11 @@ DPOLoss = Literal["sigmoid", "ipo", "hinge"]
 class DPOConfig(TrainConfig):
     stage = "dpo"
     row_form = "pairs"
-    earlier_defaults = MappingProxyType({"learning_rate": 1e-5})
+    earlier_defaults = MappingProxyType({"learning_rate": 1e-5, "max_length": 1024})
 
     chosen_column: str = "chosen"
     rejected_column: str = "rejected"
-    max_length: int = 1024  # prompt and longer answer; a longer pair is left out and reported
+    max_length: int | None = None  # prompt and longer answer; unset: what the model and the memory allow
     max_prompt_length: int | None = None
     beta: float = 0.1
     loss_type: DPOLoss = "sigmoid"
@@ -129,7 +131,7 @@ class RolloutConfig(TrainConfig, TaskConfig):
             return
         each = self.steps_a_rollout(sizes)
         for number in range(steps.start // each, math.ceil(steps.stop / each)):
-            yield rollout_rows(rows, sizes.rollout // self.num_generations, self.seed, number)
+            yield rollout_rows(rows, sizes.rollout // self.num_generations, self.order_seed, number)
 
 
 @takes_peer_keys

@@ -184,7 +184,7 @@ def _shaped(key: str, value: Any, options: tuple[Any, ...]) -> Any:
         return value
     if value == "None" and (key in PATHS or (NoneType in options and str not in options)):
         return None
-    if not kinds & {list, dict}:
+    if not kinds & {list, dict} or str in options:
         return value
     if key == "stop_strings":  # they keep their commas and spaces
         return [value]

@@ -120,7 +120,7 @@ class TrainConfig(RunConfig, AdapterConfig, DataConfig):
     def rows_taken(self, rows: int, sizes: Sizes, steps: range) -> Iterator[list[int]]:
         """Yields the indices of the rows that these steps may take."""
         for step in steps:
-            yield step_rows(rows, sizes.step, self.seed, step)
+            yield step_rows(rows, sizes.step, self.order_seed, step)
 
     def cautions(self, sizes: Sizes) -> list[str]:
         """Returns a sentence for each size with which a run is unlikely to learn."""

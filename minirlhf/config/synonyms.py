@@ -61,7 +61,7 @@ NO_MEANING = """
     logging_dir logging_strategy logging_first_step logging_nan_inf_filter
     log_level* log_on_each_node log_multimodal log_unique_prompts num_completions_to_print
     include_num_input_tokens_seen skip_memory_metrics disable_tqdm debug
-    wandb_run_group wandb_log_unique_prompts data_seed
+    wandb_run_group wandb_log_unique_prompts
 """.split()  # noqa: SIM905
 
 # These tune a feature that another key switches on, and that key is refused.
@@ -131,7 +131,7 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     # data
     "tokenizer_name_or_path": (),
     "dataset_kwargs": ({}, {"add_special_tokens": False, "append_concat_token": False}),
-    "dataset_text_field": ("text",),
+    "dataset_text_field": ("text",),  # SFT has the key
     "auto_insert_empty_system_msg": (False,),
     "shuffle_dataset": (True,),
     "packing": (False,),
@@ -220,7 +220,6 @@ ADVICE = {
     "use_cpu": "device: cpu runs on the CPU.",
     "use_peft": "Training is always by LoRA.",
     "use_rslora": "For the same scale, multiply lora_alpha by the square root of lora_r.",
-    "dataset_text_field": "Name the column text, or set prompt_column and completion_column.",
     "assistant_only_loss": "completion_only_loss: false trains on every token.",
     "resume_from_checkpoint": "The same command resumes by itself from output_dir.",
     "packing": "Rows are always packed, but a step is batch_size rows, not packs: raise that to match.",

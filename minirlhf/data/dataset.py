@@ -1,23 +1,20 @@
-"""From `dataset_path` to rows. It names a file, a folder or a glob of shards, or a data set on the hub."""
+"""From `dataset_path` or `datasets` to rows. A data set is a file, a folder, a glob, or a name on the hub."""
 
 import glob
-import hashlib
-import io
-import json
+import math
 import os
 import re
-from contextlib import redirect_stderr
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from minirlhf.data.hub import TIMEOUT_SECONDS, explain_failure
-from minirlhf.data.rows import Row, read_rows
-from minirlhf.data.shards import CARD, SUFFIXES, choose_shards, natural_order, suffix_of
+from minirlhf.config.data import LOADERS
+from minirlhf.data.hub import Repository
+from minirlhf.data.row import Row, column
+from minirlhf.data.rows import read_rows
+from minirlhf.data.shards import CARD, SUFFIXES, as_list, choose_shards, natural_order, suffix_of
 from minirlhf.errors import UserError, notice
-from minirlhf.files import read_json, read_text, write_atomically
-
-_RECORD_VERSION = 1
+from minirlhf.files import read_text
 
 
 @dataclass(frozen=True)
@@ -26,32 +23,35 @@ class Dataset:
 
     name: str
     config: str | None = None
-    split: str = "train"
-    prompt_column: str = field(default="prompt", repr=False)  # helps to find a table's header
+    split: str | None = "train"  # None: the test split, or the only one
+    prompt_column: str = "prompt"  # helps to find a table's header
+    data_version: int | None = None
+    data_dir: str | None = None
+    data_files: Any = None  # a pattern, a list of them, or either for each split
 
     def rows(self) -> list[Row]:
         return [row for file in self.files() for row in read_rows(file, [self.prompt_column])]
 
-    def first_row(self) -> Row:
-        """Returns it in silence, since `rows` will say all that there is to say about the files."""
-        if self.is_on_hub:
-            self.files()  # a download shows its progress
-        with redirect_stderr(io.StringIO()):
-            return read_rows(self.files()[0], [self.prompt_column])[0]
-
     def files(self) -> list[str]:
         """Returns its files on this machine, in order. Those of a hub data set are fetched once."""
-        path = os.path.expanduser(self.name)
-        if os.path.isdir(path):
-            return self._in_folder(Path(path))
+        path = Path(self.name).expanduser()
+        if self.name in LOADERS and (self.data_files or self.data_dir):
+            return self._named_files()
+        if path.is_dir():
+            names = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
+            card = read_text(path / CARD) if CARD in names else ""
+            return [str(path / name) for name in self._shards(names, card)]
         if self.is_on_hub:
-            return self._from_hub()
-        if self._is_glob:
-            matches = sorted(filter(os.path.isfile, glob.glob(path, recursive=True)), key=natural_order)
-            if not matches:
-                raise UserError(f"{self.name}: no file matches this pattern.")
-            return matches
-        return [self.name]
+            with Repository(self.name, "dataset") as repository:
+                names = repository.names()
+                card = read_text(repository.fetch(CARD)) if CARD in names else ""
+                return [str(repository.fetch(name)) for name in self._shards(names, card)]
+        if path.exists() or not re.search(r"[*?[]", self.name):
+            return [self.name]
+        matches = sorted(filter(os.path.isfile, glob.glob(str(path), recursive=True)), key=natural_order)
+        if not matches:
+            raise UserError(f"{self.name}: no file matches this pattern.")
+        return matches
 
     @property
     def is_on_hub(self) -> bool:
@@ -64,76 +64,83 @@ class Dataset:
     def has_splits(self) -> bool:
         return self.is_on_hub or os.path.isdir(os.path.expanduser(self.name))
 
-    @property
-    def _is_glob(self) -> bool:
-        return re.search(r"[*?[]", self.name) is not None and not os.path.exists(
-            os.path.expanduser(self.name)
-        )
+    def _shards(self, names: list[str], card: str) -> list[str]:
+        layout = {key: value for key in ("data_dir", "data_files") if (value := getattr(self, key))}
+        return choose_shards(names, card, self.config, self.split, self.name, layout, self.data_version == 1)
 
-    def _in_folder(self, folder: Path) -> list[str]:
-        names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-        card = read_text(folder / CARD) if CARD in names else ""
-        return [str(folder / name) for name in choose_shards(names, card, self.config, self.split, self.name)]
-
-    def _from_hub(self) -> list[str]:
-        """A record of the finished download lets later runs do without the hub, on the same rows."""
-        import huggingface_hub  # slow to import, and a file does not need it
-
-        key = hashlib.sha256(repr(self).encode()).hexdigest()[:16]
-        record = huggingface_hub.cached_assets_path("minirlhf", "datasets") / f"{key}.json"
-        fetched = read_json(record) if record.is_file() else {}
-        if fetched.get("format_version") == _RECORD_VERSION and all(map(os.path.isfile, fetched["files"])):
-            return fetched["files"]
-        try:
-            files = self._download()
-        except UserError:
-            raise
-        except Exception as error:  # the HTTP library, and so the error classes, differ between versions
-            if isinstance(error, OSError) and error.filename:
-                raise  # the cache's disk, not the hub
-            raise UserError(explain_failure(self.name, error, "data set")) from error
-        write_atomically(record, json.dumps({"format_version": _RECORD_VERSION, "files": files}))
-        return files
-
-    def _download(self) -> list[str]:
-        import huggingface_hub
-
-        info = huggingface_hub.dataset_info(self.name, timeout=TIMEOUT_SECONDS)
-        names = [file.rfilename for file in info.siblings or ()]
-
-        def fetch(name: str) -> str:
-            return huggingface_hub.hf_hub_download(self.name, name, repo_type="dataset", revision=info.sha)
-
-        card = read_text(fetch(CARD)) if CARD in names else ""
-        return [fetch(name) for name in choose_shards(names, card, self.config, self.split, self.name)]
+    def _named_files(self) -> list[str]:
+        named = self.data_files if isinstance(self.data_files, dict) else {"train": self.data_files or ""}
+        if self.data_files and self.split not in named:
+            raise UserError(f"datasets: data_files has no split '{self.split}', only: {', '.join(named)}.")
+        paths = [os.path.join(self.data_dir or "", name) for name in as_list(named.get(self.split, ""))]
+        return [file for path in paths for file in Dataset(path, split=self.split).files()]
 
 
-def training_set(config: Any) -> Dataset:
-    """Returns what `dataset_path` names, for any config that has that key."""
-    return Dataset(
-        config.dataset_path, config.dataset_config, config.dataset_train_split, config.prompt_column
+def training_sets(config: Any) -> list[Dataset]:
+    """Returns what `dataset_path` names, or else each of `datasets`, for any config that has the first."""
+    version = getattr(config, "data_version", None)
+    named = Dataset(
+        config.dataset_path, config.dataset_config, config.dataset_train_split, config.prompt_column, version
     )
+    if config.dataset_path:
+        return [named]
+    return [
+        replace(
+            named,
+            name=part["path"],
+            config=part.get("name"),
+            split=part.get("split", "train"),
+            data_dir=part.get("data_dir"),
+            data_files=part.get("data_files"),
+        )
+        for part in getattr(config, "datasets", ())
+    ]
 
 
 def held_out_set(config: Any) -> Dataset | None:
     """Returns what `eval_dataset_path` names, or else `dataset_test_split`, if either does."""
-    if config.eval_dataset_path:
-        same = config.eval_dataset_path == config.dataset_path or not config.dataset_path
-        dataset_config = config.dataset_config if same else None
-        split = config.dataset_test_split or "test"
-        return Dataset(config.eval_dataset_path, dataset_config, split, config.prompt_column)
-    if config.dataset_path and config.dataset_test_split and training_set(config).has_splits:
-        return replace(training_set(config), split=config.dataset_test_split)
-    return None
+    name, split = config.eval_dataset_path or config.dataset_path, config.dataset_test_split
+    is_same = name == config.dataset_path
+    dataset_config = config.dataset_config if is_same or not config.dataset_path else None
+    split_read = split or ("test" if is_same else None)
+    dataset = Dataset(name, dataset_config, split_read, config.prompt_column, config.data_version)
+    return dataset if config.eval_dataset_path or (name and split and dataset.has_splits) else None
 
 
 def read_dataset(config: Any) -> list[Row]:
-    """Returns the rows of `dataset_path`."""
-    dataset = training_set(config)
+    """Returns the rows of `dataset_path`, or the mixture of `datasets`."""
+    datasets = training_sets(config)
+    if not datasets:
+        raise UserError("dataset_path is missing. Set it in the config, or pass --dataset FILE.")
     unused = ["dataset_config"] if config.dataset_config else []
     unused += ["dataset_train_split"] if config.dataset_train_split != "train" else []
     if getattr(config, "dataset_test_split", None) and not config.eval_dataset_path:
         unused.append("dataset_test_split")
-    if unused and not dataset.has_splits:
-        notice(f"Not used, as dataset_path names the files themselves: {', '.join(unused)}.")
-    return dataset.rows()
+    if unused and not (config.dataset_path and datasets[0].has_splits):
+        notice(f"Not used, as the config names the files themselves: {', '.join(unused)}.")
+    return (
+        datasets[0].rows()
+        if config.dataset_path
+        else _mixed(config.datasets, [each.rows() for each in datasets])
+    )
+
+
+def _mixed(parts: list[dict[str, Any]], sets: list[list[Row]]) -> list[Row]:
+    """`fraction` is a share of the largest mixture that repeats no row, as in TRL. `weight` repeats rows."""
+    if shares := [part["fraction"] for part in parts if "fraction" in part]:
+        total = min(len(rows) / share for rows, share in zip(sets, shares) if share)
+        counts = [round(share * total) for share in shares]
+    else:
+        counts = [round(part.get("weight", 1) * len(rows)) for part, rows in zip(parts, sets)]
+    mixture: list[Row] = []
+    for part, rows, count in zip(parts, sets, counts):
+        for row in rows if part.get("columns") else ():
+            kept = {name: column(row, name) for name in part["columns"]}
+            row.clear()
+            row.update(kept)
+        mixture += (rows * math.ceil(count / len(rows)))[:count]
+    taken = ", ".join(
+        f"{count:,} of {rows[0].source.rpartition(' ')[0]}" for rows, count in zip(sets, counts)
+    )
+    notice(f"The mixture has {len(mixture):,} rows: {taken}.")
+    return mixture

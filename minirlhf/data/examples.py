@@ -9,16 +9,16 @@ from dataclasses import dataclass, replace
 
 from minirlhf.config import DPOConfig, SamplingConfig, SFTConfig
 from minirlhf.data import whole_texts
-from minirlhf.data.forms import Chat, WholeTexts, as_turns, common_length, content, row_key
-from minirlhf.data.limits import Limit, report_limits
-from minirlhf.data.marks import WEIGHTS, wanted_rows
+from minirlhf.data.forms import Chat, WholeTexts, as_turns, common_length, content
+from minirlhf.data.limits import LeftOut
+from minirlhf.data.marks import FAILURE, MARKS, WEIGHTS, wanted_rows
 from minirlhf.data.messages import Message, is_trained
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.reader import ChatReader
 from minirlhf.data.row import Row, places
 from minirlhf.errors import UserError, notice, warn
 
-__all__ = ["Example", "Pair", "Prompt", "encode_dpo", "encode_prompts", "encode_sft", "places", "row_key"]
+__all__ = ["Example", "Pair", "Prompt", "encode_dpo", "encode_prompts", "encode_sft", "places"]
 
 Turn = tuple[list[int], list[int]]  # a prompt's ids and its answer's
 
@@ -46,60 +46,71 @@ class Pair:
     scored: list[bool] | None = None  # of chosen + rejected, where others speak between an answer's turns
 
 
+def token_count(item: Example | Pair) -> int:
+    """Returns the length that `max_length` limits."""
+    if isinstance(item, Example):
+        return len(item.ids)
+    return len(item.prompt) + max(len(item.chosen), len(item.rejected))
+
+
 def encode_prompts(rows: Sequence[Row], format: PromptFormat, config: SamplingConfig) -> list[Prompt]:
-    reader, limit = ChatReader(format, config), Limit(config, "max_prompt_length")
+    reader, left_out = ChatReader(format, config), LeftOut(rows, config)
     prompts = []
     for row in rows:
-        chat = reader.forms.prompt(row)
-        if not limit.admits_text(row, chat.characters):
-            continue
-        row_format = reader.format_for(row, chat)
-        ids = row_format.encode(chat.prompt, row.where)
-        row_format.require_shown(chat.prompt, [], row.where)
-        if limit.admits(row, ids):
-            # A reward gets text for a text prompt, whatever `system` and `history` add to it.
-            is_extended = chat.from_text and not isinstance(chat.prompt, str)
-            prompts.append(
-                Prompt(row, content(row, config.prompt_column) if is_extended else chat.prompt, ids)
-            )
-    report_limits(prompts, rows, limit)
+        with left_out.if_faulty(row):
+            chat = reader.forms.prompt(row)
+            if left_out.is_far_too_long(row, "max_prompt_length", chat.characters):
+                continue
+            row_format = reader.format_for(row, chat)
+            ids = row_format.encode(chat.prompt, row.where)
+            row_format.require_shown(chat.prompt, [], row.where)
+            if not left_out.is_too_long(row, "max_prompt_length", ids):
+                # A reward gets text for a text prompt, whatever `system` and `history` add to it.
+                is_extended = chat.from_text and not isinstance(chat.prompt, str)
+                prompts.append(
+                    Prompt(row, content(row, config.prompt_column) if is_extended else chat.prompt, ids)
+                )
+    left_out.report(prompts)
     reader.announce()
     return prompts
 
 
 def encode_sft(rows: Sequence[Row], format: PromptFormat, config: SFTConfig) -> list[Example]:
-    reader, limit = ChatReader(format, config), Limit(config, "max_length")
+    reader, left_out = ChatReader(format, config), LeftOut(rows, config)
+    keeps_all = config.data_version == 1  # release 0.1.0 trained on empty answers and failed episodes
     examples: list[Example] = []
-    unanswered, empty, unmarked, switched_off = [], [], [], []
-    for row in wanted_rows(rows):
-        chat = reader.forms.example(row)
-        if not limit.admits_text(row, chat.characters):
-            continue
-        answers_only = config.completion_only_loss
-        if isinstance(chat, WholeTexts):
-            start = whole_texts.answer_start(row, chat.texts[0], format, config)
-            if start is None:
-                unmarked.append(row)
-            turns = [_text_turn(row, chat.texts[0], start, format)]
-        else:
-            turns = _chat_turns(row, chat, reader.format_for(row, chat))
-            answers_only = answers_only or any("weight" in turn for turn in chat.messages)
-            if not turns:
-                switched_off.append(row)
+    unanswered, unmarked = [], []
+    for row in wanted_rows(rows, MARKS if keeps_all else (*MARKS, FAILURE), left_out):
+        with left_out.if_faulty(row):
+            chat = reader.forms.example(row)
+            if left_out.is_far_too_long(row, "max_length", chat.characters):
                 continue
-            if chat.answers[0][-1]["role"] != "assistant":
-                unanswered.append(row)
-        if any(len(answer) == 1 for _, answer in turns):
-            empty.append(row)
-        joined = _join(row, turns, answers_only)
-        if limit.admits(row, max((example.ids for example in joined), key=len)):
-            examples += joined
+            answers_only = config.completion_only_loss
+            if isinstance(chat, WholeTexts):
+                start = whole_texts.answer_start(row, chat.texts[0], format, config)
+                unmarked += [row] * (start is None)
+                turns = [_text_turn(row, chat.texts[0], start, format)]
+                is_empty = _is_blank(turns[0][1], format) and start is not None
+            else:
+                turns = _chat_turns(row, chat, reader.format_for(row, chat))
+                answers_only = answers_only or any("weight" in turn for turn in chat.messages)
+                unanswered += [row] * (chat.answers[0][-1]["role"] != "assistant")
+                is_empty = _has_empty_answer(chat.answers[0])
+            if not turns:
+                left_out.add(row, "as every answer has weight 0")
+            elif is_empty and not keeps_all:
+                left_out.add(row, "as an empty answer would teach the model to stop at once")
+            else:
+                joined = _join(row, turns, answers_only)
+                if not left_out.is_too_long(row, "max_length", max((each.ids for each in joined), key=len)):
+                    examples += joined
 
-    _warn_about(switched_off, "weight 0 on every answer, and so no part in training")
-    report_limits(examples, rows, limit)
+    left_out.report(examples)
     reader.announce()
-    _warn_about(empty, "an empty answer, which teaches the model to stop at once")
-    _warn_about(unanswered, "turns after the last answer, which are not trained on")
+    if unanswered:
+        notice(
+            f"{len(unanswered)} rows have turns after the last answer, left untrained: {places(unanswered)}."
+        )
     if unmarked and config.completion_only_loss:
         notice(
             f"Nothing marks where the answer starts in {len(unmarked)} 'text' rows, so every token of them "
@@ -108,9 +119,15 @@ def encode_sft(rows: Sequence[Row], format: PromptFormat, config: SFTConfig) -> 
     return examples
 
 
-def _warn_about(rows: Sequence[Row], problem: str) -> None:
-    if rows:
-        warn(f"{len(rows)} {'row has' if len(rows) == 1 else 'rows have'} {problem}: {places(rows)}.")
+def _has_empty_answer(messages: list[Message]) -> bool:
+    answers = [turn for turn in messages if is_trained(turn) and not turn.get("tool_calls")]
+    return any(
+        not f"{turn['content'] or ''}{turn.get('reasoning_content') or ''}".strip() for turn in answers
+    )
+
+
+def _is_blank(answer: list[int], format: PromptFormat) -> bool:
+    return len(answer) < 16 and not format.tokenizer.decode(answer[:-1], skip_special=False).strip()
 
 
 def _chat_turns(row: Row, chat: Chat, format: PromptFormat) -> list[Turn]:
@@ -159,23 +176,31 @@ def _join(row: Row, turns: Sequence[Turn], answers_only: bool) -> list[Example]:
 
 
 def encode_dpo(rows: Sequence[Row], format: PromptFormat, config: DPOConfig) -> list[Pair]:
-    reader = ChatReader(format, config)
-    prompt_limit, limit = Limit(config, "max_prompt_length"), Limit(config, "max_length")
+    reader, left_out = ChatReader(format, config), LeftOut(rows, config)
+    keeps_all = config.data_version == 1
     pairs, text_pairs = [], []
-    for row in wanted_rows(rows, WEIGHTS):
-        chat = reader.forms.pair(row)
-        if not limit.admits_text(row, chat.characters // 2):  # it holds two answers
-            continue
-        if isinstance(chat, WholeTexts):
-            pair = _text_pair(row, chat.texts, format, config)
-            text_pairs.append(pair)
-        else:
-            pair = _chat_pair(row, chat, reader.format_for(row, chat))
-        longer = pair.prompt + max(pair.chosen, pair.rejected, key=len)
-        # Both limits hear of the row, so that their remedies together keep it.
-        if all([prompt_limit.admits(row, pair.prompt), limit.admits(row, longer)]):
-            pairs.append(pair)
-    report_limits(pairs, rows, prompt_limit, limit)
+    for row in wanted_rows(rows, WEIGHTS, left_out):
+        with left_out.if_faulty(row):
+            chat = reader.forms.pair(row)
+            if left_out.is_far_too_long(row, "max_length", chat.characters // 2):  # it holds two answers
+                continue
+            if isinstance(chat, WholeTexts):
+                pair = _text_pair(row, chat.texts, format, config)
+                text_pairs.append(pair)
+                is_empty = _is_blank(pair.chosen, format)
+            else:
+                pair = _chat_pair(row, chat, reader.format_for(row, chat))
+                is_empty = _has_empty_answer(chat.answers[0])
+            longer = pair.prompt + max(pair.chosen, pair.rejected, key=len)
+            lengths = {"max_prompt_length": pair.prompt, "max_length": longer}
+            if is_empty and not keeps_all:
+                left_out.add(row, "as the chosen answer is empty")
+            elif pair.chosen == pair.rejected and not keeps_all:
+                left_out.add(row, "as the same answer is chosen and rejected")
+            # Both limits hear of the row, so that their remedies together keep it.
+            elif not sum(left_out.is_too_long(row, key, ids) for key, ids in lengths.items()):
+                pairs.append(pair)
+    left_out.report(pairs)
     reader.announce()
     if text_pairs and reader.forms.unused_columns:
         first = text_pairs[0]
@@ -184,8 +209,6 @@ def encode_dpo(rows: Sequence[Row], format: PromptFormat, config: DPOConfig) -> 
             f"{format.tokenizer.decode(first.prompt)!r:.80} in {first.row.where}. "
             "If an unused column holds the prompt, name it as prompt_column."
         )
-    _warn_about([p.row for p in pairs if p.chosen == p.rejected], "the same answer chosen and rejected")
-    _warn_about([p.row for p in pairs if len(p.chosen) == 1], "an empty chosen answer")
     return pairs
 
 

@@ -3,15 +3,14 @@
 A row itself is never changed: fingerprints, splits and rewards see it as it was read.
 """
 
-import json
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from minirlhf.config import DPOConfig, SFTConfig
 from minirlhf.data.cells import Cells
-from minirlhf.data.images import image_columns, pictures, with_digests
+from minirlhf.data.images import image_columns
 from minirlhf.data.marks import good_marks
 from minirlhf.data.messages import Message, as_messages, is_trained, messages_in
 from minirlhf.data.row import Row, column
@@ -91,15 +90,17 @@ class Forms:
         """Returns a row for SFT."""
         cells, config = Cells(row), self.config
         cells.mark(*good_marks(row))
-        columns = _sft_columns(cells, config.prompt_column, config.completion_column)
+        named = config.dataset_text_field  # no other column takes its place
+        columns = (named,) if named else _sft_columns(cells, config.prompt_column, config.completion_column)
         if not columns:
             raise UserError(
                 f"{row.where}: SFT needs 'text', '{config.prompt_column}' and '{config.completion_column}', "
                 "'messages', or 'instruction' and 'output', filled in. prompt_column and completion_column "
                 f"name other columns. This row has: {', '.join(map(str, row))}."
             )
-        if columns == ("text",) and messages_in(cells.text("text")) is None:
-            return self._whole_texts(cells, [cells.text("text")])
+        is_text = not isinstance(cells.take(named), list) if named else columns == ("text",)
+        if is_text and messages_in(cells.text(columns[0])) is None:
+            return self._whole_texts(cells, [cells.text(columns[0])])
         if len(columns) == 1:
             prompt, answer = _split_at_first_answer(cells.messages(columns[0]))
             return self._chat(cells, prompt, [answer])
@@ -368,23 +369,13 @@ def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
-def row_key(row: Row, config: Any) -> Hashable:
-    """Equal for rows that train the same thing, whatever their other columns hold.
-
-    It picks the held-out rows, so a change here keeps stopped runs from resuming.
-    """
+def columns_read(row: Row, config: Any) -> tuple[str, ...]:
+    """Returns the columns that hold a row's prompt and answers; none where an environment reads it all."""
     cells = Cells(row)
-    names: tuple[str, ...] = (prompt_source(cells, getattr(config, "prompt_column", "prompt")),)
+    prompt = prompt_source(cells, config.prompt_column)
     if isinstance(config, SFTConfig):
         names = _sft_columns(cells, config.prompt_column, config.completion_column)
-        names += ("input",) if names[:1] == ("instruction",) and names[1] != "completion" else ()
-    elif isinstance(config, DPOConfig):
-        names += _dpo_columns(cells, config.chosen_column, config.rejected_column)
-    elif getattr(config, "environment_factory", None):
-        names = ()  # such rows often share a prompt, and differ in what the environment reads
-    values = [row.get(name) for name in names]
-    filled = [
-        value.strip() if isinstance(value, str) else value for value in values if value not in (None, "")
-    ]
-    digests = [picture.digest for picture in pictures(row)]
-    return json.dumps([filled or with_digests(row), digests], sort_keys=True, default=str)
+        return (*names, "input") if names[:1] == ("instruction",) and names[1] != "completion" else names
+    if isinstance(config, DPOConfig):
+        return (prompt, *_dpo_columns(cells, config.chosen_column, config.rejected_column))
+    return () if getattr(config, "environment_factory", None) else (prompt,)

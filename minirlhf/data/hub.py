@@ -1,17 +1,19 @@
-"""From a model's name to a folder: a local one, or a hub download of only the files that we read."""
+"""From a name to files: a local folder, or a hub repository of which only what we read is fetched."""
 
+import json
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from minirlhf.data.image_tokens import PROCESSOR_FILES
 from minirlhf.data.tokenizer import TOKENIZER_FILES
 from minirlhf.errors import UserError, notice, suggest
-from minirlhf.files import read_json
+from minirlhf.files import read_json, write_atomically
 
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = ("adapter_model.safetensors", "model.safetensors")
-# In download order. The files that `is_usable` looks for come last, so a broken-off download shows.
 _SETTINGS = (
     "minirlhf.json",
     "generation_config.json",
@@ -21,6 +23,85 @@ _SETTINGS = (
     "adapter_config.json",
 )
 TIMEOUT_SECONDS = 10
+_MOST_LISTED = 1000  # files that the hub's summary of a repository is sure to name
+
+
+class Repository:
+    """One revision of a hub repository: the first that was cached, so that it never changes under a run.
+
+    A record beside the cached files has that revision and its list of files, so the hub is asked only for
+    what is missing. Within a `with` block, a failed request gets a message.
+    """
+
+    def __init__(self, name: str, kind: Literal["model", "dataset"]) -> None:
+        from huggingface_hub import constants  # slow to import, and a folder does not need it
+
+        self.name, self.kind = name, kind
+        self.home = Path(constants.HF_HUB_CACHE) / f"{kind}s--{name.replace('/', '--')}"
+        self.record, self.main = self.home / "minirlhf.json", self.home / "refs" / "main"
+        cached = [path.name for path in self.home.glob("snapshots/*")]
+        recorded = read_json(self.record) if self.record.is_file() else {}
+        revisions = [recorded.get("revision"), self.main.read_text().strip() if self.main.is_file() else None]
+        if kind == "dataset" and len(cached) == 1 and not self.main.parent.exists():  # as 0.1.0 left it
+            revisions += cached
+        self.revision: str | None = next((each for each in revisions if each in cached), None)
+        self.offered: list[str] | None = recorded["files"] if revisions[0] in cached else None
+        self.failure: Exception | None = None  # why `names` had to go by the cache
+
+    def __enter__(self) -> "Repository":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        is_ours = isinstance(error, UserError) and not self.failure
+        is_disk = isinstance(error, OSError) and error.filename
+        # The HTTP library, and so the error classes, differ between versions.
+        if isinstance(error, Exception) and not (is_ours or is_disk):
+            noun = self.kind.replace("dataset", "data set")
+            raise UserError(explain_failure(self.name, self.failure or error, noun)) from error
+
+    @property
+    def folder(self) -> Path:
+        return self.home / "snapshots" / str(self.revision)
+
+    def cached(self) -> list[str]:
+        return [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file()]
+
+    def names(self) -> list[str]:
+        """Returns all its files; where the hub cannot say, those that another program has cached."""
+        import huggingface_hub as hub
+
+        if self.offered is not None:
+            return self.offered
+        try:
+            ask = hub.model_info if self.kind == "model" else hub.dataset_info
+            info = ask(self.name, revision=self.revision, timeout=TIMEOUT_SECONDS)
+            self.revision = self.revision or info.sha
+            names = [file.rfilename for file in info.siblings or ()]
+            if len(names) >= _MOST_LISTED:
+                names = hub.list_repo_files(self.name, repo_type=self.kind, revision=self.revision)
+        except Exception as error:
+            if not self.folder.is_dir():
+                raise
+            self.failure = error
+            return self.cached()
+        self.keep(names)
+        return names
+
+    def keep(self, names: list[str]) -> None:
+        self.offered = names
+        with suppress(OSError):  # a shared cache may be read-only
+            write_atomically(
+                self.record, json.dumps({"format_version": 1, "revision": self.revision, "files": names})
+            )
+            if not self.main.exists():  # by which other programs find the files offline
+                write_atomically(self.main, str(self.revision))
+
+    def fetch(self, name: str) -> Path:
+        import huggingface_hub as hub
+
+        if (self.folder / name).is_file():
+            return self.folder / name
+        return Path(hub.hf_hub_download(self.name, name, repo_type=self.kind, revision=self.revision))
 
 
 def model_folder(name: str, weights: bool = True) -> Path:
@@ -33,35 +114,36 @@ def model_folder(name: str, weights: bool = True) -> Path:
     if path.exists():
         raise UserError(f"{name} is a file. Give the folder that holds the model, such as {path.parent}.")
 
-    from huggingface_hub import try_to_load_from_cache  # slow to import, and a folder does not need it
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
     try:
         validate_repo_id(name)
     except ValueError:
         raise UserError(f"{name}: no such folder.{_near_folder(path)}") from None
-    markers = (try_to_load_from_cache(name, marker) for marker in ("adapter_config.json", "config.json"))
-    copies = (Path(marker).parent for marker in markers if isinstance(marker, str))
-    cached = next((folder for folder in copies if is_usable(folder, weights)), None)
-    if cached and _has_settings(cached):
-        return cached
-    try:
-        return _download(name, weights)
-    except UserError:
-        raise
-    except Exception as error:  # the HTTP library, and so the error classes, differ between versions
-        if isinstance(error, OSError) and error.filename:
-            raise  # the cache's disk, not the hub
-        if cached:
-            return cached
-        raise UserError(explain_failure(name, error, "model")) from error
+    with Repository(name, "model") as repository:
+        if (
+            repository.offered is None
+            and is_usable(repository.folder, weights=True)
+            and _has_settings(repository.folder)
+        ):
+            repository.keep(repository.cached())
+        offered = repository.names()
+        _check_offer(name, offered, weights)
+        wanted = [file for file in (_SETTINGS + _WEIGHTS if weights else _SETTINGS) if file in offered]
+        if weights and _INDEX in offered and "model.safetensors" not in offered:
+            wanted += _shards(repository.fetch(_INDEX))
+        if missing := [file for file in wanted if not (repository.folder / file).is_file()]:
+            notice(f"Fetching {name}{'' if weights else ' without its weights'}.")
+        for file in missing:
+            repository.fetch(file)
+        return repository.folder
 
 
 def is_usable(folder: Path, weights: bool) -> bool:
-    present = {path.name for path in folder.iterdir() if path.is_file()}
+    present = {path.name for path in folder.glob("*") if path.is_file()}
     if "adapter_config.json" in present:
         return not weights or "adapter_model.safetensors" in present
-    if not present & {"tokenizer.json", "tokenizer.model"}:
+    if "config.json" not in present or not present & {"tokenizer.json", "tokenizer.model"}:
         return False
     if not weights or "model.safetensors" in present:
         return True
@@ -76,26 +158,6 @@ def _has_settings(folder: Path) -> bool:
     if sees and not any((folder / file).is_file() for file in PROCESSOR_FILES[:2]):
         return False
     return all((folder / file).is_file() for file in ("tokenizer_config.json", "generation_config.json"))
-
-
-def _download(name: str, weights: bool) -> Path:
-    import huggingface_hub
-
-    info = huggingface_hub.model_info(name, timeout=TIMEOUT_SECONDS)
-    offered = {file.rfilename for file in info.siblings or ()}
-    _check_offer(name, offered, weights)
-    notice(f"Fetching {name}{'' if weights else ' without its weights'}.")
-
-    def fetch(file: str) -> Path:
-        return Path(huggingface_hub.hf_hub_download(name, file))
-
-    wanted = _SETTINGS + _WEIGHTS if weights else _SETTINGS
-    paths = [fetch(file) for file in wanted if file in offered]
-    if weights and _INDEX in offered and "model.safetensors" not in offered:
-        paths += map(fetch, _shards(fetch(_INDEX)))
-    if len({path.parent for path in paths}) > 1:
-        raise UserError(f"{name} changed on the hub during the download. Run the command again.")
-    return paths[0].parent
 
 
 def _check_offer(name: str, offered: Collection[str], weights: bool) -> None:

@@ -1,27 +1,23 @@
-"""Finds the rows that mark themselves as not to be learnt from, by a weight of 0 or as KTO's data does."""
+"""Finds the rows that mark themselves as not to be learnt from, by a weight of 0, a label or a failure."""
 
 from collections.abc import Sequence
 
-from minirlhf.data.row import Row, places
-from minirlhf.errors import warn
+from minirlhf.data.limits import LeftOut
+from minirlhf.data.row import Row
 
 WEIGHTS = ("weight", "loss_weight", "sample_weight")
 MARKS = ("label", "kto_tag", *WEIGHTS)
+FAILURE = "success"  # false in an agent's failed episodes
 _BAD, _GOOD = ("false", "0", "0.0"), ("true", "1", "1.0")
 
 
-def wanted_rows(rows: Sequence[Row], marks: Sequence[str] = MARKS) -> Sequence[Row]:
-    """Returns the rows that none of these columns marks as unwanted, and warns of the others."""
+def wanted_rows(rows: Sequence[Row], marks: Sequence[str], left_out: LeftOut) -> list[Row]:
+    """Returns the rows that none of these columns marks as unwanted."""
     unwanted = unwanted_rows(rows, marks)
-    if not unwanted:
-        return rows
-    left_out = [row for row in rows if id(row) in unwanted]
-    name = unwanted[id(left_out[0])]
-    kind = "" if marks == WEIGHTS else "The file looks like KTO data; only its good rows are trained. "
-    warn(
-        f"{len(left_out)} of {len(rows)} rows left out, as they are marked unwanted ({name}: "
-        f"{left_out[0][name]}): {places(left_out)}. {kind}If the column means something else, rename it."
-    )
+    for row in rows:
+        if name := unwanted.get(id(row)):
+            reason = f"as they are marked unwanted ({name}: {row[name]})"
+            left_out.add(row, reason, "If the column means something else, rename it.")
     return [row for row in rows if id(row) not in unwanted]
 
 
@@ -37,7 +33,9 @@ def unwanted_rows(rows: Sequence[Row], marks: Sequence[str] = MARKS) -> dict[int
 
 def good_marks(row: Row) -> list[str]:
     """Returns the columns that say no more than that this row is one to learn from."""
-    return [name for name, value in row.items() if name.lower() in MARKS and _word(value) == "true"]
+    return [
+        name for name, value in row.items() if name.lower() in (*MARKS, FAILURE) and _word(value) == "true"
+    ]
 
 
 def _labels_are_verdicts(rows: Sequence[Row]) -> bool:

@@ -9,13 +9,26 @@ from minirlhf.errors import UserError, suggest
 MAX_ROW_CHARACTERS = 16_000_000
 
 
+class MalformedRow(UserError):
+    """A fault in what a row's author wrote, such as a stray think tag. Published files have a few."""
+
+
 class Row(dict[str, Any]):
     """`row["NES"]`, `"NES" in row` and `row.get("NES")` all find a column named nes.
 
     A dotted name such as `reward_model.ground_truth` reaches inside a cell.
     """
 
-    __slots__ = ("as_read", "comma_columns", "folder", "from_arrow", "pictures", "position", "source")
+    __slots__ = (
+        "as_read",
+        "comma_columns",
+        "digests",
+        "folder",
+        "from_arrow",
+        "pictures",
+        "position",
+        "source",
+    )
 
     def __init__(
         self, values: Mapping[str, Any] | None = None, source: str = "row", position: int = 0
@@ -27,6 +40,7 @@ class Row(dict[str, Any]):
         self.comma_columns: tuple[str, ...] = ()  # where its table writes 0,5 for a half
         self.folder = ""  # of its file: where its relative paths start
         self.from_arrow = False  # as from Parquet: each nested object has the others' keys too, as nulls
+        self.digests: Any = None  # of its prompt, once `digests.py` has worked them out
         self.pictures: tuple[Any, ...] | None = None  # its images, once `images.pictures` has read them
 
     @property

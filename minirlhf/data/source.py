@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from minirlhf.config import AdapterConfig
+from minirlhf.config import EPISODE_MODEL, AdapterConfig
 from minirlhf.config.defaults import usual_rate
+from minirlhf.data.digests import SEEN_KEY
 from minirlhf.data.hub import model_folder
 from minirlhf.data.imaging import read_imaging
 from minirlhf.data.tokenizer import Tokenizer, load_tokenizer
@@ -32,8 +33,8 @@ class Source:
 
     @property
     def handed_on(self) -> dict[str, Any]:
-        """What a stage that has no use for it still saves for the next: the action mode of GUI episodes."""
-        return {key: self.inherited[key] for key in ("use_som",) if key in self.inherited}
+        """What a stage that has no use for it still saves for the next, such as GUI episodes' action mode."""
+        return {key: self.inherited[key] for key in ("use_som", SEEN_KEY) if key in self.inherited}
 
     @property
     def stages(self) -> list[dict[str, Any]]:
@@ -131,6 +132,14 @@ def find_source(model_name: str, earlier: str | None, use_4bit: bool | None = No
             "Start from the adapter instead, or set use_4bit: false."
         )
     return Source(base, adapter, shape, tokenizer, tokenizer_folder, inherited, rank, nf4, alpha)
+
+
+def stage_settings(name: str) -> dict[str, Any]:
+    """Returns what an adapter or an exported model recorded of its training."""
+    if name == EPISODE_MODEL:  # so that a mistake in the episodes shows before any download
+        return {}
+    path = model_folder(name, weights=False) / STAGE_FILE
+    return read_json(path) if path.is_file() else {}
 
 
 def portable_name(name: str) -> str:

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, pairwise
 
 from minirlhf.data.row import MAX_ROW_CHARACTERS, Row, column
 from minirlhf.errors import UserError, notice
@@ -143,81 +143,53 @@ def _markdown_records(text: str, first_line: int) -> Iterator[Record]:
 def _find_header(
     text: str, path: AnyPath, delimiters: Sequence[str], expect: Sequence[str], needed: Sequence[str]
 ) -> tuple[str, Record]:
-    """The delimiter and the header: the first line if it fits, else the likeliest row below a title."""
-    samples: dict[str, list[Record]] = {}
+    """Returns the delimiter under which the header has the most expected names, and that header."""
+    expected, wanted = ({name.lower() for name in names} for names in (expect, needed))
+    candidates = []
     for delimiter in delimiters:
-        samples[delimiter] = []
+        records: list[Record] = []
         with suppress(UserError):  # a wrong delimiter may open a quote that never ends
-            samples[delimiter] += islice(_records(text, path, delimiter, strict=False), HEADER_SEARCH_ROWS)
-    if not any(samples.values()):
+            records += islice(_records(text, path, delimiter, strict=False), HEADER_SEARCH_ROWS)
+        if records:
+            line, cells = _header_among(records, expected, wanted)
+            is_table = len(cells) > 1 and len(cells) in (len(row) for _, row in records[-2:])
+            candidates.append(
+                ((len(_names(cells) & expected), is_table, -line, len(cells)), delimiter, cells)
+            )
+    if not candidates:
         next(_records(text, path, delimiters[0]), None)  # raises if the first row is the trouble
         raise UserError(f"{path} is empty.")
-    wanted = {name.lower() for name in expect}
-    candidates = [
-        (rank, delimiter, record)
-        for delimiter, records in samples.items()
-        for rank, record in _possible_headers(records, wanted)
-    ]
-    _, delimiter, record = max(candidates, key=lambda candidate: candidate[0])
-    first = samples[delimiter][0]
-    needed_names = {name.lower() for name in needed}
-    only_below = needed_names & _names(record) and not needed_names & _names(first)
-    if record != first and _fits(first, samples[delimiter][1:]) and not only_below:
-        record = first
-    if len(record[1]) == 1:  # with one column, a bare comma is part of the text
+    rank, delimiter, cells = max(candidates, key=lambda candidate: candidate[0])
+    if len(cells) == 1:  # with one column, a bare comma is part of the text
         delimiter = next((other for other in delimiters if other not in text), delimiter)
-    return delimiter, record
+    return delimiter, (-rank[2], cells)
 
 
-def _names(record: Record) -> set[str]:
-    return {cell.strip().strip('"').lower() for cell in record[1]}
+def _header_among(records: list[Record], expected: set[str], needed: set[str]) -> Record:
+    """Returns the first row that names the run's columns, or else the first that is no title."""
+    for index, (line, cells) in enumerate(records):
+        if _names(cells) & needed and (index == 0 or len(_names(cells) & expected) > 1):
+            return line, cells
+    usual_width = Counter(len(_trimmed(cells)) for _, cells in reversed(records)).most_common(1)[0][0]
+    for (line, cells), (next_line, below) in pairwise(records):
+        width = len(_trimmed(cells))
+        stands_apart = next_line > line + 1 and (width < len(_trimmed(below)) or len(cells) != len(below))
+        if _names(cells) & needed or not (width == 1 < usual_width or stands_apart):
+            return line, cells
+    return records[-1]
 
 
-def _fits(header: Record, below: list[Record]) -> bool:
-    """Whether it names every column of the rows that follow it at once. A row index may lack a name."""
-    line, cells = header
-    width = len(_trimmed(cells))
-    is_named = all(cell.strip() for cell in cells[1:width])
-    return is_named and below[0][0] == line + 1 and width == max(len(_trimmed(row)) for _, row in below)
+def _names(cells: list[str]) -> set[str]:
+    return {cell.strip().strip('"').lower() for cell in cells}
 
 
 def looks_like_table(text: str, names: Sequence[str]) -> bool:
     """Whether its first lines share their tabs, or one of them is a header with these names."""
-    lines = [line.lower() for line in islice(_lines(text), HEADER_SEARCH_ROWS) if line.strip()]
-    if len(lines) > 1 and all("\t" in line.strip() for line in lines):
-        return True
-    wanted = {name.lower() for name in names}
-    for index, line in enumerate(lines):
-        cells = [cell.strip(' "\n') for cell in re.split(r"[,;|\t]", line)]
-        is_sentence = cells[-1].endswith((".", "!", "?")) and " " in cells[-1] and "\t" not in line
-        names_needed = 1 if index == 0 or "\t" in line.strip() else 2
-        if len(wanted.intersection(cells)) >= names_needed and not is_sentence:
-            return True
-    return False
-
-
-def _possible_headers(records: list[Record], wanted: set[str]) -> Iterator[tuple[tuple[float, ...], Record]]:
-    """Rows with a rank: by expected names, then a width that the rows below share, then the earliest."""
-    passed_a_header = False
-    for index, (line, cells) in enumerate(records):
-        names = [cell.strip().strip('"').lower() for cell in cells]
-        found = len(wanted.intersection(names))
-        if passed_a_header and found < 2:  # data, even if one of its cells reads "prompt"
-            continue
-        below = records[index + 1 :]
-        fits = sum(_same_width(cells, other) for _, other in below) / len(below) if below else 0
-        filled = sum(map(bool, names))
-        wide = filled > 1 or (len(names) == 2 and not names[0])  # the latter: a row index and one column
-        yield (
-            (found, wide and (fits > 0.5 or index == len(records) - 1 == 0), -line, wide, fits),
-            (line, cells),
-        )
-        leads_rows = bool(below) and below[0][0] == line + 1 and filled >= sum(map(bool, below[0][1])) - 1
-        passed_a_header |= wide and leads_rows
-
-
-def _same_width(first: list[str], second: list[str]) -> bool:
-    return len(first) == len(second) or len(_trimmed(first)) == len(_trimmed(second))
+    lines = [line.strip() for line in islice(_lines(text), HEADER_SEARCH_ROWS) if line.strip()]
+    found = [len(_names(re.split(r"[,;|\t]", line)) & {name.lower() for name in names}) for line in lines]
+    headers = [line for at, line in enumerate(lines) if found[at] > (at > 0 and "\t" not in line)]
+    is_prose = all(line.endswith((".", "!", "?")) for line in headers)
+    return not is_prose or (len(lines) > 1 and all("\t" in line for line in lines))
 
 
 def _trimmed(cells: list[str]) -> list[str]:

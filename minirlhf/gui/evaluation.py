@@ -6,16 +6,17 @@ from typing import Any
 
 from minirlhf.config import EPISODE_MODEL, EvalConfig
 from minirlhf.data.row import Row
+from minirlhf.data.source import stage_settings
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.evaluation.candidates import Candidate, named_adapters
 from minirlhf.evaluation.tables import Table, number, row_title
 from minirlhf.gui.actions import as_written, format_action
 from minirlhf.gui.episode import CLICKS
 from minirlhf.gui.scoring import action_metrics, judge
-from minirlhf.gui.training import MODES, stage_settings, warn_of_other_split
+from minirlhf.gui.training import MODES
 
 
-def settle(config: EvalConfig, with_run: bool, splits: bool) -> EvalConfig:
+def settle(config: EvalConfig, with_run: bool) -> EvalConfig:
     """The config with the action mode and system prompt that its adapters were trained with."""
     named = named_adapters(config, with_run)
     if not (config.model_name or config.sft_model_path or named):
@@ -41,8 +42,6 @@ def settle(config: EvalConfig, with_run: bool, splits: bool) -> EvalConfig:
     for name, mode in modes.items():
         if mode != use_som:
             warn(_other_mode(name, use_som))
-        if splits:
-            warn_of_other_split(config, name)
     systems = {stages[name].get("system_prompt") for name, mode in modes.items() if mode == use_som}
     if config.system_prompt is None and len(systems) > 1:
         raise UserError("The adapters were trained with different system prompts. Evaluate them apart.")

@@ -10,7 +10,7 @@ from minirlhf.files import AnyPath, write_atomically
 from minirlhf.gui.episode import Episode, Step
 from minirlhf.gui.episode_files import FORMAT_VERSION
 from minirlhf.gui.image_files import cache_folder, store
-from minirlhf.gui.load import checked_episodes
+from minirlhf.gui.load import load_episodes
 
 # Every other column is text. An empty column keeps its type, so that files can be joined.
 NUMBERS = ("timestamp", "x", "y", "end_x", "end_y", "scroll_amount")
@@ -25,7 +25,7 @@ def write_parquet(episodes: Any, path: AnyPath) -> None:
     arrow = require("pyarrow", "gui", "Writing Parquet")
     parquet = require("pyarrow.parquet", "gui", "Writing Parquet")
     target = check_target(path)
-    episodes = checked_episodes(episodes)
+    episodes = load_episodes(episodes)
     shared = [_episode_columns(episode, name) for episode, name in zip(episodes, _unique_ids(episodes))]
     rows = [
         {**columns, "step_index": place if step.index is None else step.index, **_step_columns(step, target)}

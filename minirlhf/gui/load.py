@@ -23,13 +23,6 @@ def load_episodes(source: Any) -> list[Episode]:
 
     Raises a UserError that counts every fault, and names the first few by file, episode and step.
     """
-    episodes = checked_episodes(source)
-    if failed := [episode.id for episode in episodes if episode.success is False]:
-        warn(f"{len(failed)} episode(s) have success: false, and are used like the rest: {_some(failed)}.")
-    return episodes
-
-
-def checked_episodes(source: Any) -> list[Episode]:
     images, drafts = ImageChecker(), []
     for position, item in enumerate(_items(source), 1):
         if isinstance(item, str | os.PathLike):

@@ -16,6 +16,7 @@ from minirlhf.data.chat import Message
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.row import Row
 from minirlhf.data.source import Source
+from minirlhf.data.split import Split
 from minirlhf.errors import UserError
 from minirlhf.evaluation.candidates import Candidate
 from minirlhf.evaluation.markup import Html, note, tag
@@ -26,7 +27,7 @@ from minirlhf.gui.episode import Action
 from minirlhf.gui.rows import next_step_chat
 from minirlhf.rewards.builtin import BUILT_IN, Judge, Splits
 from minirlhf.rewards.score import Score
-from minirlhf.task import Clusters, Config, Split, Task
+from minirlhf.task import Clusters, Config, Task
 
 
 def _action_reward(config: TaskConfig, splits: Splits) -> Judge:
@@ -56,8 +57,8 @@ class GuiTask(Task):
         assert isinstance(config, EpisodeConfig)
         return training.settle(config, source)
 
-    def settle_evaluation(self, config: EvalConfig, with_run: bool, splits: bool) -> EvalConfig:
-        return evaluation.settle(config, with_run, splits)
+    def settle_evaluation(self, config: EvalConfig, with_run: bool) -> EvalConfig:
+        return evaluation.settle(config, with_run)
 
     def prompt_format(self, format: PromptFormat, config: ModelConfig) -> PromptFormat:
         return training.with_action_mode(format, config)

@@ -1,25 +1,23 @@
 """From a config to the rows of its episodes. SFT, GRPO and evaluation all come here, so they split alike."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 from minirlhf import gui
 from minirlhf.config import EPISODE_MODEL, EpisodeConfig, EvalConfig, ModelConfig, SFTConfig, TaskConfig
-from minirlhf.data.hub import model_folder
 from minirlhf.data.images import pictures
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.row import Row
-from minirlhf.data.source import STAGE_FILE, Source
+from minirlhf.data.source import Source, stage_settings
 from minirlhf.data.split import split_rows
 from minirlhf.errors import UserError, notice, warn
-from minirlhf.files import read_json
+from minirlhf.gui.episode import Episode
 from minirlhf.gui.rows import step_rows
 from minirlhf.task import warn_unused
 
 Config = TypeVar("Config", bound=EpisodeConfig)
-MAX_LENGTH = 32768  # a long episode's history outgrows SFT's usual limit
+FIRST_MAX_LENGTH = 32768  # what release 0.1.0 made of max_length's default, for episodes
 MODES = {False: "coordinates", True: "Set-of-Marks"}
 
 
@@ -27,38 +25,18 @@ def settle(config: Config, source: Source | None = None) -> Config:
     """A training config with what episodes change filled in: the model, the action mode, the length."""
     if not (config.model_name or config.sft_model_path):
         config = replace(config, model_name=EPISODE_MODEL)
-    if isinstance(config, SFTConfig) and config.max_length == SFTConfig.max_length:
-        config = replace(config, max_length=MAX_LENGTH)
+    if isinstance(config, SFTConfig) and config.data_version == 1 and config.max_length in (None, 1024):
+        config = replace(config, max_length=FIRST_MAX_LENGTH)
     start = config.sft_model_path or config.model_name
     earlier = source.inherited if source else stage_settings(start)
     trained = earlier.get("use_som")
     use_som = bool(trained) if config.use_som is None else config.use_som
     if trained is not None and trained != use_som:
         warn(f"{start} was trained to act by {MODES[bool(trained)]}, and goes on by {MODES[use_som]}.")
-    if trained is not None and not config.eval_dataset_path:
-        warn_of_other_split(config, start)
     system = config.system_prompt
     if system is None and trained == use_som:  # another task's or mode's would hide the grammar
         system = earlier.get("system_prompt")
     return replace(config, use_som=use_som, system_prompt=system)
-
-
-def stage_settings(name: str) -> Mapping[str, Any]:
-    """What an adapter or an exported model recorded of its training."""
-    if name == EPISODE_MODEL:  # so that a mistake in the episodes shows before any download
-        return {}
-    path = model_folder(name, weights=False) / STAGE_FILE
-    return read_json(path) if path.is_file() else {}
-
-
-def warn_of_other_split(config: EpisodeConfig, adapter: str) -> None:
-    """test_size and seed pick the held-out episodes, so other values pick some that the adapter saw."""
-    folder = Path(adapter).expanduser()
-    status = next((run for place in (folder, folder.parent) if (run := place / "run.json").is_file()), None)
-    trained = (read_json(status) if status else {}).get("identity") or {}
-    for key in ("test_size", "seed") if config.test_size else ():
-        if trained.get(key, getattr(config, key)) != getattr(config, key):
-            warn(f"{adapter} was trained with {key}={trained[key]}, so it may have seen held-out episodes.")
 
 
 @dataclass(frozen=True)
@@ -88,6 +66,8 @@ def episode_rows(
 
     def rows_of(episodes: Any) -> list[Row]:
         loaded = gui.load_episodes(episodes)
+        if config.data_version != 1:
+            loaded = _without_failed(loaded)
         return step_rows(loaded, bool(config.use_som), config.system_prompt, config.prompt_column)
 
     for key in ("fgsea_dir", "hold_out_tissues"):
@@ -109,17 +89,18 @@ def episode_rows(
     if held_out and evaluating:
         return [], held_out  # the training episodes may be on another machine
     rows = rows_of(config.episodes_path if given is None else given)
-    if not held_out:
-        return _split(rows, config)
-    seen = set(map(_screenshot, rows))
-    if leaked := [row for row in held_out if _screenshot(row) in seen]:
-        warn(f"{len(leaked)} held-out screenshots are also trained on, such as that of {leaked[0].where}.")
-    return rows, held_out
+    return (rows, held_out) if held_out else _split(rows, config)
 
 
-def _screenshot(row: Row) -> str:
-    """Its checksum, which a copy of the file shares."""
-    return pictures(row)[0].digest
+def _without_failed(episodes: list[Episode]) -> list[Episode]:
+    """Their actions are no model to imitate, and no truth to score against."""
+    failed = [episode.id for episode in episodes if episode.success is False]
+    if len(failed) == len(episodes):
+        raise UserError(f"{episodes[0].source}: every episode has success: false. Add some that succeeded.")
+    if failed:
+        names = ", ".join(failed[:3] + ["..."] * (len(failed) > 3))
+        warn(f"{len(failed)} of {len(episodes)} episodes left out, as they have success: false: {names}.")
+    return [episode for episode in episodes if episode.success is not False]
 
 
 def _split(rows: list[Row], config: EpisodeConfig) -> tuple[list[Row], list[Row]]:
@@ -128,13 +109,13 @@ def _split(rows: list[Row], config: EpisodeConfig) -> tuple[list[Row], list[Row]
     # Not by id, which repeats across files. An episode that is in the data twice stays on one side.
     contents: dict[int, list[str]] = {}
     for row in rows:
-        contents.setdefault(row["episode"], [row["goal"]]).append(_screenshot(row))
+        contents.setdefault(row["episode"], [row["goal"]]).append(pictures(row)[0].digest)
     keys = {episode: "\n".join(content) for episode, content in contents.items()}
     if len(set(keys.values())) < 2:
         raise UserError(
             "test_size holds out whole episodes, but there is only one. Add episodes, or set test_size=0."
         )
-    train, held_out = split_rows(rows, config.test_size, config.seed, lambda row: keys[row["episode"]])
+    train, held_out = split_rows(rows, config, lambda row: keys[row["episode"]])
     count = len({row["episode"] for row in held_out})
     notice(f"Holding out {count} of {len(keys)} episodes, with {len(held_out)} steps.")
     return train, held_out

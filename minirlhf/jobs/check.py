@@ -12,14 +12,17 @@ from minirlhf.config import METHODS, DPOConfig, GRPOConfig, SFTConfig, TrainConf
 from minirlhf.config.arguments import split_files
 from minirlhf.config.loading import make_config, read_settings
 from minirlhf.data import summary
-from minirlhf.data.dataset import training_set
+from minirlhf.data.dataset import training_sets
+from minirlhf.data.digests import SEEN_KEY, packed
 from minirlhf.data.forms import is_pair, sft_columns
 from minirlhf.data.hub import model_folder
+from minirlhf.data.rows import read_rows
 from minirlhf.data.source import Source, find_source, portable_name
-from minirlhf.errors import UserError, run_command, warn
+from minirlhf.errors import UserError, muted, run_command, warn
 from minirlhf.jobs.defaults import cautions
 from minirlhf.jobs.estimate import Estimate
 from minirlhf.jobs.job import Job, load_job
+from minirlhf.jobs.lengths import fitting_length, shortened
 from minirlhf.plan.gpus import GPUS, find_gpu
 from minirlhf.plan.memory import Hardware, Planner, gpu_hardware
 from minirlhf.turns.preview import describe_episodes
@@ -50,17 +53,18 @@ def guess_stage(settings: Mapping[str, Any]) -> str:
     )
     if grpo - sft - dpo:
         return "grpo"
-    if settings.get("environment_factory") and not settings.get("dataset_path"):
+    if settings.get("environment_factory") and not (settings.get("dataset_path") or settings.get("datasets")):
         return "grpo"
     if settings.get("episodes_path"):  # episodes have no rejected answers
         return "grpo" if grpo - sft else "sft"
     if {"chosen_column", "rejected_column"} & dpo:
         return "dpo"
-    keys = ("dataset_path", "dataset_config", "dataset_train_split", "prompt_column")
+    keys = ("dataset_path", "datasets", "dataset_config", "dataset_train_split", "prompt_column")
     named = {key: settings[key] for key in keys if key in settings}
     data = make_config(SFTConfig, named)
-    if data.dataset_path:
-        row = training_set(data).first_row()
+    for dataset in training_sets(data)[:1]:
+        with muted():  # the job says all that there is to say about the files
+            row = read_rows(dataset.files()[0], [data.prompt_column])[0]
         if is_pair(row) and not sft - dpo:
             return "dpo"
         if sft_columns(row, data.prompt_column):
@@ -80,7 +84,7 @@ def _stand_in(config: TrainConfig, earlier: Sequence[Job[Any]]) -> Source | None
                 warn(f"{name} is trained on {base}, but would be applied to {config.model_name}.")
             return replace(
                 before.source,
-                inherited=before.format.settings(),
+                inherited=before.format.settings() | {SEEN_KEY: packed(before.seen)},
                 adapter_rank=before.adapter_rank,
                 nf4=before.source.nf4 if config.use_4bit is None else config.use_4bit,
             )
@@ -104,6 +108,7 @@ def _stand_in(config: TrainConfig, earlier: Sequence[Job[Any]]) -> Source | None
 
 
 def planner(job: Job[Any], hardware: Hardware, processes: int = 1) -> Planner:
+    job = shortened(job, fitting_length(job, hardware), hardware)
     return Planner(job.source.shape, job.workload(job.sizes(processes), processes), hardware)
 
 

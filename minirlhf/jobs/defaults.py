@@ -12,12 +12,25 @@ from minirlhf.data.source import Source
 Config = TypeVar("Config", bound=TrainConfig)
 
 
-def with_defaults(config: Config, source: Source, stored: Mapping[str, Any]) -> Config:
-    """Returns the config with no key left to a rule. A run goes on with its `stored` settings."""
-    filled: dict[str, Any] = {"learning_rate": source.usual_rate(config)}
-    if stored and "continue_adapter" not in stored:  # every run from 0.2.0 on has that key
-        filled |= {key: value for key, value in config.earlier_defaults.items() if stored.get(key) == value}
-    return replace(config, **{key: value for key, value in filled.items() if getattr(config, key) is None})
+def with_earlier_defaults(config: Config, stored: Mapping[str, Any]) -> Config:
+    """Returns the config with which a run of these `stored` settings goes on, if release 0.1.0 began it."""
+    if not is_of_first_release(stored):
+        return config
+    kept = {key: value for key, value in config.earlier_defaults.items() if stored.get(key) == value}
+    return _filled(config, kept | {"data_version": 1})
+
+
+def is_of_first_release(stored: Mapping[str, Any]) -> bool:
+    return "stage" in stored and "continue_adapter" not in stored  # every later run has that key
+
+
+def with_defaults(config: Config, source: Source) -> Config:
+    """Returns the config with the keys that follow from its model."""
+    return _filled(config, {"learning_rate": source.usual_rate(config)})
+
+
+def _filled(config: Config, values: dict[str, Any]) -> Config:
+    return replace(config, **{key: value for key, value in values.items() if getattr(config, key) is None})
 
 
 def cautions(config: TrainConfig, source: Source, sizes: Sizes) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 from minirlhf.config import PolicyConfig, SamplingConfig, TaskConfig, ToolConfig, TrainConfig
 from minirlhf.config.run import Sizes
 from minirlhf.config.types import FUNCTION_KEYS, as_settings
+from minirlhf.data.digests import SEEN_KEY, Seen, recorded_in, shown_in
 from minirlhf.data.examples import Example, Pair, Prompt, encode_dpo, encode_prompts, encode_sft
 from minirlhf.data.image_tokens import largest_image
 from minirlhf.data.prompts import PromptFormat, choose_format
@@ -19,10 +20,12 @@ from minirlhf.data.source import Source, find_source
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.jobs import upgrade
 from minirlhf.jobs.checksums import fingerprint, rows_checksum
-from minirlhf.jobs.defaults import with_defaults
+from minirlhf.jobs.defaults import with_defaults, with_earlier_defaults
 from minirlhf.jobs.hooks import Hooks, load_hooks
+from minirlhf.jobs.lengths import fitting_length, shortened, within_context
+from minirlhf.jobs.seen import seen_by, unseen
 from minirlhf.jobs.tasks import choose_task, load_task, rereadable
-from minirlhf.plan.memory import Workload, lora_parameters
+from minirlhf.plan.memory import Hardware, Workload, lora_parameters
 from minirlhf.records.folder import stored_settings
 from minirlhf.rewards.combined import Rewards
 from minirlhf.spec import Spec, shared_keys
@@ -47,8 +50,12 @@ class Job(Generic[Item]):
     rewards: Rewards | None = None
     given_rewards: Sequence[Callable[..., Any]] = ()  # in Python, beside the config's
     rows_read: Sequence[Row] = ()  # the training rows, with those that were left out
+    checksum: str = ""  # of the training rows, with those that the memory has no room for
+    fitted_length: int | None = None  # of the longest rows that it has room for, if that leaves some out
+    seen: frozenset[bytes] = frozenset()  # digests of the prompts that it and the stages before it train on
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
+        """Raises if the rows or the config do not suit the model."""
         shape = self.source.shape
         for item in (*self.train, *self.held_out):
             self.source.check_ids(token_parts(item), item.row.where)
@@ -79,7 +86,8 @@ class Job(Generic[Item]):
         settings = {"stage": self.stage} | as_settings(self.config) | self.format.settings()
         return settings | {
             "use_4bit": self.source.nf4,
-            "dataset_path": rows_checksum([i.row for i in self.train]),
+            "dataset_path": self.checksum,
+            "fitted_length": self.fitted_length,
         }
 
     def functions(self) -> list[Any]:
@@ -135,9 +143,8 @@ class Job(Generic[Item]):
         )
         config = shared_keys(PolicyConfig, self.config)
         work = self.workload(sizes, processes)
-        return Spec(
-            config, self.source, self.format, self.turns, work, self.sequences(self._rows(sizes, steps)), used
-        )
+        sequences = self.sequences(self._rows(sizes, steps))
+        return Spec(config, self.source, self.format, self.turns, work, sequences, used, Seen(self.seen))
 
     def introduce(self, sizes: Sizes, processes: int, parameters: int) -> None:
         unit = f"completions, {sizes.rollout} to a rollout" if sizes.rollout else "rows"
@@ -189,24 +196,21 @@ def load_job(
     *,
     eval_rows: Rows | None = None,
     source: Source | None = None,
+    hardware: Hardware | None = None,
 ) -> Job[Any]:
     """Reads any method's rows, in the form that its config asks for.
 
-    `source` stands in for an earlier stage that has not run yet.
+    `source` stands in for an earlier stage that has not run yet. With no `max_length`, rows that are too long
+    for the `hardware` are left out.
     """
     rows, eval_rows = rereadable(rows), rereadable(eval_rows)
-    task = choose_task(config, rows)
-    config = task.settle(config, source)
+    stored, task = stored_settings(config.output_dir), choose_task(config, rows)
+    config = task.settle(with_earlier_defaults(config, stored), source)
     encode, turns, scorer = ENCODERS[config.row_form], None, None
     if isinstance(config, TaskConfig):
         loaded = load_task(config, rows, rewards, eval_rows)
-        task, train, held_out, turns, scorer = (
-            loaded.task,
-            loaded.train,
-            loaded.held_out,
-            loaded.turns,
-            loaded.rewards,
-        )
+        task, train, held_out = loaded.task, loaded.train, loaded.held_out
+        turns, scorer = loaded.turns, loaded.rewards
         if config.passes.rollouts_ahead and turns and turns.pools:
             raise UserError(
                 "overlap_rollouts cannot be used with these rows: their task brings an environment, and a "
@@ -220,9 +224,36 @@ def load_job(
 
     hooks = load_hooks(config)
     source = source or find_source(config.model_name, config.sft_model_path, config.use_4bit)
-    config = with_defaults(config, source, stored_settings(config.output_dir))
+    config = with_defaults(config, source)
     format = choose_format(source.tokenizer, config, source.inherited, train, config.prompt_column)
     format = task.prompt_format(format, config)
-    items = encode(train, format, config), encode(held_out, format, config) if held_out else []
+    seen = shown_in(train, config) | _seen_before(source, config, rows)
+    held_out = unseen(held_out, train, seen, config)
+    limited = within_context(config, source.shape.max_positions)
+    items = encode(train, format, limited), encode(held_out, format, limited) if held_out else []
     given = [rewards] if callable(rewards) else list(rewards or ())
-    return Job(config, source, format, *items, task, hooks, turns, scorer, given, train)
+    checksum = rows_checksum([item.row for item in items[0]])
+    job = Job(
+        config,
+        source,
+        format,
+        *items,
+        task,
+        hooks,
+        turns,
+        scorer,
+        given,
+        train,
+        checksum,
+        seen=frozenset(seen),
+    )
+    job.check()
+    if stored:  # a run keeps its rows on any machine
+        return shortened(job, stored.get("fitted_length"))
+    return shortened(job, fitting_length(job, hardware) if hardware else None, hardware)
+
+
+def _seen_before(source: Source, config: TrainConfig, rows: Rows | None) -> set[bytes]:
+    if SEEN_KEY in source.inherited or not source.adapter:
+        return recorded_in(source.inherited)
+    return seen_by(source.adapter, config, rows) or set()

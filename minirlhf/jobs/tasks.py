@@ -11,9 +11,10 @@ from typing import Any
 
 from minirlhf.config import DataConfig, EpisodeConfig, EvalConfig, TaskConfig
 from minirlhf.data.forms import content
+from minirlhf.data.limits import LeftOut
 from minirlhf.data.rows import Row
 from minirlhf.data.source import Source
-from minirlhf.errors import UserError, warn
+from minirlhf.errors import UserError
 from minirlhf.jobs.rewards import Function, load_rewards
 from minirlhf.rewards.combined import Rewards
 from minirlhf.task import Task
@@ -27,6 +28,7 @@ class LoadedTask:
     held_out: list[Row]
     rewards: Rewards
     turns: Turns | None = None  # the tools and environments, if there are any
+    left_out: int = 0  # rows that an evaluation does not score, as a model was trained on their prompts
 
 
 def choose_task(config: DataConfig, rows: Iterable[Any] | None = None) -> Task:
@@ -61,14 +63,13 @@ def load_task(
     train, held_out = task.prompts(config, rows, eval_rows)
     evaluating = isinstance(config, EvalConfig)
     if evaluating and not held_out:
-        warn(
-            f"no rows are held out, so all {len(train)} are evaluated, though they may have been trained on."
-        )
         train, held_out = [], train
+    if not config.environment_factory:  # an environment may write the whole prompt
+        train, held_out = (
+            train if evaluating else _with_prompts(train, config),
+            _with_prompts(held_out, config),
+        )
     splits = [held_out] if evaluating else [part for part in (train, held_out) if part]
-    for part in [] if config.environment_factory else splits:  # an environment may write the whole prompt
-        for row in part:
-            content(row, config.prompt_column)  # raises on a row with no usable prompt
 
     given = [functions] if callable(functions) else list(functions or [])
     no_reward_named = not (config.reward_funcs or given or task.default_rewards)
@@ -79,6 +80,17 @@ def load_task(
     rewards = load_rewards(config, task, splits, given, turns, modules)
     train, held_out = (task.as_asked(config, part, rewards) for part in (train, held_out))
     return LoadedTask(task, train, held_out, rewards, turns)
+
+
+def _with_prompts(rows: list[Row], config: TaskConfig) -> list[Row]:
+    left_out, kept = LeftOut(rows, config), []
+    for row in rows:
+        with left_out.if_faulty(row):
+            content(row, config.prompt_column)
+            kept.append(row)
+    if rows:
+        left_out.report(kept)
+    return kept
 
 
 def rereadable(rows: Iterable[Any] | None) -> Iterable[Any] | None:

@@ -16,6 +16,7 @@ from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.row import Row, places
 from minirlhf.errors import UserError, notice
 from minirlhf.jobs.checksums import rows_checksum
+from minirlhf.jobs.defaults import is_of_first_release
 
 if TYPE_CHECKING:
     from minirlhf.jobs.job import Job
@@ -26,6 +27,8 @@ _CHAT_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
 
 def carried_over(job: "Job[Any]", before: dict[str, Any]) -> dict[str, Any]:
     """Returns a stored run's identity, with today's checksum of its rows if only a correction changed it."""
+    if is_of_first_release(before):  # it ignored data_seed, and still does
+        before = {"data_version": 1, "data_seed": job.config.data_seed} | before
     if "chat_template" in before or before.get("stage") != job.stage:  # every later release has that key
         return before
     everywhere = job.stage != "grpo" and _answers_end_otherwise(job.format)
@@ -41,7 +44,7 @@ def carried_over(job: "Job[Any]", before: dict[str, Any]) -> dict[str, Any]:
         f"tokens, as their reading was corrected: {places(corrected)}. It goes on with the corrected ones, "
         "which `minirlhf check` shows."
     )
-    return before | {"dataset_path": rows_checksum([item.row for item in job.train])}
+    return before | {"dataset_path": job.checksum}
 
 
 def _earlier_examples(job: "Job[Any]", corrected: list[Row], unwanted: Container[int]) -> Iterator[list[Row]]:

@@ -15,7 +15,7 @@ HARMLESS = """
     eval_dataset_path save_steps save_minutes save_total_limit use_wandb wandb_project wandb_run_name
     device bf16 kernels cuda_graphs share_prefixes draft_tokens
     memory_limit micro_batch_tokens gradient_checkpointing reward_timeout
-    chat_template_path dataset_config dataset_train_split dataset_test_split
+    chat_template_path datasets dataset_config dataset_train_split dataset_test_split
     use_multi_reward ddp_timeout tool_timeout tool_threads
 """.split()  # noqa: SIM905
 BY_CONTENT = {

@@ -33,7 +33,7 @@ class Rollouts:
     def prompts(self, number: int) -> tuple[list[Prompt], list[int]]:
         """Returns a rollout's prompts, and a seed for each."""
         train, seed = self.job.train, self.config.seed
-        rows = rollout_rows(len(train), self.size, seed, number)
+        rows = rollout_rows(len(train), self.size, self.job.config.order_seed, number)
         return [train[row] for row in rows], rollout_seeds(seed, number, self.size)
 
     def ahead(self, number: int) -> list[tuple[Prompt, int]] | None:

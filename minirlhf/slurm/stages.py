@@ -111,8 +111,7 @@ def _read(path: str, settings: Settings, name: str, earlier: list[CheckedStage])
     stand_in: Any = _without(awaited, config) if awaited else config
     if name == "eval":
         if stand_in.episodes_path:
-            splits = not stand_in.eval_dataset_path
-            stand_in = choose_task(stand_in).settle_evaluation(stand_in, with_run=False, splits=splits)
+            stand_in = choose_task(stand_in).settle_evaluation(stand_in, with_run=False)
         task = load_task(stand_in)
         first = find_candidates(stand_in, task.held_out)[0]
         tokens = sum(len(prompt.ids) for prompt in first.prompts)

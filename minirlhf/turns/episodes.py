@@ -229,7 +229,7 @@ def load_turns(
 def rows_for_environment(config: TaskConfig) -> list[dict[str, Any]] | None:
     """Returns blank rows if the config has no data but an environment, which then sets the problems."""
     is_evaluation = isinstance(config, EvalConfig)
-    has_data = config.dataset_path or config.fgsea_dir or config.episodes_path
+    has_data = config.dataset_path or config.datasets or config.fgsea_dir or config.episodes_path
     if not config.environment_factory or has_data or (is_evaluation and config.eval_dataset_path):
         return None
     if isinstance(config.environment_factory, Mapping):

@@ -4,15 +4,19 @@ import hashlib
 import io
 import json
 import os
+import random
 import subprocess
 import sys
 import threading
+from collections import Counter
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
 from minirlhf.config import SFTConfig
+from minirlhf.config.loading import load_config
 from minirlhf.data.dataset import Dataset
 from minirlhf.data.shards import choose_shards
 from minirlhf.errors import UserError
@@ -31,6 +35,7 @@ configs:
 """
 SHARDS = ["easy/train-00000-of-00002.parquet", "easy/train-00001-of-00002.parquet"]
 FILES = ["README.md", *SHARDS, "easy/test-00000-of-00001.parquet", "hard/more/all.parquet"]
+PICTURES = [f"{number}.png" for number in range(1000)]  # all that the summary of a repository names
 CLIENT = """
 import json, sys
 from minirlhf.data.dataset import Dataset
@@ -55,7 +60,8 @@ print(json.dumps([attempt(arguments) for arguments in json.loads(sys.argv[1])]))
             "train_sft",
             [0],
         ),
-        (["a.jsonl.gz"], "test", [0]),
+        (["a.jsonl.gz"], None, [0]),
+        (["train_sft-00000-of-00001.csv", "test_sft-00000-of-00001.csv"], "train_sft", [0]),
     ],
 )
 def test_a_splits_files_are_told_by_their_names(names, split, expected):
@@ -66,16 +72,118 @@ def test_a_splits_files_are_told_by_their_names(names, split, expected):
     ("names", "card", "config", "message"),
     [
         (FILES, CARD, None, "set dataset_config to one of easy, hard"),
-        (["train_a-00000-of-00001.csv", "train_b-00000-of-00001.csv"], "", None, "only: train_a, train_b"),
+        (["data/a-00000-of-00001.csv", "data/b-00000-of-00001.csv"], "", None, "only: a, b"),
+        (["train-00000-of-00003.csv", "train-00002-of-00003.csv"], "", None, "only 2 of the 3 shards"),
+        (["a.csv"], "---\nconfigs:\n- data_files: [a.csv, b.csv]\n---", None, "lacks b.csv"),
         (["test.jsonl"], "", None, "no split 'train', only: test"),
         (["a.jsonl", "a.parquet"], "", None, "mixes .jsonl and .parquet"),
-        (["a.jsonl"], "", "easy", "no files for dataset_config 'easy'"),
+        (["a.jsonl"], "", "easy", "no files in easy/"),
         (["script.py"], "", None, "no data files"),
     ],
 )
 def test_a_doubtful_layout_is_refused(names, card, config, message):
     with pytest.raises(UserError, match=message):
         choose_shards(names, card, config, "train", "d")
+
+
+def test_an_unsplit_data_set_has_no_test_split_to_hold_out(tmp_path):
+    (tmp_path / "all.jsonl").write_text('{"text": "a"}')
+    for keys in ({"dataset_test_split": "test"}, {"eval_dataset_path": tmp_path}):
+        with pytest.raises(UserError, match="no split 'test', only: train"):
+            Task().examples(SFTConfig(dataset_path=tmp_path, **keys), None)
+
+
+def test_splits_are_those_that_datasets_finds(tmp_path):
+    data_files = pytest.importorskip("datasets.data_files")
+    folders = ["", "", "data/", "raw/", "train/", "test/", "my_dev_2/", "contest/", "data/eval/", "Train/"]
+    stems = [
+        "a",
+        "train",
+        "test",
+        "val",
+        "pretrain",
+        "train2",
+        "x_training",
+        "train_test",
+        "ood_test",
+        "eval",
+    ]
+    rng = random.Random(0)
+    for number in range(60):
+        ending = rng.choice([".csv", "-00000-of-00001.csv"])
+        names = sorted({rng.choice(folders) + rng.choice(stems) + ending for _ in range(rng.randint(1, 5))})
+        root = tmp_path / str(number)
+        for name in names:
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).touch()
+        patterns = data_files.get_data_patterns(str(root))
+        if patterns == {"train": ["**"]}:  # where no name tells a split, we know some more words
+            continue
+        theirs = data_files.DataFilesDict.from_patterns(patterns, str(root))
+        for split in {*map(str, theirs), "train", "test", "validation"}:
+            ours = set()
+            with suppress(UserError):
+                ours = set(Dataset(str(root), split=split).files())
+            assert ours == set(theirs.get(split, ())), (names, split)
+
+
+@pytest.fixture
+def two_sets(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, count in {"a": 40, "b": 10}.items():
+        rows = [{"prompt": f"{name}{i}", "completion": "x", "junk": 1} for i in range(count)]
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "counts"),
+    [
+        ({}, {}, {"a": 40, "b": 10}),
+        ({"fraction": 3}, {"fraction": 1}, {"a": 30, "b": 10}),  # as TRL: shares, with no row twice
+        ({"weight": 0.25}, {"weight": "2.5"}, {"a": 10, "b": 25}),
+    ],
+)
+def test_a_mixture_takes_of_each_set_what_its_entry_says(two_sets, first, second, counts):
+    parts = [
+        {"path": "json", "data_files": {"train": ["a.*"]}, "columns": ["prompt", "completion"], **first},
+        {"path": "b.jsonl", **second},
+    ]
+    rows, _ = Task().examples(SFTConfig(datasets=parts), None)
+    assert Counter(row["prompt"][0] for row in rows) == counts
+    assert ("junk" in rows[0], "junk" in rows[-1]) == (False, True)
+
+
+def test_a_weight_repeats_no_held_out_row(two_sets):
+    once = Task().examples(SFTConfig(dataset_path="a.jsonl", test_size=0.3), None)
+    twice = Task().examples(SFTConfig(datasets=[{"path": "a.jsonl", "weight": 2}], test_size=0.3), None)
+    assert twice == (once[0] * 2, once[1])
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ([{"path": "a", "wieght": 1}], "datasets: unknown key 'wieght'. Did you mean 'weight'"),
+        ([{"name": "a"}], "datasets: path must be"),
+        ([{"path": "a", "weight": -1}], "weight must be from 0"),
+        ([{"path": "a", "fraction": 1}, {"path": "b"}], "a fraction in every entry"),
+        (["a.jsonl"], "datasets must be a list"),
+    ],
+)
+def test_a_wrong_mixture_is_refused(parts, message):
+    with pytest.raises(UserError, match=message):
+        SFTConfig(datasets=parts)
+
+
+def test_a_mixture_in_a_file_finds_its_data_beside_it_and_gives_way_to_the_command_line(
+    two_sets, monkeypatch
+):
+    Path("c.yaml").write_text(
+        "datasets:\n- {path: json, data_files: a.jsonl}\n- {path: b.jsonl, split: train}"
+    )
+    path = os.path.abspath("c.yaml")
+    monkeypatch.chdir("/")
+    assert len(Task().examples(load_config(SFTConfig, [path]), None)[0]) == 50
+    assert load_config(SFTConfig, [path, "--dataset", "x.csv"]) == SFTConfig(dataset_path="x.csv")
 
 
 def test_a_folder_and_a_glob_of_shards(tmp_path):
@@ -98,10 +206,19 @@ class Hub(BaseHTTPRequestHandler):
         self.server.requests.append(self.path)
         repo, _, file = self.path.split("?")[0].partition("datasets/")[2].partition("/resolve/")
         file = file.partition("/")[2]
+        repo, is_tree, _ = repo.partition("/revision/")[0].partition("/tree/")
+        if is_tree:  # in pages, of which the first has pictures alone
+            is_first = "cursor" not in self.path
+            page = [
+                {"type": "file", "path": name, "size": 1, "oid": "0"}
+                for name in (PICTURES if is_first else FILES)
+            ]
+            link = f'<http://127.0.0.1:{self.server.server_port}{self.path}&cursor=1>; rel="next"'
+            return self.reply(200, json.dumps(page).encode(), {"Link": link} if is_first else {})
         if repo not in ("lab/sums", "lab/closed"):
             return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         if not file:
-            info = {"id": repo, "sha": "a" * 40, "siblings": [{"rfilename": name} for name in FILES]}
+            info = {"id": repo, "sha": "a" * 40, "siblings": [{"rfilename": name} for name in PICTURES]}
             return self.reply(200, json.dumps(info).encode(), {})
         if repo == "lab/closed":  # as the hub answers a fine-grained token that lacks the permission
             return self.reply(403, b"{}", {})
@@ -149,6 +266,11 @@ def test_a_hub_data_set_is_fetched_once_and_only_its_split(tmp_path):
         assert (easy, hard) == (SHARDS, ["hard/more/all.parquet"])
         assert not [path for path in server.requests if "test-" in path]
         assert "no such data set" in typo and "fine-grained token needs the permission" in closed
+        cached, other = read(["lab/sums", "easy"], ["lab/sums", "easy", "test"], HF_HUB_OFFLINE="1")
+        assert cached == SHARDS and "hub cannot be reached" in other
+        next(
+            tmp_path.rglob("datasets--lab--sums/minirlhf.json")
+        ).unlink()  # as if another program had cached it
         cached, other = read(["lab/sums", "easy"], ["lab/sums", "easy", "test"], HF_HUB_OFFLINE="1")
         assert cached == SHARDS and "hub cannot be reached" in other
     finally:

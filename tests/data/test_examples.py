@@ -3,8 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minirlhf.config import DPOConfig, GRPOConfig, SFTConfig
-from minirlhf.data.examples import encode_dpo, encode_prompts, encode_sft, row_key
+from minirlhf.data.examples import encode_dpo, encode_prompts, encode_sft
 from minirlhf.data.rows import as_rows, read_rows
+from minirlhf.data.split import _row_key as row_key
 from minirlhf.errors import UserError
 from tests.data.chat_models import REAL, STYLES, chat, format_of, marked, reference_of, text_of
 
@@ -183,7 +184,6 @@ def test_long_pairs_are_left_out_by_either_limit(capsys):
     ("row", "message"),
     [
         ({"text": "Prose."}, "every token of them is trained"),
-        ({"prompt": "a", "completion": ""}, "1 row has an empty answer"),
         ({"messages": chat("a", "b", "c")}, "turns after the last answer"),
     ],
 )

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minirlhf.config import DPOConfig, GRPOConfig, SFTConfig
-from minirlhf.data.examples import encode_dpo, encode_prompts, encode_sft, row_key
+from minirlhf.data.examples import encode_dpo, encode_prompts, encode_sft
 from minirlhf.data.messages import as_messages
 from minirlhf.data.rows import as_rows, read_rows
+from minirlhf.data.split import _row_key as row_key
 from minirlhf.errors import UserError
 from tests.data.chat_models import PUBLISHED, chat, format_of, marked, text_of, trained_text
 
@@ -260,7 +261,7 @@ def test_a_row_that_is_marked_unwanted_is_left_out_and_counted(mark, capsys):
     )
     assert [example.row for example in encode_sft(rows, format_of("plain"), SFTConfig())] == rows[1:]
     warning = capsys.readouterr().err
-    assert "1 of 2 rows left out" in warning and "KTO" in warning
+    assert "1 of 2 rows left out" in warning and "marked unwanted" in warning
 
 
 @pytest.mark.parametrize(

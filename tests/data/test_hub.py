@@ -24,6 +24,7 @@ REPOS = {
     "lab/single": [*SETTINGS, "chat_template.jinja", "model.safetensors", *UNWANTED],
     "lab/adapter": [*ADAPTER, "minirlhf.json", "checkpoint-5/adapter_model.safetensors"],
     "lab/peft": ADAPTER,
+    "lab/plain": ["config.json", "model.safetensors", "tokenizer.json"],  # it has no generation config
     "lab/pickled": [*SETTINGS, *UNWANTED],
     "lab/gated": [*SETTINGS, "model.safetensors"],
     "lab/escaping": [*SETTINGS, INDEX],
@@ -46,11 +47,12 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
         repo, _, file = self.path.split("?")[0].removeprefix("/api/models").partition("/resolve/")
-        repo, file = repo.strip("/"), file.partition("/")[2]
+        repo, file = repo.strip("/").partition("/revision/")[0], file.partition("/")[2]
         if repo not in REPOS:
             return self.reply(404, {}, {"X-Error-Code": "RepoNotFound"})
         if not file:
-            return self.reply(200, {"id": repo, "siblings": [{"rfilename": name} for name in REPOS[repo]]})
+            siblings = [{"rfilename": name} for name in REPOS[repo]]
+            return self.reply(200, {"id": repo, "sha": self.server.newest, "siblings": siblings})
         if repo == "lab/gated":
             return self.reply(403, {}, {"X-Error-Code": "GatedRepo"})
         shards = ["../other.safetensors"] if repo == "lab/escaping" else SHARDS
@@ -75,7 +77,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.requests = []
+    server.requests, server.newest = [], "a" * 40
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
     env |= {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
@@ -117,6 +119,15 @@ def test_without_a_network_the_cache_serves_and_the_rest_is_refused(hub):
     hub.server_close()
     cached, other = hub.fetch("lab/peft", "lab/single")
     assert cached == ADAPTER and "hub cannot be reached" in other
+
+
+def test_a_model_keeps_its_revision_when_the_hub_or_the_cache_gets_a_newer(hub, tmp_path):
+    assert hub.fetch("lab/plain", weights=False) == [REPOS["lab/plain"][:1] + REPOS["lab/plain"][2:]]
+    hub.newest = "b" * 40
+    next(tmp_path.rglob("refs/main")).write_text(hub.newest)  # as after another program's download
+    hub.requests.clear()
+    assert hub.fetch("lab/plain", "lab/plain") == [REPOS["lab/plain"]] * 2
+    assert set(hub.requests) == {f"/lab/plain/resolve/{'a' * 40}/model.safetensors"}
 
 
 def test_refusals_give_their_cause(hub):

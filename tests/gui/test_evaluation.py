@@ -129,12 +129,12 @@ def test_the_other_mode_is_never_used_in_silence(config, model, tmp_path, capsys
     assert "peft records no action mode" in capsys.readouterr().err
 
 
-def test_another_seed_than_trainings_is_warned_of(config, model, tmp_path, capsys):
+def test_a_run_that_recorded_no_prompts_is_warned_of(config, model, tmp_path, capsys):
     write_parquet([login(tmp_path, n, STEPS, f"e{n}") for n in range(4)], path := tmp_path / "e.parquet")
     tuned = adapter(tmp_path / "tuned", model, use_som=False)
     (tmp_path / "tuned/run.json").write_text(json.dumps({"identity": {"test_size": 0.5, "seed": 7}}))
     evaluation.evaluate(replace(config, adapters=[tuned], episodes_path=str(path), test_size=0.5))
-    assert "seed=7, so it may have seen held-out episodes" in capsys.readouterr().err
+    assert "does not record its training prompts" in capsys.readouterr().err
 
 
 def test_clicks_that_coincide_stand_side_by_side(config, model, tmp_path):

@@ -262,11 +262,10 @@ def test_bad_base64(encoded, cause):
     assert cause in refusal({"instruction": "Go", "steps": steps})
 
 
-def test_a_step_that_names_no_screenshot_stays_and_a_failure_is_told(tmp_path, capsys):
+def test_a_step_that_names_no_screenshot_stays(tmp_path):
     record = episode(tmp_path, CLICK, DONE) | {"success": False}
     record["steps"][1]["observation"] = {}
     assert load_episodes(save_json(tmp_path, record))[0].steps[1] == Step(None, Action("done"))
-    assert "success: false" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("empty", [None, math.nan], ids=["null", "nan"])

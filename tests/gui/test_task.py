@@ -114,8 +114,18 @@ def test_the_shipped_config_is_a_job(tmp_path, model):
     assert (job.stage, len(job.train), len(job.held_out)) == ("sft", 28, 7)
 
 
-def test_a_long_history_is_not_too_long_unless_a_limit_is_set():
-    assert [settle(SFTConfig(**keys)).max_length for keys in ({}, {"max_length": 900})] == [32768, 900]
+def test_a_run_of_the_first_release_keeps_its_length_limit():
+    given = ({}, {"data_version": 1}, {"data_version": 1, "max_length": 900})
+    assert [settle(SFTConfig(**keys)).max_length for keys in given] == [None, 32768, 900]
+
+
+def test_failed_episodes_are_left_out_and_counted(tmp_path, capsys):
+    episodes = [
+        replace(login(tmp_path, n, name=str(n)), success=s) for n, s in enumerate([True, False, None])
+    ]
+    for config in (SFTConfig(), GRPOConfig()):
+        assert {row["episode_id"] for row in episode_rows(config, episodes)[0]} == {"0", "2"}
+        assert "1 of 3 episodes left out" in capsys.readouterr().err
 
 
 def test_every_stage_holds_out_the_same_whole_episodes(tmp_path, model):
@@ -127,7 +137,7 @@ def test_every_stage_holds_out_the_same_whole_episodes(tmp_path, model):
     held_out = [row.where for row in load_task(EvalConfig(**keys)).held_out]
     assert held_out == [item.row.where for item in sft.held_out] == [item.row.where for item in grpo.held_out]
     seen, unseen = ({item.row.where.partition(",")[0] for item in part} for part in (sft.train, sft.held_out))
-    assert not seen & unseen and len(seen | unseen) == 8 and 2 <= len(unseen) <= 3
+    assert not seen & unseen and len(seen | unseen) == 8 and 1 <= len(unseen) <= 3
 
 
 def test_copies_of_an_episode_stay_on_one_side(tmp_path):
@@ -138,23 +148,19 @@ def test_copies_of_an_episode_stay_on_one_side(tmp_path):
         episode_rows(SFTConfig(test_size=0.5), episodes[:1])
 
 
-def test_a_file_of_held_out_episodes(tmp_path, capsys):
+def test_a_file_of_held_out_episodes(tmp_path, model):
     train, test = (parquet(tmp_path / f"{n}.parquet", [login(tmp_path, n)]) for n in (0, 1))
-    task = load_task(GRPOConfig(episodes_path=train, eval_dataset_path=test))
-    assert {row.where.partition(",")[0] for row in task.held_out} == {test}
-    assert "also trained on" not in capsys.readouterr().err  # though their texts are the same
-    load_task(GRPOConfig(episodes_path=train, eval_dataset_path=train))
-    assert "7 held-out screenshots are also trained on" in capsys.readouterr().err
+    job = load_job(GRPOConfig(model_name=model, episodes_path=train, eval_dataset_path=test))
+    assert [item.row.where.partition(",")[0] for item in job.held_out] == [test] * 7  # the texts are the same
 
 
-def test_a_later_stage_keeps_the_action_mode_and_hears_of_another_split(tmp_path, capsys):
+def test_a_later_stage_keeps_the_action_mode(tmp_path, capsys):
     (tmp_path / "minirlhf.json").write_text(json.dumps({"use_som": True, "system_prompt": "Act."}))
-    (tmp_path / "run.json").write_text(json.dumps({"identity": {"test_size": 0.25, "seed": 1}}))
     config = GRPOConfig(sft_model_path=str(tmp_path), test_size=0.25, seed=1)
     assert (settle(config).use_som, settle(config).system_prompt) == (True, "Act.")
     assert not capsys.readouterr().err
     assert settle(replace(config, use_som=False, seed=2)).system_prompt is None
-    assert re.search("by Set-of-Marks, and goes on by coordinates.*\n.*seed=1", capsys.readouterr().err)
+    assert "by Set-of-Marks, and goes on by coordinates" in capsys.readouterr().err
 
 
 def test_keys_that_do_not_go_with_the_data_are_refused(model):
@@ -186,12 +192,11 @@ def test_step_numbers_with_gaps_survive_python_and_an_export(tmp_path, model):
     assert fingerprint(given.train) == fingerprint(exported.train)
 
 
-def test_a_copied_screenshot_counts_as_trained_on(tmp_path, capsys):
+def test_a_copied_screenshot_counts_as_trained_on(tmp_path, model):
     (first := tmp_path / "first").mkdir()
     data = parquet(first / "e.parquet", [login(first)])
     copy = shutil.copytree(first, tmp_path / "copy") / "e.parquet"
-    episode_rows(SFTConfig(episodes_path=data, eval_dataset_path=str(copy)), None)
-    assert f"{len(ACTIONS)} held-out screenshots are also trained on" in capsys.readouterr().err
+    assert not load_job(SFTConfig(model_name=model, episodes_path=data, eval_dataset_path=copy)).held_out
 
 
 def test_episodes_may_be_dicts_but_a_row_with_steps_is_still_a_row(tmp_path, model):

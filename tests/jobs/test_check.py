@@ -55,7 +55,7 @@ def test_a_chain_inherits_from_stages_that_have_not_run(said):
     _, _, dpo, grpo = said("sft.yaml dpo.yaml grpo.yaml --gpu-memory 48 seed=1").split("== ")
     assert "in NF4, with a frozen adapter of rank 8\n" in dpo and "longer one in 4 of 4 pairs" in dpo
     assert "in NF4, with a frozen adapter of rank 12\n" in grpo and "<s>### Instruction:" in grpo
-    assert "Steps: 12 of 4 completions, 8 to a rollout" in grpo and "of 48.0 GiB" in grpo
+    assert "Steps: 6 of 8 completions, 8 to a rollout" in grpo and "of 48.0 GiB" in grpo
 
 
 def test_a_stage_alone_is_checked_on_its_base_but_cannot_be_launched(said):
@@ -116,4 +116,4 @@ def test_biorlhf_configs_fit_48_gb_with_only_their_paths_changed(said, shared):
     text = said([*configs, "--model", shared / "mistral-7b-v0.3", "--gpu-memory", "48"])
     assert text.count("Text prompts are wrapped in '### Instruction:") == text.count("of 48.0 GiB") == 3
     assert "Steps: 210 of 16 rows" in text and "longer one in 55 of 55 pairs" in text
-    assert "Steps: 676 of 8 completions, 16 to a rollout" in text
+    assert "Steps: 338 of 16 completions, 16 to a rollout" in text

@@ -19,28 +19,19 @@ def saved(path, rows):
 def test_evaluation_holds_out_the_rows_that_training_did(tmp_path):
     settings = {"dataset_path": saved(tmp_path / "a.jsonl", SUMS), "reward_funcs": ["final_number"]}
     training = load_task(GRPOConfig(**settings, test_size=0.25))
-    assert (len(training.train), len(training.held_out)) == (15, 5)
+    assert (len(training.train), len(training.held_out)) == (11, 9)
     assert load_task(EvalConfig(**settings, test_size=0.25)).held_out == training.held_out
 
 
-def test_with_nothing_held_out_evaluation_takes_every_row_and_says_so(tmp_path, capsys):
+def test_with_nothing_held_out_evaluation_takes_every_row(tmp_path):
     config = EvalConfig(dataset_path=saved(tmp_path / "a.jsonl", SUMS), reward_funcs=["final_number"])
     assert load_task(config).held_out == SUMS
-    assert "may have been trained on" in capsys.readouterr().err
 
 
 def test_evaluation_needs_no_training_file(tmp_path):
     held_out = saved(tmp_path / "a.jsonl", ROWS)
     config = EvalConfig(dataset_path="elsewhere", eval_dataset_path=held_out, reward_funcs=["final_number"])
     assert load_task(config).held_out == ROWS
-
-
-def test_a_prompt_on_both_sides_is_reported(tmp_path, capsys):
-    config = TaskConfig(
-        eval_dataset_path=saved(tmp_path / "a.jsonl", ROWS[1:]), reward_funcs=["final_number"]
-    )
-    load_task(config, ROWS[:2])
-    assert "1 held-out prompts are also trained on" in capsys.readouterr().err
 
 
 def test_held_out_rows_are_checked_too(tmp_path):

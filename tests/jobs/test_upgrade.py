@@ -18,7 +18,8 @@ PLAIN = {"messages": chat("a", "b")}
 def identity_of(rows):
     """As that release wrote it, for rows that gave one example each."""
     digest = hashlib.sha256("".join(json.dumps(row, sort_keys=True) for row in rows).encode()).hexdigest()
-    return {"stage": "sft", "dataset_path": f"{len(rows)} training rows, checksum {digest[:12]}"}
+    checksum = f"{len(rows)} training rows, checksum {digest[:12]}"
+    return {"stage": "sft", "dataset_path": checksum, "data_version": 1, "data_seed": None}
 
 
 @pytest.mark.parametrize(

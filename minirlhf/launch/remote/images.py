@@ -22,7 +22,7 @@ Send = Callable[[Path], str]  # takes a file along, and returns its place in the
 def portable_episodes(name: str, place: str, send: Send) -> bytes:
     """The Parquet file to put at `place`. A capture's frames go along, but not its video or raw events."""
     from minirlhf.gui import Step, write_parquet
-    from minirlhf.gui.load import checked_episodes
+    from minirlhf.gui.load import load_episodes
 
     with tempfile.TemporaryDirectory(prefix="minirlhf-") as scratch:
         folder = Path(scratch).resolve()
@@ -36,7 +36,7 @@ def portable_episodes(name: str, place: str, send: Send) -> bytes:
                 link.symlink_to(step.screenshot)
             return dataclasses.replace(step, screenshot=link)
 
-        episodes = checked_episodes(name)
+        episodes = load_episodes(name)
         write_parquet(
             [dataclasses.replace(e, steps=[*map(moved, e.steps)]) for e in episodes], folder / place
         )

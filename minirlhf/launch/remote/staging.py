@@ -29,7 +29,7 @@ from typing import Any
 from minirlhf.config import DataConfig, EvalConfig
 from minirlhf.config.loading import dump_config
 from minirlhf.config.types import FUNCTION_KEYS
-from minirlhf.data.dataset import Dataset, held_out_set, training_set
+from minirlhf.data.dataset import Dataset, held_out_set, training_sets
 from minirlhf.launch.remote.inputs import JobInputs, absolute, base_of, walk
 from minirlhf.launch.remote.output import with_each_entry
 from minirlhf.launch.remote.rsync import push
@@ -89,7 +89,7 @@ def stage_job(
                 changes[key] = inputs.add_episodes(path, key)
     datasets = _datasets(config)
     places = {key: inputs.add_dataset(dataset, key, images) for key, dataset in datasets.items()}
-    changes |= _reading(places)
+    changes |= _reading(places, config)
     if path := getattr(config, "fgsea_dir", None):
         changes["fgsea_dir"] = inputs.add(path)
     for key in FUNCTION_KEYS:
@@ -132,7 +132,7 @@ def stage_in_place(config: DataConfig, folder: str, images: bool) -> Bundle:
         for key, dataset in datasets.items()
         if dataset.is_on_hub
     }
-    changes = _reading(places)
+    changes = _reading(places, config)
     if (name := config.chat_template_path) and not absolute(name).exists():
         changes["chat_template_path"] = f"{folder}/{inputs.add_template(name)}"
 
@@ -155,14 +155,20 @@ def _datasets(config: DataConfig) -> dict[str, Dataset]:
     held_out = None if _has_episodes(config) else held_out_set(config)
     datasets = {"eval_dataset_path": held_out} if held_out else {}
     is_unread = isinstance(config, EvalConfig) and held_out
-    if config.dataset_path and not is_unread:
-        datasets["dataset_path"] = training_set(config)
+    for number, dataset in enumerate([] if is_unread else training_sets(config)):
+        datasets["dataset_path" if config.dataset_path else f"datasets-{number}"] = dataset
     return datasets
 
 
-def _reading(places: dict[str, str]) -> dict[str, Any]:
+def _reading(places: dict[str, str], config: DataConfig) -> dict[str, Any]:
     """Returns the keys that make a job read these places whole: their split is chosen already."""
-    changes: dict[str, Any] = dict(places)
+    changes: dict[str, Any] = {key: place for key, place in places.items() if key.endswith("_path")}
+    changes["datasets"] = [
+        part | {"path": place, "data_dir": None, "data_files": None}
+        if (place := places.get(f"datasets-{at}"))
+        else part
+        for at, part in enumerate(config.datasets)
+    ]
     if "dataset_path" in places:
         changes |= {"dataset_config": None, "dataset_train_split": "train"}
     if "eval_dataset_path" in places:

@@ -9,7 +9,7 @@ import pytest
 from minirlhf.config import GRPOConfig
 from minirlhf.config.loading import load_config
 from minirlhf.config.types import FUNCTION_KEYS
-from minirlhf.data.dataset import held_out_set, training_set
+from minirlhf.data.dataset import held_out_set, training_sets
 from minirlhf.errors import UserError
 from minirlhf.launch.remote.staging import stage_job
 
@@ -104,7 +104,7 @@ def test_shards_arrive_in_order_and_a_removed_one_does_not_come_back(tmp_path, m
             shutil.copytree(fresh, tmp_path / "far", dirs_exist_ok=True)
         monkeypatch.chdir(tmp_path / "far")
         sent = load_config(GRPOConfig, ["config.yaml"])
-        return [[row["prompt"] for row in pick(sent).rows()] for pick in (training_set, held_out_set)]
+        return [[row["prompt"] for row in each.rows()] for each in (*training_sets(sent), held_out_set(sent))]
 
     assert prompts_there() == [["en/train-2", "en/train-3", "en/train-10"], ["en/test"]]
     assert len(list((tmp_path / "far/inputs").rglob("*.jsonl"))) == 4

@@ -111,10 +111,7 @@ def test_rows_are_the_same_question_only_if_their_images_are_the_same(qwen25, tm
 
     (tmp_path / "held.jsonl").write_text("\n".join(map(json.dumps, rows[2:4])))
     load_job(SFTConfig(model_name=str(qwen25), eval_dataset_path=str(tmp_path / "held.jsonl")), rows[:2])
-    assert (
-        f"1 held-out rows are also trained on, such as {tmp_path}/held.jsonl line 2"
-        in capsys.readouterr().err
-    )
+    assert f"an earlier one: {tmp_path}/held.jsonl line 2." in capsys.readouterr().err
 
 
 def test_length_limits_count_the_text_alone(qwen25, capsys):

@@ -1,0 +1,70 @@
+"""How long a row may be where `max_length` is unset: as long as the model's context and the memory allow."""
+
+import bisect
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from minirlhf.config import TrainConfig
+from minirlhf.data.examples import token_count
+from minirlhf.data.row import places
+from minirlhf.errors import UserError, warn
+from minirlhf.plan.memory import Hardware, Planner, size_text
+
+if TYPE_CHECKING:
+    from minirlhf.jobs.job import Job
+
+Config = TypeVar("Config", bound=TrainConfig)
+UNIT = 1024  # tokens. A little more or less free memory then seldom changes which rows a run has
+
+
+def within_context(config: Config, context: int) -> Config:
+    """Returns the config under which rows are encoded. A prompt must leave room for one token."""
+    key, most = (
+        ("max_length", context) if hasattr(config, "max_length") else ("max_prompt_length", context - 1)
+    )
+    is_set = getattr(config, key) or config.data_version == 1
+    limit: dict[str, Any] = {} if is_set else {key: most}
+    return replace(config, **limit)
+
+
+def fitting_length(job: "Job[Any]", hardware: Hardware) -> int | None:
+    """Returns the longest rows that the hardware has room for, or None if no limit is needed or helps."""
+    if getattr(job.config, "max_length", 0) is not None:
+        return None
+    lengths = [token_count(item) for item in (*job.train, *job.held_out)]
+    least = min(map(token_count, job.train))
+    limits = sorted({length + -length % UNIT for length in lengths if length >= least})
+
+    def is_too_long(limit: int) -> bool:
+        shorter = _up_to(job, limit)
+        try:
+            Planner(job.source.shape, shorter.workload(shorter.sizes(1)), hardware).choose()
+        except UserError:
+            return True
+        return False
+
+    if len(limits) == 1 or not is_too_long(limits[-1]):
+        return None
+    fitting = limits[: bisect.bisect_left(limits, True, key=is_too_long)]
+    return fitting[-1] if fitting else None
+
+
+def shortened(job: "Job[Any]", limit: int | None, hardware: Hardware | None = None) -> "Job[Any]":
+    """Returns the job without its rows of over `limit` tokens, and counts those."""
+    if limit is None:
+        return job
+    items = [*job.train, *job.held_out]
+    left_out = [item.row for item in items if token_count(item) > limit]
+    memory = size_text(hardware.budget) if hardware else "the memory that the run began with"
+    warn(
+        f"{len(left_out)} of {len(items)} rows left out, as {memory} has room for {limit:,} tokens a row: "
+        f"{places(left_out)}. More memory{'' if job.source.nf4 else ' or use_4bit'} keeps them in a new run."
+    )
+    return _up_to(job, limit)
+
+
+def _up_to(job: "Job[Any]", limit: int) -> "Job[Any]":
+    train, held_out = (
+        [item for item in part if token_count(item) <= limit] for part in (job.train, job.held_out)
+    )
+    return replace(job, train=train, held_out=held_out, fitted_length=limit)

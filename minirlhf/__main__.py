@@ -18,6 +18,7 @@ COMMANDS = {
     "grpo": ("grpo", "group relative policy optimisation"),
     "check": ("jobs.check", "read a job's config and data, and plan its memory, without the weights"),
     "eval": ("eval", "compare adapters on held-out prompts, and write a report"),
+    "show": ("show", "summarise runs, live or finished, and write a page of curves and answers"),
     "generate": ("generate", "sample completions"),
     "chat": ("cli.chat", "talk to a run, finished or not"),
     "export": ("export", "merge an adapter into a model folder or a GGUF file"),

@@ -71,9 +71,14 @@ class LoadedModel:
         (reply,) = self.generate(chat, [screenshot], **{"temperature": 0, **settings, "num_generations": 1})
         return task.read_action(reply)
 
-    def use_adapter(self, name: str) -> None:
-        """Puts another adapter on the loaded weights, with the prompt format that it was trained in."""
-        self.policy = self.policy.with_adapter(name)
+    def take(self, config: GenerateConfig) -> None:
+        """Answers as if it had been loaded with this config, which must be for the same base weights."""
+        spec = Spec.find(config, {})
+        if spec.source.nf4 != self.source.nf4:
+            raise UserError(
+                f"{spec.source.adapter} has another use_4bit than the loaded model. Load it anew."
+            )
+        self.policy, self.config = self.policy.with_adapter(spec), config
 
     def respond(
         self,

@@ -98,6 +98,8 @@ class Policy:
         """Returns a policy on the same base weights, under another adapter or none, and untrained."""
         other = copy.copy(self)
         other._set_up(adapter if isinstance(adapter, Spec) else self.spec.with_adapter(adapter))
+        if other.weights_identity["model_name"] != self.weights_identity["model_name"]:
+            raise UserError(f"{other.spec.source.base} is not the base that is loaded. Load it anew.")
         return other
 
     def encode(self, prompt: Any) -> Encoded:

@@ -17,6 +17,7 @@ from minirlhf.data.tokenizer import TOKENIZER_FILES
 from minirlhf.errors import UserError
 from minirlhf.files import file_digest, read_json, write_atomically
 from minirlhf.model.adapter_files import adapter_files
+from minirlhf.model.base_marks import BASE_MARKS, base_marks, require_own_base
 from minirlhf.model.device import release_memory
 from minirlhf.model.forward import ForwardPass
 from minirlhf.model.lora import concatenate
@@ -38,9 +39,16 @@ _OTHERS = {"config.json", STATUS_FILE, STAGE_FILE, *TOKENIZER_FILES}  # a model'
 
 
 def weights_identity(source: Source) -> dict[str, Any]:
-    """Returns checksums of the base and the starting adapter, which hold wherever their folders lie."""
+    """Returns checksums of the base and the starting adapter, which hold wherever their folders lie.
+
+    Raises if the adapter was trained on other weights.
+    """
+    weights = Weights(model_folder(source.base), source.shape)
+    marks = base_marks(weights, source.shape)
+    require_own_base(source, marks)
     return {
-        "model_name": Weights(model_folder(source.base), source.shape).fingerprint()[:12],
+        BASE_MARKS: marks,
+        "model_name": weights.fingerprint()[:12],
         "sft_model_path": source.adapter and file_digest(model_folder(source.adapter) / TENSORS)[:12],
         "use_4bit": source.nf4,
     }
@@ -82,6 +90,7 @@ def policy_files(policy: "Policy", base: str, notes: dict[str, Any]) -> dict[str
         "stage": OWN_LOOP,
         "step": policy.steps,
     }
+    stage[BASE_MARKS] = policy.weights_identity[BASE_MARKS]
     stage |= {"use_4bit": source.nf4, **source.handed_on, **policy.format.settings(), **notes}
     joined = concatenate(policy.adapters[::-1])
     return {STAGE_FILE: json.dumps(stage, indent=2).encode()} | adapter_files(joined, source.shape, base)

@@ -19,7 +19,7 @@ from minirlhf.data.rows import Row, as_rows
 from minirlhf.data.source import Source, find_source
 from minirlhf.errors import UserError, notice
 from minirlhf.plan.memory import Workload, lora_parameters
-from minirlhf.records.folder import CONFIG_FILE, run_of, trained_adapter
+from minirlhf.records.folder import CONFIG_FILE, newest_adapter, run_of, trained_adapter
 from minirlhf.turns.episodes import Turns, load_turns
 
 Config = TypeVar("Config")
@@ -129,11 +129,7 @@ def keys_of_name(name: str, chosen: Mapping[str, Any]) -> dict[str, Any]:
     folder, run = Path(name).expanduser(), run_of(name)
     if run is None or (folder / "config.json").is_file():
         return {"sft_model_path" if "model_name" in chosen else "model_name": name}
-    adapter = trained_adapter(folder)
-    if adapter is None:
-        raise UserError(f"{name} has no adapter yet. Wait for its first checkpoint, or lower save_steps.")
-    if adapter != folder:
-        notice(f"The run has not finished, so its newest checkpoint answers: {adapter}")
+    adapter = newest_adapter(folder)
     saved = read_settings([f"--config={run / CONFIG_FILE}"]) if (run / CONFIG_FILE).is_file() else {}
     for key in ("tools", "environment_factory"):
         if saved.get(key) and key not in chosen:

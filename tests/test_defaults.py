@@ -108,7 +108,8 @@ FLAT = [0.3 + noise / 10 for noise in map(random.Random(0).gauss, [0] * 40, [1] 
     ],
 )
 def test_the_verdict_names_the_likeliest_cause(logged, words):
-    assert re.search(words, reward_verdict(logged, 1e-4))
+    curves = {key: {line["step"]: line[key] for line in logged} for key in logged[0]}
+    assert re.search(words, reward_verdict(curves, 1e-4))
 
 
 def test_a_run_in_which_no_reward_ever_applied_fails(base, tmp_path):

@@ -29,7 +29,7 @@ ORDER = """
     sampling saving
     policy exporting
     run loaded
-    eval generate export
+    eval generate export show
     sft dpo grpo distill
     launch
     slurm
@@ -147,6 +147,7 @@ def test_their_entry_points_load_neither_torch_nor_an_extra():
     entries = [
         "__main__",
         "jobs.check",
+        "show",
         "bio.cli",
         "slurm.cli",
         "launch.cli",

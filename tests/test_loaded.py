@@ -1,5 +1,6 @@
 """`minirlhf.generate.load`, and `minirlhf chat` on top of it."""
 
+import dataclasses
 import io
 import json
 import shutil
@@ -10,7 +11,7 @@ from minirlhf import policy, sft
 from minirlhf.cli import chat
 from minirlhf.config import DPOConfig, GRPOConfig, SFTConfig
 from minirlhf.data.prompts import ALPACA_TEMPLATE
-from minirlhf.errors import UserError
+from minirlhf.errors import UserError, printable
 from minirlhf.generate import GenerateConfig, generate, load
 from minirlhf.model.weights import Weights
 from tests import tiny
@@ -125,7 +126,7 @@ def test_a_chat_keeps_its_history_under_the_runs_system_prompt(config, prompts, 
     assert prompts[::2] == [f"{opening}{text}\n<|assistant|>\n" for text in (QUESTION, "/x")]
     (first,) = once(config.output_dir, temperature=0)
     assert prompts[1] == f"{prompts[0]}{first}</s>\n<|user|>\nWhy\nso?\n<|assistant|>\n"
-    assert said.out.startswith(chat._printable(first.lstrip()) + "\n")
+    assert said.out.startswith(printable(first.lstrip()) + "\n")
 
 
 def test_a_chat_wraps_each_question_as_training_did(base, tmp_path, prompts, monkeypatch, capsys):
@@ -156,13 +157,29 @@ def test_base_shows_both_answers(base, config, monkeypatch, capsys):
 
 def test_a_live_run_answers_from_its_newest_checkpoint(config, live_run, capsys):
     before, after = (once(f"{config.output_dir}/checkpoint-{step}", temperature=0) for step in (1, 2))
-    talking = chat.Chat(load(live_run, **QUICK), live_run)
+    talking = chat.Chat(load(live_run, **QUICK), live_run, QUICK)
     assert "checkpoint-1" in capsys.readouterr().err
     shutil.rmtree(live_run / "checkpoint-1")  # as save_total_limit does
     assert talking.model.generate(QUESTION, temperature=0) == before != after
     shutil.copytree(f"{config.output_dir}/checkpoint-2", live_run / "checkpoint-2")
     talking.reload()
     assert talking.model.generate(QUESTION, temperature=0) == after
+
+
+def test_reload_takes_the_whole_set_up_and_refuses_another_base(config, prompts, tmp_path):
+    def train(**changes):
+        changed = dataclasses.replace(config, output_dir=tmp_path / "run", max_steps=1, **changes)
+        return sft.train(changed, [{"prompt": QUESTION, "completion": "The Nile."}], restart=True)
+
+    talking = chat.Chat(load(train(), **QUICK), tmp_path / "run", QUICK)
+    train(system_prompt="Answer in French.")
+    talking.reload()
+    answer = talking.model.generate(QUESTION, temperature=0)
+    assert "Answer in French." in prompts[-1] and talking.model.config.max_completion_length == 10
+    train(model_name=tiny.write_model(tmp_path / "other", seed=1))
+    with pytest.raises(UserError, match="not the base that is loaded"):
+        talking.reload()
+    assert talking.model.generate(QUESTION, temperature=0) == answer
 
 
 @pytest.mark.parametrize(
@@ -203,7 +220,5 @@ def test_a_chat_calls_only_the_tools_that_the_caller_names(base, tmp_path, monke
     (result,) = generate(config)
     assert result["completion"] == "Done." and result["turns"][1]["content"] == "42"
 
-    (tmp_path / "tools.py").unlink()
-    with pytest.raises(UserError, match=r"tools\.py"):
-        load(run, **QUICK)
-    assert not load(run, tools=[], **QUICK).has_tools
+    (tmp_path / "tools.py").write_text("raise SystemExit('it ran')")
+    assert not load(run, **QUICK).has_tools

@@ -4,10 +4,10 @@ import itertools
 import shutil
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minirlhf.config import GenerateConfig
 from minirlhf.config.arguments import split_files
@@ -17,10 +17,9 @@ from minirlhf.data.images import pictures
 from minirlhf.data.rows import Row, as_rows
 from minirlhf.errors import UserError, notice, printable, suggest
 from minirlhf.generate import load
-from minirlhf.records.folder import run_of, trained_adapter
-
-if TYPE_CHECKING:
-    from minirlhf.loaded import LoadedModel
+from minirlhf.jobs.answering import for_loading
+from minirlhf.loaded import LoadedModel
+from minirlhf.records.folder import run_of
 
 COMMANDS = {
     "/base": "show the base model's answer to the last question beside the trained one",
@@ -43,8 +42,11 @@ RUN is a run's folder (finished or not), its config file, an adapter or a model.
 
 
 class Chat:
-    def __init__(self, model: "LoadedModel", run: Path | None) -> None:
-        self.model, self.run = model, run
+    def __init__(
+        self, model: LoadedModel, run: str | Path | None, settings: Mapping[str, Any] | None = None
+    ) -> None:
+        """`run` is its folder or its config file, and `settings` are those that the user typed."""
+        self.model, self.run, self.settings = model, run, settings or {}
         self.reset()
 
     def reset(self) -> None:
@@ -91,11 +93,11 @@ class Chat:
         self.next_images.append(path)
 
     def reload(self) -> None:
-        adapter = trained_adapter(self.run) if self.run else None
-        if adapter is None:
+        """Takes all that a new chat would: the adapter, its prompts' form and the run's settings."""
+        if self.run is None:
             raise UserError("this is no run's folder, so there is no newer checkpoint.")
-        self.model.use_adapter(str(adapter))
-        notice(f"Now answering with {adapter}")
+        self.model.take(for_loading(self.run, self.settings))
+        notice(f"Now answering with {self.model.source.adapter or self.run}. {self.model.format.describe()}")
 
     def _row(self, messages: list[Message], images: list[str]) -> Row:
         column = self.model.config.prompt_column
@@ -198,4 +200,5 @@ def main(argv: Sequence[str]) -> None:
     notice(f"{model.format.describe()} /help lists the commands.")
     with suppress(ImportError):  # it gives `input` line editing and a history; some builds of Python lack it
         import readline  # noqa: F401
-    converse(Chat(model, run_of(model.source.adapter) if model.source.adapter else None))
+    run = names[0] if Path(names[0]).is_file() else run_of(names[0])
+    converse(Chat(model, run, settings))

@@ -1,7 +1,7 @@
 """The keys of any run, and what every training method adds to them."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -12,24 +12,41 @@ from minirlhf.errors import UserError
 from minirlhf.seeds import step_rows
 
 Schedule = Literal["cosine", "cosine_with_min_lr", "linear", "constant", "constant_with_warmup"]
+Strategy = Literal["steps", "epoch", "no"]
 MAX_STEP_SIZE = 2**20  # rows or completions in a step or a rollout
+EVALUATIONS = 10  # of a run that looks for its best adapter, unless eval_steps is set
+
+
+class Intervals(NamedTuple):
+    """The steps between two log lines, two evaluations and two checkpoints. 0 is never."""
+
+    log: int
+    evaluation: int
+    save: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(Checked):
     """A run's length, its schedule, its logs and its checkpoints."""
 
-    output_dir: str = "runs/latest"
+    output_dir: str = "runs/latest"  # that value gives a run a folder of its own, and links to it
     max_steps: int | None = None  # takes the place of num_epochs; -1 is unset, as in TRL
     lr_scheduler_type: Schedule = "cosine"
     min_lr_rate: float | None = None  # where cosine_with_min_lr ends, as a share of learning_rate
     warmup_ratio: float = 0.0
     warmup_steps: int = 0  # takes the place of warmup_ratio
-    logging_steps: int = 1
-    eval_steps: int = 0  # held-out rows are scored at the start, at the end and this often
-    save_steps: int = 500  # 0 never saves by steps
+    logging_steps: int | float = 1  # below 1, this and the next two are a share of the run
+    eval_steps: int | float = 0  # held-out rows are scored at the start, at the end and this often
+    save_steps: int | float = 500  # 0 never saves by steps
+    logging_strategy: Strategy = "steps"
+    eval_strategy: Strategy | None = None  # unset: by eval_steps
+    save_strategy: Literal["steps", "epoch", "best", "no"] = "steps"  # "no" saves only on a stop or an error
     save_minutes: float = 30.0  # 0 never saves by the clock
     save_total_limit: int | None = 3
+    load_best_model_at_end: bool = False  # the result is the adapter with the best held-out score
+    early_stopping_patience: int | None = None  # end with the best adapter, after so many worse evaluations
+    early_stopping_threshold: float = 0.0  # the gain that counts as better
+    allow_changed_functions: bool = False  # resume although a reward's, loss's or tool's code has changed
     use_wandb: bool = False
     wandb_project: str = "minirlhf"
     wandb_run_name: str | None = None
@@ -38,13 +55,42 @@ class RunConfig(Checked):
         super().check()
         if self.max_steps == -1:
             object.__setattr__(self, "max_steps", None)
-        self.at_least(1, "max_steps", "logging_steps", "save_total_limit")
-        self.at_least(0, "warmup_steps", "eval_steps", "save_steps", "save_minutes")
+        self.at_least(1, "max_steps", "save_total_limit", "early_stopping_patience")
+        self.at_least(
+            0, "warmup_steps", "eval_steps", "save_steps", "save_minutes", "early_stopping_threshold"
+        )
+        self.expect("logging_steps", self.logging_steps > 0, "above 0")
+        for key in ("logging_steps", "eval_steps", "save_steps"):
+            steps = getattr(self, key)
+            self.expect(key, steps < 1 or steps == int(steps), "a whole number, or a share below 1")
+        needs_scores = self.keeps_best or self.save_strategy == "best"
+        self.expect("eval_strategy", not needs_scores or self.eval_strategy != "no", "on, to find the best")
         self.expect("warmup_ratio", 0 <= self.warmup_ratio <= 1, "from 0 to 1")
         self.expect("min_lr_rate", 0 <= (self.min_lr_rate or 0) <= 1, "from 0 to 1")
         if (self.lr_scheduler_type == "cosine_with_min_lr") != (self.min_lr_rate is not None):
             key = "lr_scheduler_type" if self.min_lr_rate is None else "min_lr_rate"
             raise UserError(f"{key}: cosine_with_min_lr and min_lr_rate go together. Set both or neither.")
+
+    @property
+    def keeps_best(self) -> bool:
+        return self.load_best_model_at_end or self.early_stopping_patience is not None
+
+    def intervals(self, total_steps: int, epoch_steps: Callable[[], int]) -> Intervals:
+        def every(steps: float, strategy: str | None) -> int:
+            if strategy in ("steps", None):
+                return math.ceil(round(steps * total_steps, 6)) if steps < 1 else int(steps)
+            return epoch_steps() if strategy == "epoch" else 0
+
+        evaluation = self.eval_steps
+        if not evaluation and self.eval_strategy == "steps":
+            evaluation = self.logging_steps  # as in transformers
+        elif not evaluation and (self.keeps_best or self.save_strategy == "best"):
+            evaluation = 1 / EVALUATIONS
+        return Intervals(
+            every(self.logging_steps, self.logging_strategy),
+            every(evaluation, self.eval_strategy),
+            every(self.save_steps, self.save_strategy),
+        )
 
     def scheduled(self, peak: float, step: int, total_steps: int) -> float:
         """Returns the rate after `step` finished steps. As in transformers, a warm-up starts at 0."""

@@ -15,6 +15,7 @@ SYNONYMS = {
     "test_split_size": "test_size",
     "per_device_train_batch_size": "batch_size",
     "num_train_epochs": "num_epochs",
+    "evaluation_strategy": "eval_strategy",
     "max_seq_length": "max_length",
     "max_new_tokens": "max_completion_length",
     "load_in_4bit": "use_4bit",
@@ -35,6 +36,7 @@ VALUES: dict[str, tuple[tuple[object, object], ...]] = {
     "lora_target_modules": (("all", ["all-linear"]),),
     "gradient_checkpointing": (("unsloth", True),),
     "top_k": ((-1, 0),),
+    **dict.fromkeys(("save_strategy", "eval_strategy", "logging_strategy"), ((False, "no"),)),  # YAML 1.1's
 }
 NESTED = ("generation_kwargs", "vllm_sampling_params", "lr_scheduler_kwargs", "model_init_kwargs")  # of keys
 LOGGERS = ("wandb", "tensorboard", "none", "all")  # the values of report_to that are followed
@@ -53,12 +55,12 @@ NO_MEANING = """
     dataloader_* dataset_num_proc preprocessing_num_workers *streaming remove_unused_columns label_names
     ddp_b* ddp_find_unused_parameters ddp_static_graph ignore_bias_buffers
     fsdp* deepspeed ds3_gather_for_generation accelerator_config parallelism_config local_rank
-    *eval_batch_size eval_strategy evaluation_strategy eval_delay eval_on_start do_eval
+    *eval_batch_size eval_delay eval_on_start do_eval
     eval_accumulation_steps eval_do_concat_batches eval_use_gather_object batch_eval_metrics
     prediction_loss_only include_for_metrics
-    save_strategy save_only_model save_on_each_node save_safetensors enable_jit_checkpoint
+    save_only_model save_on_each_node save_safetensors enable_jit_checkpoint
     overwrite_output_dir restore_callback_states_from_checkpoint
-    logging_dir logging_strategy logging_first_step logging_nan_inf_filter
+    logging_dir logging_first_step logging_nan_inf_filter
     log_level* log_on_each_node log_multimodal log_unique_prompts num_completions_to_print
     include_num_input_tokens_seen skip_memory_metrics disable_tqdm debug
     wandb_run_group wandb_log_unique_prompts
@@ -149,7 +151,6 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "wandb_entity": (),
     "resume_from_checkpoint": (True,),
     "ignore_data_skip": (False,),
-    "load_best_model_at_end": (False,),
     "push_to_hub": (False,),
     "push_to_hub_revision": (False,),
     "hub_token": (),

@@ -84,8 +84,6 @@ def find_source(model_name: str, earlier: str | None, use_4bit: bool | None = No
         base = model_name if earlier and model_name else trained_on
         if not base:
             raise UserError(f"{stage / 'adapter_config.json'} names no base model. Set model_name.")
-        if trained_on and trained_on not in (base, portable_name(base)):
-            notice(f"{adapter} was trained on {trained_on}, and is applied to {base}.")
     elif not (stage / "config.json").exists():
         raise UserError(
             f"{stage} has neither config.json nor adapter_config.json. Give a model, an adapter, "

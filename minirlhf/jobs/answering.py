@@ -9,10 +9,11 @@ from typing import Any
 from minirlhf.config import DataConfig, EvalConfig, GenerateConfig, ModelConfig, TrainConfig
 from minirlhf.config.arguments import COMMAND_LINE, COMMANDS
 from minirlhf.config.loading import load_config, read_settings
-from minirlhf.config.types import field_types
+from minirlhf.config.types import as_settings, field_types
 from minirlhf.data.source import find_source
 from minirlhf.errors import UserError, notice, warn
-from minirlhf.records.folder import trained_adapter
+from minirlhf.records.folder import holds_a_run, kept_start, newest_adapter, trained_adapter
+from minirlhf.records.unnamed import folder_of
 from minirlhf.spec import Model, keys_of_name, shared_keys, typed_keys
 
 _STAGES = [cls for cls in COMMANDS if issubclass(cls, DataConfig)]
@@ -26,7 +27,7 @@ def from_command_line(argv: Sequence[str], usage: str = "") -> GenerateConfig:
     trains = any(key in settings for key in field_types(TrainConfig).keys() - field_types(EvalConfig).keys())
     if chosen or not (trains or "output_dir" in settings):
         return config
-    return _with_trained_adapter(config, str(settings.get("output_dir") or TrainConfig.output_dir))
+    return _with_trained_adapter(config, folder_of(settings))
 
 
 def from_any_stage(config: ModelConfig) -> GenerateConfig:
@@ -40,7 +41,7 @@ def from_any_stage(config: ModelConfig) -> GenerateConfig:
         return answering
     if isinstance(config, EvalConfig) and config.output_dir == EvalConfig.output_dir:  # it names no run
         return answering
-    return _with_trained_adapter(answering, config.output_dir)
+    return _with_trained_adapter(answering, folder_of(as_settings(config)))
 
 
 def for_loading(model: Model, settings: Mapping[str, Any]) -> GenerateConfig:
@@ -67,9 +68,11 @@ def typed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _with_trained_adapter(config: GenerateConfig, output_dir: str) -> GenerateConfig:
     folder = Path(output_dir).expanduser()
-    if (adapter := trained_adapter(folder)) is None:
+    if not (trained_adapter(folder) or holds_a_run(folder)):
         warn(f"{folder} holds no trained adapter, so the model from before training answers. See --adapter.")
         return config
+    adapter = newest_adapter(folder)
     notice(f"Using the trained adapter in {adapter}. --adapter or --model picks another.")
-    base = find_source(config.model_name, config.sft_model_path).base
+    start = config.sft_model_path and str(kept_start(folder, config.sft_model_path) or config.sft_model_path)
+    base = find_source(config.model_name, start).base
     return dataclasses.replace(config, model_name=base, sft_model_path=str(adapter))

@@ -163,9 +163,9 @@ def main(argv: Sequence[str]) -> None:
         if paths[1:]:
             print("\n" * bool(jobs) + f"== {command[0]}", flush=True)
         config = _config(command, stage)
-        if any(os.path.abspath(job.config.output_dir) == os.path.abspath(config.output_dir) for job in jobs):
-            raise UserError(f"{command[0]} has an earlier config's output_dir. Give each its own.")
         jobs.append(load_job(config, source=_stand_in(config, jobs)))
+        if len({os.path.abspath(job.config.output_dir) for job in jobs}) < len(jobs):
+            raise UserError(f"{command[0]} has an earlier config's output_dir. Give each its own.")
         print(describe(jobs[-1], options.gpus), flush=True)
         for caution in cautions(jobs[-1].config, jobs[-1].source, jobs[-1].sizes(options.gpus)):
             warn(caution)

@@ -5,7 +5,7 @@ The loops start here, and so do `minirlhf check` and the launchers, so all find 
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from minirlhf.config import PolicyConfig, SamplingConfig, TaskConfig, ToolConfig, TrainConfig
@@ -23,6 +23,7 @@ from minirlhf.jobs.checksums import fingerprint, rows_checksum
 from minirlhf.jobs.defaults import with_defaults, with_earlier_defaults
 from minirlhf.jobs.hooks import Hooks, load_hooks
 from minirlhf.jobs.lengths import fitting_length, shortened, within_context
+from minirlhf.jobs.placing import placed_job
 from minirlhf.jobs.seen import seen_by, unseen
 from minirlhf.jobs.tasks import choose_task, load_task, rereadable
 from minirlhf.plan.memory import Hardware, Workload, lora_parameters
@@ -82,6 +83,9 @@ class Job(Generic[Item]):
     def total_steps(self, step_size: int) -> int:
         return self.config.total_steps(len(self.train), step_size)
 
+    def epoch_steps(self, step_size: int) -> int:
+        return replace(self.config, max_steps=None, num_epochs=1).total_steps(len(self.train), step_size)
+
     def settings(self) -> dict[str, Any]:
         settings = {"stage": self.stage} | as_settings(self.config) | self.format.settings()
         return settings | {
@@ -90,8 +94,9 @@ class Job(Generic[Item]):
             "fitted_length": self.fitted_length,
         }
 
-    def functions(self) -> list[Any]:
-        return [*(getattr(self.config, key, None) for key in FUNCTION_KEYS), *self.given_rewards]
+    def functions(self) -> dict[str, Any]:
+        named = {key: getattr(self.config, key) for key in FUNCTION_KEYS if hasattr(self.config, key)}
+        return named | {"rewards": list(self.given_rewards)}
 
     def facts(self) -> dict[str, Any]:
         return {"stage": self.stage, "rows": len(self.train), "held_out_rows": len(self.held_out)}
@@ -161,7 +166,7 @@ class Job(Generic[Item]):
                 f"generation_batch_size is rounded up to {sizes.rollout}: whole steps and groups, "
                 "for each process."
             )
-        if self.config.eval_steps and not self.held_out:
+        if self.config.eval_steps and not self.held_out and self.config.eval_strategy != "no":
             warn("eval_steps has no effect, as no rows are held out. Set test_size or eval_dataset_path.")
 
     def sequences(self, rows: Iterable[int]) -> Iterator[list[int]]:
@@ -198,12 +203,23 @@ def load_job(
     source: Source | None = None,
     hardware: Hardware | None = None,
 ) -> Job[Any]:
-    """Reads any method's rows, in the form that its config asks for.
+    """Reads any method's rows, in the form that its config asks for. The job's config has its real folder.
 
     `source` stands in for an earlier stage that has not run yet. With no `max_length`, rows that are too long
     for the `hardware` are left out.
     """
     rows, eval_rows = rereadable(rows), rereadable(eval_rows)
+    return placed_job(config, lambda placed: _read_job(placed, rows, rewards, eval_rows, source, hardware))
+
+
+def _read_job(
+    config: TrainConfig,
+    rows: Rows | None,
+    rewards: Sequence[Callable[..., Any]] | None,
+    eval_rows: Rows | None,
+    source: Source | None,
+    hardware: Hardware | None,
+) -> Job[Any]:
     stored, task = stored_settings(config.output_dir), choose_task(config, rows)
     config = task.settle(with_earlier_defaults(config, stored), source)
     encode, turns, scorer = ENCODERS[config.row_form], None, None

@@ -87,13 +87,13 @@ class Weights:
 
     def fingerprint(self) -> str:
         """Of the first row of every matrix: tells one model from another wherever its folder lies."""
-        digest = hashlib.sha256()
-        for name, path in sorted(self.files.items()):
-            stored = self.stored_names[name]
-            with safe_open(path, "pt") as shard:
-                rows = BLOCK if stored in self._quantised else 1  # codes are stored as one column
-                digest.update(shard.get_slice(stored)[:rows].float().numpy().tobytes())
-        return digest.hexdigest()
+        rows = (self.first_row(name).float().numpy().tobytes() for name in sorted(self.files))
+        return hashlib.sha256(b"".join(rows)).hexdigest()
+
+    def first_row(self, name: str) -> Tensor:
+        stored = self.stored_names[name]
+        with safe_open(self.files[name], "pt") as shard:
+            return shard.get_slice(stored)[: BLOCK if stored in self._quantised else 1]  # codes are a column
 
     def _read(self, stored: str) -> Tensor:
         # Opened anew each time: an open shard keeps every page that was read from it in memory.

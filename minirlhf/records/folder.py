@@ -5,7 +5,9 @@ Training, evaluation and the launchers all go by this file, which needs no torch
 
 import errno
 import json
+import os
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
@@ -16,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from minirlhf.data.source import STAGE_FILE
 from minirlhf.data.tokenizer import TOKENIZER_FILES
-from minirlhf.errors import UserError, warn
+from minirlhf.errors import UserError, notice, warn
 from minirlhf.files import AnyPath, file_digest, read_json, write_atomically
 from minirlhf.records import checkpoints
 
@@ -24,21 +26,13 @@ SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 CARD = "README.md"
 MARK = "<!-- minirlhf wrote this card, and may write it again. Remove this line to keep your own edits. -->"
 STATUS_FILE, STATUS_VERSION = "run.json", 1
-CONFIG_FILE, LOCK = "config.yaml", ".lock"
-BEST, START = "best", "starting-adapter"
+CONFIG_FILE, LOCK, SAVE_FILE = "config.yaml", ".lock", "SAVE"
+BEST, START, PAGE = "best", "starting-adapter", "show.html"
 LOG_FILES = ("metrics.jsonl", "eval.jsonl", "completions.jsonl")
 ADAPTER_FILES = (SETTINGS, TENSORS, STAGE_FILE)
 # The rest of what a run writes, with what `minirlhf eval` writes about it.
-OTHER_OUTPUT = (
-    "checkpoint-*",
-    "finished-*",
-    "damaged-*",
-    "events.out.tfevents.*",
-    BEST,
-    START,
-    "wandb",
-    "eval",
-)
+OTHER_OUTPUT = ("checkpoint-*", "finished-*", "damaged-*", "events.out.tfevents.*", "wandb", "eval", PAGE)
+_ORIGIN = "copied-from.txt"  # in START
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # from a mount that has none
 
 
@@ -68,16 +62,55 @@ def read_status(run: Path) -> dict[str, Any]:
     return {}
 
 
-def stored_settings(output_dir: AnyPath) -> dict[str, Any]:
-    """Returns the identity of the folder's run; nothing if it has neither a checkpoint nor a result."""
+def stored_run(output_dir: AnyPath) -> dict[str, Any]:
+    """Returns a run's status, with its identity and step_size. Nothing if it has no checkpoint or result."""
     run = Path(output_dir).expanduser()
     status = read_status(run)
-    if status.get("status") == "finished":
-        return status.get("identity") or {}
+    if status.get("status") == "finished" and "identity" in status:
+        return status
     for checkpoint in reversed(checkpoints.checkpoints(run)):
         with suppress(OSError, ValueError, KeyError):  # resuming says what is wrong with it
-            return checkpoints.read_state(checkpoint)["identity"]
+            state = checkpoints.read_state(checkpoint)
+            # run.json is the later word on the functions.
+            later = {key: value for key, value in status.get("identity", {}).items() if key == "functions"}
+            return status | {"identity": state["identity"] | later, "step_size": state["step_size"]}
     return {}
+
+
+def stored_settings(output_dir: AnyPath) -> dict[str, Any]:
+    """Returns the identity of the folder's run; nothing if it has neither a checkpoint nor a result."""
+    return stored_run(output_dir).get("identity", {})
+
+
+def newest_adapter(name: AnyPath) -> Path:
+    """Returns the adapter that stands for a run, and says so if the run has come further than that."""
+    run = Path(name).expanduser()
+    adapter, step, live = trained_adapter(run), read_status(run).get("step", 0), is_live(run)
+    if adapter is None and live:
+        with suppress(OSError):  # another user's folder
+            (run / SAVE_FILE).touch()
+            raise UserError(
+                f"{name} has no checkpoint yet. It is now asked for one, which it saves when step {step + 1} "
+                "ends. Try again then."
+            )
+    if adapter is None:
+        raise UserError(f"{name} has no adapter yet. Run its command again, or wait for a checkpoint.")
+    if adapter != run:
+        newer = (
+            f" The run is at step {step}, and `touch {run / SAVE_FILE}` makes it save its next one." * live
+        )
+        notice(f"The run has not finished, so its newest checkpoint answers: {adapter}.{newer}")
+    return adapter
+
+
+def kept_start(run: Path, adapter: AnyPath) -> Path | None:
+    """Returns the run's copy of the adapter that it started from, if that was at this path."""
+    origin = run / START / _ORIGIN
+    return run / START if origin.is_file() and origin.read_bytes() == _origin(adapter, run) else None
+
+
+def _origin(adapter: AnyPath, run: Path) -> bytes:
+    return os.fsencode(os.path.relpath(adapter, run))
 
 
 def eval_folder(output_dir: Path) -> Path:
@@ -219,6 +252,16 @@ class RunFolder:
         for name, content in files.items():
             write_atomically(self.path / inside / name, content)
 
+    def keep_start(self, adapter: Path) -> None:
+        """Copies the adapter that the run starts from, which its own run may prune or replace."""
+        kept = self.path / START
+        if (kept / TENSORS).is_file() and file_digest(kept / TENSORS) == file_digest(adapter / TENSORS):
+            return
+        paths = [adapter / name for name in (*ADAPTER_FILES, *TOKENIZER_FILES) if (adapter / name).is_file()]
+        shutil.rmtree(kept, ignore_errors=True)  # of an attempt that took no step
+        files = [(path.name, path.read_bytes()) for path in paths]
+        checkpoints.write_folder(kept, [*files, (_ORIGIN, _origin(adapter, self.path))])
+
     def set_result_aside(self, total_steps: int) -> None:
         """When a finished run gets more steps, its adapter is kept, but no longer passes for the result."""
         if not (self.path / STAGE_FILE).exists():
@@ -235,7 +278,7 @@ class RunFolder:
 
     def mend_result(self, tokenizer_folder: Path, must_succeed: bool) -> None:
         """Restores each damaged file of a finished run from a copy that has its recorded checksum."""
-        places = (self.path / f"checkpoint-{self.status['step']}", tokenizer_folder)
+        places = (self.path / f"checkpoint-{self.status['step']}", self.path / BEST, tokenizer_folder)
         for name, checksum in self.status.get("sha256", {}).items():
             path = self.path / Path(name).name
             if not _is_damaged(path, checksum):

@@ -1,8 +1,14 @@
 """How far a run has come: everything in a checkpoint but the tensors."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+
+def merit(scores: Mapping[str, Any]) -> float:
+    """Returns what makes one evaluation better than another: a higher reward, or else a lower loss."""
+    return scores.get("eval_reward", -scores.get("eval_loss", math.nan))
 
 
 @dataclass
@@ -16,6 +22,8 @@ class Progress:
     counts: dict[str, int] = field(default_factory=dict)  # of tokens and decode steps, without evaluations
     window: dict[str, list[float]] = field(default_factory=dict)  # sum and count, since the last log line
     log_sizes: dict[str, int] = field(default_factory=dict)
+    best: float | None = None  # of the held-out scores, with a loss negated
+    waited: int = 0  # evaluations since the last that was better
     policy: dict[str, Any] = field(default_factory=dict)  # its state beside the tensors
     state: dict[str, Any] = field(default_factory=dict)  # the loop's own
 
@@ -25,6 +33,12 @@ class Progress:
             entry = self.window.setdefault(key, [0.0, 0])
             if value is not None:
                 entry[:] = entry[0] + value, entry[1] + 1
+
+    def judge(self, scores: Mapping[str, float], threshold: float) -> None:
+        """Counts an evaluation, for early stopping."""
+        score = merit(scores)
+        is_better = math.isfinite(score) and (self.best is None or score > self.best + threshold)
+        self.best, self.waited = (score, 0) if is_better else (self.best, self.waited + 1)
 
     def means(self) -> dict[str, float | None]:
         """Since the last log line. Times and skipped steps are added up instead."""

@@ -1,45 +1,32 @@
-"""Says what a run did to its reward, from the lines of its metrics.jsonl, and why if that did not move."""
+"""Says what a run did to its reward, from its curves, and why if that did not move."""
 
-import math
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from statistics import fmean
-from typing import Any
 
-Line = Mapping[str, Any]
-CLEAR = 2.5  # standard errors
+from minirlhf.records.history import Curves, trend
+
 ENOUGH_STEPS = 8  # at the usual learning rate; the measured tasks had all moved by then
 
 
-def reward_verdict(lines: Sequence[Line], usual_rate: float | None = None) -> str | None:
+def reward_verdict(curves: Curves, usual_rate: float | None = None) -> str | None:
     """Returns a sentence or two, or None for a run with no reward. `usual_rate` is its model's default."""
-    rewarded = [line for line in lines if line.get("reward") is not None]
-    if not rewarded:
+    if "reward" not in curves:
         return None
-    rewards = [line["reward"] for line in rewarded]
-    window = max(1, len(rewards) // 5)
-    first, last = fmean(rewards[:window]), fmean(rewards[-window:])
-    # The noise comes from neighbouring lines' differences, which a trend hardly adds to.
-    squares = [(after - before) ** 2 for before, after in pairwise(rewards)]
-    standard_error = math.sqrt(fmean(squares) / window) if squares else math.inf
-    span = f"from {first:.3g} to {last:.3g}{_held_out(lines)}"
-    if last - first > CLEAR * standard_error:
+    first, last, direction = trend([*curves["reward"].values()])
+    span = f"from {first:.3g} to {last:.3g}"
+    if (held_out := [*curves.get("eval_reward", {}).values()])[1:]:
+        span += f", and on held-out prompts from {held_out[0]:.3g} to {held_out[-1]:.3g}"
+    if direction > 0:
         return f"The reward rose {span}."
-    if first - last > CLEAR * standard_error:
+    if direction < 0:
         return f"The reward fell {span}. Lower learning_rate, and read completions.jsonl."
-    return f"The reward did not clearly move: {span}. {_likeliest_cause(rewarded, usual_rate)}"
+    return f"The reward did not clearly move: {span}. {_likeliest_cause(curves, usual_rate)}"
 
 
-def _held_out(lines: Sequence[Line]) -> str:
-    scores = [line["eval_reward"] for line in lines if line.get("eval_reward") is not None]
-    return f", and on held-out prompts from {scores[0]:.3g} to {scores[-1]:.3g}" if scores[1:] else ""
-
-
-def _likeliest_cause(lines: Sequence[Line], usual_rate: float | None) -> str:
+def _likeliest_cause(curves: Curves, usual_rate: float | None) -> str:
     def mean(key: str) -> float:
-        return fmean([line[key] for line in lines if line.get(key) is not None] or [0.0])
+        return fmean(curves[key].values()) if key in curves else 0.0
 
-    steps = lines[-1]["step"]
+    steps = max(curves["reward"])
     if mean("equal_groups") > 0.9 and mean("truncated") <= 0.5:
         return (
             f"In {mean('equal_groups'):.0%} of the groups all rewards were equal, which teaches nothing. "

@@ -104,7 +104,7 @@ class Run:
         while True:
             if not self._progress.recorded:
                 self._record(evaluate)
-            if self.step == self.total_steps:
+            if self.step == self.total_steps or self._progress.waited == self.config.early_stopping_patience:
                 return
             self._life.save_if_due()
             self.policy.processes.poll()
@@ -164,16 +164,23 @@ class Run:
         """Evaluates and logs the step that just ended. A stop in between leaves both to the resumed run."""
         progress, config, step = self._progress, self.config, self.step
         at_an_end = step in (0, self.total_steps)
-        scores = {}
-        if evaluate and (at_an_end or (config.eval_steps > 0 and step % config.eval_steps == 0)):
+        scores, every = {}, self._life.intervals
+        is_due = at_an_end or (every.evaluation and step % every.evaluation == 0)
+        if evaluate and is_due and config.eval_strategy != "no":
             self.policy.draws = 0
             with self.timed("eval"):
                 scores = {
                     f"eval_{key.removeprefix('eval_')}": float(value) for key, value in evaluate().items()
                 }
             self._check_held_out(scores)
+            progress.judge(scores, config.early_stopping_threshold)
+        if step == 0 and config.keeps_best and not scores.keys() & {"eval_reward", "eval_loss"}:
+            raise UserError(
+                "early_stopping_patience and load_best_model_at_end need a held-out reward or loss. "
+                "Set test_size or eval_dataset_path."
+            )
         self._tick()
-        logged = at_an_end or bool(scores) or step % config.logging_steps == 0
+        logged = at_an_end or bool(scores) or (every.log > 0 and step % every.log == 0)
         if self._life.recorder:
             self._life.recorder.record(progress, scores, logged)
         if logged:

@@ -16,6 +16,7 @@ from minirlhf.model.trainer import MOST_SKIPS
 from minirlhf.policy import Policy
 from minirlhf.records import checkpoints
 from minirlhf.records.folder import RunFolder
+from minirlhf.records.unnamed import link_latest
 from minirlhf.rewards.watchdog import exit_despite_leftovers
 from minirlhf.run.guards import GpuMeter
 from minirlhf.run.recorder import OnLog, Recorder
@@ -66,6 +67,8 @@ class Lifetime:
             else:
                 self.is_finished = True
                 self._load_result()
+            if self.folder:  # not before: the run may start from where the link led
+                link_latest(self.path)
         except BaseException as error:
             self.end(error)
 
@@ -108,15 +111,17 @@ class Lifetime:
         if self._start and not folder.finished:  # loading takes minutes, in which launchers read the status
             progress = self._start.progress
             total = self.job.total_steps(progress.step_size)
-            folder.report(
-                status="running", message="", stage=self.job.stage, step=progress.step, total_steps=total
-            )
+            known = {"stage": self.job.stage, "identity": progress.identity, "total_steps": total}
+            folder.report(status="running", message="", step=progress.step, **known)
+        if self._start and self.job.source.adapter and Path(self.job.source.adapter).is_dir():
+            folder.keep_start(Path(self.job.source.adapter))
 
     def _load(self, start: Start) -> None:
         """Gets the policy and the progress, as the checkpoint left them."""
         job, processes = self.job, self.processes
         self.progress = progress = start.progress
         self.total_steps: int = job.total_steps(progress.step_size)
+        self.intervals = job.config.intervals(self.total_steps, lambda: job.epoch_steps(progress.step_size))
         sizes = Sizes(progress.step_size, progress.rollout_size)
         self.policy: Policy = self._given_policy or Policy(
             job.spec(sizes, progress.step, processes.size), processes

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -35,8 +36,8 @@ class Outline(Protocol):
     def settings(self) -> dict[str, Any]:
         """Returns all that decides the result, beside the weights that it starts from."""
 
-    def functions(self) -> list[Any]:
-        """Returns the user's functions, as the config has them."""
+    def functions(self) -> dict[str, Any]:
+        """Returns the user's functions by key, as the config has them."""
 
     def facts(self) -> dict[str, Any]:
         """Returns what the model card says of it, beside its settings."""
@@ -47,6 +48,7 @@ class Outline(Protocol):
     def held_out_checksum(self) -> str: ...
     def sizes(self, processes: int) -> Sizes: ...
     def total_steps(self, step_size: int) -> int: ...
+    def epoch_steps(self, step_size: int) -> int: ...
 
 
 class LoadingOutline(Outline, Protocol):
@@ -69,10 +71,13 @@ class OwnLoop:
 
     def settings(self) -> dict[str, Any]:
         ours = as_settings(self.policy.config) | as_settings(self.config) | self.policy.format.settings()
-        return {"stage": self.stage, **ours, "settings": self.own_settings}
+        own = json.dumps(self.own_settings, default=lambda value: type(value).__name__)  # see `functions`
+        return {"stage": self.stage, **ours, "settings": json.loads(own)}
 
-    def functions(self) -> list[Any]:
-        return [getattr(self.policy.config, key, None) for key in FUNCTION_KEYS]
+    def functions(self) -> dict[str, Any]:
+        """Functions and other objects among the settings are known as a reward's bound arguments are."""
+        tools = {key: getattr(self.policy.config, key, None) for key in FUNCTION_KEYS}
+        return tools | {"settings": partial(dict, **{str(k): v for k, v in self.own_settings.items()})}
 
     def facts(self) -> dict[str, Any]:
         return {"stage": self.stage}
@@ -90,6 +95,9 @@ class OwnLoop:
         assert self.config.max_steps is not None
         return self.config.max_steps
 
+    def epoch_steps(self, step_size: int) -> int:
+        raise UserError("a loop of your own has no epochs. Set save_steps, eval_steps or logging_steps.")
+
 
 def own_loop(
     policy: Spec, output_dir: Any, settings: Mapping[str, Any] | None, keys: Mapping[str, Any]
@@ -99,7 +107,7 @@ def own_loop(
             'a run needs its folder and its length, as in Run(policy, "runs/mine", max_steps=100).'
         )
     config = make_config(RunConfig, {**keys, "output_dir": output_dir})
-    return OwnLoop(OWN_LOOP, config, policy, json.loads(json.dumps(settings or {}, default=str)))
+    return OwnLoop(OWN_LOOP, config, policy, settings or {})
 
 
 def progress_json(progress: Progress) -> bytes:

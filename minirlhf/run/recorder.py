@@ -4,6 +4,7 @@ A save needs only memory and output_dir. Whatever it takes from another file is 
 the model's folder or the hub's cache may be gone by the end of a run.
 """
 
+import copy
 import dataclasses
 import json
 import math
@@ -20,16 +21,29 @@ from minirlhf.data.handover import tokenizer_files
 from minirlhf.data.hub import model_folder
 from minirlhf.data.source import STAGE_FILE, portable_name
 from minirlhf.data.tokenizer import TOKENIZER_FILES
-from minirlhf.errors import UserError, notice
+from minirlhf.errors import UserError, notice, warn
 from minirlhf.exporting import card
 from minirlhf.files import file_digest, read_json
 from minirlhf.model.device import device_name, peak_memory
 from minirlhf.model.lora import rows_of
 from minirlhf.policy import Policy
 from minirlhf.records import checkpoints
-from minirlhf.records.folder import BEST, CARD, CONFIG_FILE, RunFolder, may_write_card
+from minirlhf.records.folder import (
+    ADAPTER_FILES,
+    BEST,
+    CARD,
+    CONFIG_FILE,
+    SAVE_FILE,
+    SETTINGS,
+    RunFolder,
+    has_adapter,
+    may_write_card,
+)
+from minirlhf.records.functions import changed_parts
+from minirlhf.records.history import read_curves, read_lines
+from minirlhf.records.identity import FUNCTIONS
 from minirlhf.records.logs import Logs
-from minirlhf.records.progress import Progress
+from minirlhf.records.progress import Progress, merit
 from minirlhf.records.verdict import reward_verdict
 from minirlhf.rewards.isolation import Isolation
 from minirlhf.run.outline import Outline, progress_json
@@ -57,6 +71,9 @@ class Recorder:
         self._base_tokenizer = _tokenizer_files(model_folder(job.source.base, weights=False))
         self._held_out = job.held_out_checksum()
         self._config = job.config if hasattr(job.config, "lora_r") else policy.config  # for the card
+        self._identity = copy.deepcopy(progress.identity)
+        self._save_steps = job.config.intervals(total, lambda: job.epoch_steps(progress.step_size)).save
+        self._best_step = 0  # the last at which this process has replaced best/
 
         checkpoints.try_writing(folder.path, self._checkpoint_files(progress))
         self._report(progress, "running")
@@ -78,6 +95,7 @@ class Recorder:
             self.logs.show(metrics, as_line=logged or progress.step == self._first_step + 1)
             if logged:
                 self.logs.step(metrics)
+            self._report(progress, "running")
             if logged and self.on_log:
                 with Isolation():
                     self.on_log(dict(metrics))
@@ -86,39 +104,45 @@ class Recorder:
 
     def is_save_due(self, step: int) -> bool:
         config = self.job.config
-        by_steps = config.save_steps and step % config.save_steps == 0
+        by_steps = self._save_steps and step % self._save_steps == 0
         by_minutes = config.save_minutes and time.monotonic() - self._saved_at > 60 * config.save_minutes
-        return bool(by_steps or by_minutes)
+        by_score = config.save_strategy == "best" and step == self._best_step
+        is_asked = (self.folder.path / SAVE_FILE).exists()
+        return bool(by_steps or by_score or is_asked or (by_minutes and config.save_strategy != "no"))
 
     def save(self, progress: Progress, may_prune: bool = True) -> Path | None:
         """Returns this step's checkpoint. Only one that is known to be healthy replaces older ones."""
         if progress.step == 0:  # there is nothing to lose yet, and the config may still change
             return None
+        self._forget_state()
         is_healthy = saving.is_proven_healthy(self.policy)
         target = self.folder.path / f"checkpoint-{progress.step}"
         if not target.exists():
             self.logs.sync()
             checkpoints.write_folder(target, self._checkpoint_files(progress))
-            self._report(progress, "running")
             if may_prune and is_healthy and not self.policy.trainer().skips:
                 checkpoints.prune(self.folder.path, self.job.config.save_total_limit)
+        self._report(progress, "running", checkpoint_step=progress.step)
+        (self.folder.path / SAVE_FILE).unlink(missing_ok=True)
         self._saved_at = time.monotonic()
         return target
 
     def finish(self, progress: Progress) -> None:
-        self.save(progress)  # so that the run can be given more steps
-        stages = self._stages(progress.step)
-        files = self._policy_files(progress.step, {"stages": stages}, final=True)
-        self._write_card(stages)
-        self.folder.write(files)
-        early = {"ended_early": True} if progress.step < self.total else {}
-        digests = {name: file_digest(self.folder.path / name) for name in files}
-        self._report(progress, "finished", sha256=digests, **early)
-        source, path = self._source, str(self.folder.path)
-        lines = [line for line in self._logged("eval.jsonl") if not line["step"]] + self._logged(
-            "metrics.jsonl"
+        if self.job.config.save_strategy == "no":
+            self._forget_state()
+            saving.is_proven_healthy(self.policy)  # or it raises
+        else:
+            self.save(progress)  # so that the run can be given more steps
+        files = self._best_files(progress.step) if self.job.config.keeps_best else {}
+        files = files or self._policy_files(
+            progress.step, {"stages": self._stages(progress.step)}, final=True
         )
-        if verdict := reward_verdict(lines, source.usual_rate(self.policy.config)):
+        self._write_card(json.loads(files[STAGE_FILE])["stages"])
+        self.folder.write(files)
+        digests = {name: file_digest(self.folder.path / name) for name in files}
+        self._report(progress, "finished", sha256=digests, ended_early=progress.step < self.total)
+        source, path = self._source, str(self.folder.path)
+        if verdict := reward_verdict(read_curves(self.folder.path), source.usual_rate(self.policy.config)):
             notice(verdict)
         command = card.vllm_command(source.base, path, self._rank(), source.nf4, self._has_token_rows())
         notice(f"To serve it: {command}")
@@ -141,23 +165,46 @@ class Recorder:
 
     def _keep_if_best(self, step: int, scores: dict[str, float]) -> None:
         """`best/` carries its own score, so it stays right whichever checkpoint a run resumes from."""
-        key = "eval_reward" if "eval_reward" in scores else "eval_loss"
-        score = scores.get(key, math.nan)
-        if not math.isfinite(score):
+        if not math.isfinite(merit(scores)):
             return
         best: dict[str, Any] = {}
         if step > 0:  # at step 0, it could only be an abandoned attempt's
             with suppress(UserError):  # missing or damaged
                 best = read_json(self.folder.path / BEST / STAGE_FILE)
-        if best.get("held_out") == self._held_out and key in best:  # a score on other rows does not compare
-            is_better = score > best[key] if key == "eval_reward" else score < best[key]
-            if not is_better:
-                return
+        if best.get("held_out") == self._held_out and merit(scores) <= merit(
+            best
+        ):  # other rows do not compare
+            return
+        key = "eval_reward" if "eval_reward" in scores else "eval_loss"
+        self._best_step = step
         stages = self._stages(step, scores)
         self._write_card(stages, inside=BEST)
-        files = self._policy_files(step, {key: score, "held_out": self._held_out, "stages": stages})
+        files = self._policy_files(step, {key: scores[key], "held_out": self._held_out, "stages": stages})
         files[STAGE_FILE] = files.pop(STAGE_FILE)  # the score last: it must not outrun the weights
         self.folder.write(files, inside=BEST)
+
+    def _best_files(self, step: int) -> dict[str, bytes]:
+        """Returns best/ as the run's result, and says why."""
+        best = self.folder.path / BEST
+        if not has_adapter(best):  # no score was finite
+            return {}
+        best_step = read_json(best / STAGE_FILE)["step"]
+        ending = f"The held-out score has stopped improving, so the run ends at step {step}. " * (
+            step < self.total
+        )
+        notice(f"{ending}The result is the best adapter, of step {best_step}.")
+        if best_step == 0:
+            warn("no evaluation beat the model from before training, so the result changes nothing.")
+        names = sorted(ADAPTER_FILES, key=SETTINGS.__eq__)  # with its settings, an adapter counts as whole
+        return self._served_tokenizer | {
+            name: (best / name).read_bytes() for name in names if (best / name).exists()
+        }
+
+    def _forget_state(self) -> None:
+        """What the user's functions have changed as they ran, such as a cache, is no part of the identity."""
+        self._identity[FUNCTIONS] |= dict.fromkeys(
+            changed_parts(self.job.functions(), self._identity[FUNCTIONS])
+        )
 
     def _checkpoint_files(self, progress: Progress) -> checkpoints.Files:
         yield from self._policy_files(progress.step, {"stages": self._stages(progress.step)}).items()
@@ -175,16 +222,11 @@ class Recorder:
 
     def _stages(self, step: int, scores: dict[str, float] | None = None) -> list[card.Stage]:
         """Returns the record of each stage up to this step. `scores` are its own, if not yet logged."""
-        evaluations = self._logged("eval.jsonl")
+        evaluations = read_lines(self.folder.path / "eval.jsonl")
         if scores:
             evaluations.append({"step": step, **scores})
         record = card.stage_record(self.job.facts(), self._config, self._source.nf4, step, evaluations)
         return [*self._source.stages, record]
-
-    def _logged(self, name: str) -> list[dict[str, Any]]:
-        with suppress(OSError, ValueError), open(self.folder.path / name, "rb") as lines:
-            return [json.loads(line) for line in lines]
-        return []
 
     def _write_card(self, stages: list[card.Stage], inside: str = "") -> None:
         path = self.folder.path / inside / CARD
@@ -215,8 +257,9 @@ class Recorder:
             device=device_name(self.policy.model.device),
             peak_memory_bytes=peak_memory(self.policy.model.device),
             step_size=progress.step_size,
-            identity=progress.identity,
-            **{"sha256": {}} | more,
+            identity=self._identity,
+            usual_rate=self._source.usual_rate(self.policy.config),
+            **{"sha256": {}, "ended_early": False} | more,
         )
 
 

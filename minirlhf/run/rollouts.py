@@ -45,7 +45,7 @@ class Rollouts:
         """Gives each sample its `info["reward"]`. The process that sampled it has its environment."""
         run, processes = self.run, self.run.policy.processes
         uses = len(self.job.train) * self.config.num_generations * self.config.passes.iterations
-        self.rewards.state.update(self.config, run.step, run.total_steps, uses / run.sizes.step)
+        self.rewards.state.update(self.job.config, run.step, run.total_steps, uses / run.sizes.step)
         for group, prompt in zip(groups, prompts):
             for sample in group:
                 sample.info["prompt"] = sample.episode or prompt

@@ -3,16 +3,14 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from minirlhf.errors import UserError, notice, warn
+from minirlhf.errors import UserError, muted, notice, warn
 from minirlhf.records import checkpoints
-from minirlhf.records.folder import RunFolder, has_adapter
-from minirlhf.records.identity import identity, require_same
+from minirlhf.records.folder import RunFolder, has_adapter, stored_run
+from minirlhf.records.identity import FUNCTIONS, STAMP, changed_functions, identity, require_same
 from minirlhf.records.progress import Progress
+from minirlhf.records.unnamed import weights_stamp
 from minirlhf.run.outline import Outline, read_progress
-from minirlhf.run.user_code import changed_code, code_checksums
 from minirlhf.saving import weights_identity
-
-CODE = "code"  # the checksums' key in an identity. Only stored identities have it, so it refuses no run
 
 
 class Start(NamedTuple):
@@ -22,16 +20,18 @@ class Start(NamedTuple):
 
 def find_start(job: Outline, folder: RunFolder, processes: int) -> Start | None:
     """Returns where the run starts, or None if it has finished."""
-    now, status = identity(job.settings() | weights_identity(job.source)), folder.status
-    code = code_checksums(job.functions())
+    now = identity(job) | weights_identity(job.source) | {STAMP: weights_stamp(job.source)}
+    stored, status = stored_run(folder.path), folder.status
     step_size, rollout_size = job.sizes(processes)
     if folder.finished:
-        before = job.carried_over(status["identity"])
-        require_same(before, now, folder.path, same_step_size=step_size == status["step_size"])
-        has_all_steps = job.total_steps(status["step_size"]) <= status["step"] or "ended_early" in status
-        folder.mend_result(job.source.tokenizer_folder, must_succeed=has_all_steps)
+        require_same(job, now, stored, folder.path, processes)
+        has_all_steps = job.total_steps(status["step_size"]) <= status["step"] or status.get("ended_early")
+        folder.mend_result(job.source.tokenizer_folder, must_succeed=bool(has_all_steps))
         if has_all_steps:
-            _say_finished(folder, code)
+            notice(
+                f"{folder.path} holds this run, already finished at step {status['step']}, and is left as it "
+                "is. For a new run, choose another output_dir."
+            )
             return None
 
     checkpoint = checkpoints.latest_whole(folder.path)
@@ -41,11 +41,12 @@ def find_start(job: Outline, folder: RunFolder, processes: int) -> Start | None:
                 f"{folder.path} has finished and its checkpoints are gone, so it cannot take more steps. "
                 "Name it as sft_model_path, with another output_dir."
             )
-        return Start(Progress({**now, CODE: code}, step_size, rollout_size), None)
+        return Start(Progress(now, step_size, rollout_size), None)
 
     progress = read_progress(checkpoint)
-    progress.identity = job.carried_over(progress.identity)
-    require_same(progress.identity, now, folder.path, same_step_size=step_size == progress.step_size)
+    if not folder.finished:  # though run.json may say so, if the result was removed
+        stored = stored | {"status": None} if stored.get("status") == "finished" else stored
+        require_same(job, now, stored, folder.path, processes)
     total = job.total_steps(progress.step_size)
     if total < progress.step:
         raise UserError(
@@ -58,13 +59,15 @@ def find_start(job: Outline, folder: RunFolder, processes: int) -> Start | None:
         notice(f"The learning rate now follows a schedule of {total} steps, not {status['total_steps']}.")
     if (step_size, rollout_size) != (progress.step_size, progress.rollout_size):
         notice(f"A step keeps its size of {progress.step_size}, from the first start.")
-    if changed := changed_code(progress.identity.get(CODE, {}), code):
+    if changed := changed_functions(job, now, stored["identity"]):
         warn(
-            f"the code of {changed} has changed since step {progress.step}, so later metrics may not "
+            f"{changed} has changed since step {progress.step}, so later metrics may not "
             "compare with earlier ones. The next line of metrics.jsonl is marked with code_changed."
         )
         progress.note({"code_changed": 1.0})
-    progress.identity[CODE] = code
+    state = {part: None for part, known in stored["identity"].get(FUNCTIONS, {}).items() if known is None}
+    with muted():  # `require_same` has said what a migration does
+        progress.identity = job.carried_over(progress.identity) | {FUNCTIONS: now[FUNCTIONS] | state}
     return Start(progress, checkpoint)
 
 
@@ -76,15 +79,3 @@ def start_afresh(job: Outline, folder: RunFolder) -> None:
         raise UserError(f"restart would move {adapter}, which this run starts from. Use another output_dir.")
     if aside := folder.move_run_aside():
         notice(f"Starting afresh. The earlier run is now in {aside}")
-
-
-def _say_finished(folder: RunFolder, code: dict[str, str]) -> None:
-    notice(
-        f"{folder.path} holds this run, already finished at step {folder.status['step']}, and is left as it "
-        "is. Raise max_steps or num_epochs to train on, or choose another output_dir."
-    )
-    if changed := changed_code(folder.status["identity"].get(CODE, {}), code):
-        warn(
-            f"the code of {changed} has changed since then, so that adapter was trained with the old code. "
-            "To train with the new, choose another output_dir, or in Python pass restart=True."
-        )

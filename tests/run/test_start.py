@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks.tiny_runs import REWARD, STAGES, arguments, outcome, read_lines
+from benchmarks.tiny_runs import STAGES, arguments, outcome
 from minirlhf import grpo
 from minirlhf.config.loading import load_config
 from minirlhf.errors import UserError
@@ -92,39 +92,6 @@ def test_users_code_that_changes_the_process_changes_no_result(train, tmp_path, 
         train("grpo", output="meddled", **settings)
     train("grpo", output="meddled", **settings)
     assert outcome(tmp_path / "meddled") == outcome(tmp_path / "plain")
-
-
-def test_an_edited_reward_is_said_and_marked_in_the_log(train, out, tmp_path, capsys):
-    file = tmp_path / "reward.py"
-    file.write_text(REWARD)
-    for _ in range(2):
-        with stopped_after(1):
-            train("grpo", reward_funcs=f"{file}:vowels", max_steps=4)
-    assert "has changed" not in capsys.readouterr().err
-
-    file.write_text(REWARD.replace("aeiou", "aei"))
-    train("grpo", reward_funcs=f"{file}:vowels", max_steps=4)
-    assert "the code of vowels has changed since step 2" in capsys.readouterr().err
-    assert [line["step"] for line in read_lines(out / "metrics.jsonl") if line.get("code_changed")] == [3]
-
-    file.write_text(REWARD)
-    train("grpo", reward_funcs=f"{file}:vowels", max_steps=4)
-    assert "was trained with the old code" in capsys.readouterr().err
-
-
-def test_a_function_that_was_defined_anew_is_said_too(config, capsys):
-    def length(completion_ids, **_):
-        return [len(ids) for ids in completion_ids]
-
-    for _ in range(2):
-        grpo.train(config(), rewards=[length])
-    assert "has changed" not in capsys.readouterr().err
-
-    def length(completion_ids, **_):
-        return [-len(ids) for ids in completion_ids]
-
-    grpo.train(config(), rewards=[length])
-    assert "the code of length has changed" in capsys.readouterr().err
 
 
 def test_an_adapter_on_a_base_of_another_precision_is_warned_of(train, out, tmp_path, capsys):

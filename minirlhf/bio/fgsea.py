@@ -36,6 +36,7 @@ class Enrichment:
 class Tissue:
     name: str
     missions: dict[str, dict[str, Enrichment]] = field(default_factory=dict)  # mission, then pathway
+    files: list[Path] = field(default_factory=list, compare=False)  # the tables that were read
 
     def pathways(self) -> list[str]:
         return sorted({pathway for results in self.missions.values() for pathway in results})
@@ -109,6 +110,7 @@ def _add_table(tissue: Tissue, path: Path, mission_of_file: str) -> None:
             )
         results[pathway] = _enrichment(row)
     tissue.missions |= missions
+    tissue.files.append(path)
 
 
 def _enrichment(row: Row) -> Enrichment:

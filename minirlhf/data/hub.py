@@ -139,6 +139,14 @@ def model_folder(name: str, weights: bool = True) -> Path:
         return repository.folder
 
 
+def model_files(folder: Path, weights: bool = True) -> list[Path]:
+    """Returns the files that are read of a model's or an adapter's folder."""
+    names = [*_SETTINGS, *(_WEIGHTS if weights else ())]
+    if weights and (folder / _INDEX).is_file():
+        names += [_INDEX, *_shards(folder / _INDEX)]
+    return [folder / name for name in names if (folder / name).is_file()]
+
+
 def is_usable(folder: Path, weights: bool) -> bool:
     present = {path.name for path in folder.glob("*") if path.is_file()}
     if "adapter_config.json" in present:

@@ -7,9 +7,6 @@ from typing import Any
 from minirlhf.slurm.nodes import Node, stranded
 from minirlhf.slurm.units import GIB, count, memory_text
 
-# What a request is taken to need, for each GPU, where it does not say.
-USUAL_CPUS, USUAL_MEMORY = 4, 16 * GIB
-
 
 @dataclass(frozen=True)
 class Request:
@@ -19,6 +16,11 @@ class Request:
     cpus: int
     memory_mib: int
     gpu_type: str | None = None
+
+    @classmethod
+    def usual(cls, gpus: int, gpu_type: str | None) -> "Request":
+        """Returns what a job is taken to need where nothing more is known of it."""
+        return cls(gpus, 4 * max(gpus, 1), 16 * GIB * max(gpus, 1), gpu_type)
 
     def flags(self) -> str:
         kind = f" --gpu-type {self.gpu_type}" if self.gpu_type and self.gpus else ""
@@ -85,22 +87,7 @@ def _portion(wanted: int, total: int | None, free: int | None, request: Request,
 
 
 def as_json(nodes: Sequence[Node], request: Request | None) -> dict[str, Any]:
-    result: dict[str, Any] = {
-        "nodes": [
-            {
-                "name": node.name,
-                "state": node.state,
-                "gpus": node.gpus,
-                "free_gpus": node.free_gpus,
-                "free_cpus": node.free_cpus,
-                "free_memory_mib": node.free_memory,
-                "locked_gpus": node.locked_gpus,
-                "cpus_per_gpu": node.share(node.cpus),
-                "memory_mib_per_gpu": node.share(node.memory),
-            }
-            for node in nodes
-        ]
-    }
+    result: dict[str, Any] = {"nodes": [*map(_figures, nodes)]}
     if request:
         result["request"] = asdict(request) | {"starts": [asdict(place(request, node)) for node in nodes]}
         proposal = propose(request, nodes)
@@ -108,28 +95,27 @@ def as_json(nodes: Sequence[Node], request: Request | None) -> dict[str, Any]:
     return result
 
 
-def table(nodes: Sequence[Node]) -> str:
+def _figures(node: Node) -> dict[str, Any]:
+    figures = {key: getattr(node, key) for key in ("name", "state", "gpus", "free_gpus", "free_cpus")}
+    figures |= {"free_memory_mib": node.free_memory, "locked_gpus": node.locked_gpus}
+    return figures | {"cpus_per_gpu": node.share(node.cpus), "memory_mib_per_gpu": node.share(node.memory)}
+
+
+def table(nodes: Sequence[Node]) -> list[list[str]]:
     def of(free: int | None, total: int | None, unit: str = "") -> str:
         return "/".join("?" if figure is None else f"{figure}{unit}" for figure in (free, total))
 
     rows = [["node", "GPU type", "free GPUs", "free CPUs", "free memory", "locked", "fair share a GPU", ""]]
     for node in nodes:
         cpus, memory = node.share(node.cpus), node.share(node.memory)
-        share = [count(cpus, "CPU")] if cpus else []
+        share = ", ".join(filter(None, [count(cpus, "CPU") if cpus else "", f"{memory}M" if memory else ""]))
+        free = [of(node.free_gpus, sum(node.gpus.values())), of(node.free_cpus, node.cpus)]
+        free.append(of(node.free_memory, node.memory, "M"))
+        locked = "?" if node.locked_gpus is None else count(node.locked_gpus, "GPU")
         rows.append(
-            [
-                node.name,
-                ",".join(filter(None, node.gpus)) or "-",
-                of(node.free_gpus, sum(node.gpus.values())),
-                of(node.free_cpus, node.cpus),
-                of(node.free_memory, node.memory, "M"),
-                "?" if node.locked_gpus is None else count(node.locked_gpus, "GPU"),
-                ", ".join(share + ([f"{memory}M"] if memory else [])) or "-",
-                node.note,
-            ]
+            [node.name, ",".join(filter(None, node.gpus)) or "-", *free, locked, share or "-", node.note]
         )
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return rows
 
 
 def verdict(request: Request, nodes: Sequence[Node]) -> str:
@@ -140,10 +126,8 @@ def verdict(request: Request, nodes: Sequence[Node]) -> str:
         if placement.jobs is None:
             lines.append(f"  {node.name}: its record cannot tell")
         elif placement.jobs:
-            lines.append(
-                f"  {node.name}: {_start(placement.jobs)}, and the next waits for {placement.short_of}; "
-                + _stranding(placement)
-            )
+            then = f"the next waits for {placement.short_of}; {_stranding(placement)}"
+            lines.append(f"  {node.name}: {_start(placement.jobs)}, and {then}")
         elif node.free_gpus:
             lines.append(f"  {node.name}: it would wait for {placement.short_of}")
     if proposal := propose(request, nodes):

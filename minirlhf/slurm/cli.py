@@ -9,10 +9,10 @@ import shutil
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
 
 from minirlhf.errors import UserError
 from minirlhf.files import read_text
+from minirlhf.launch.remote.console import Commands, Options, print_table
 from minirlhf.slurm import advice, cluster, environment, monitor, records, results, script
 from minirlhf.slurm.nodes import parse_nodes
 from minirlhf.slurm.shell import shell
@@ -20,13 +20,7 @@ from minirlhf.slurm.site import Site, read_site
 from minirlhf.slurm.sizing import Wishes
 from minirlhf.slurm.units import parse_memory, parse_time
 
-Options = argparse.Namespace
 _RECENT_JOBS = 10
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See: {self.prog} --help")
 
 
 def _at_least(least: int) -> Callable[[str], int]:
@@ -38,14 +32,11 @@ def _at_least(least: int) -> Callable[[str], int]:
     return parse
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="minirlhf slurm", description="Run jobs on a Slurm cluster.")
-    commands = parser.add_subparsers(metavar="COMMAND")
+def main(argv: Sequence[str]) -> None:
+    commands = Commands("minirlhf slurm")
 
-    def command(name: str, run: Callable[[Options], None], purpose: str) -> Callable[..., object]:
-        sub = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
-        sub.set_defaults(run=run, command=name)
-        add = sub.add_argument
+    def command(name: str, action: Callable[[Options], None], purpose: str) -> Callable[..., object]:
+        add = commands.add(name, action, purpose)
         if name != "templates":
             add("--site", metavar="FILE", help="the site file; unset: $MINIRLHF_SITE")
         if name in ("advise", "submit", "shell"):
@@ -64,39 +55,27 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("templates", _templates, "copy the sbatch templates and example site files")
     add("folder", nargs="?", default="slurm", metavar="FOLDER")
-    command("setup", _setup, "build the site's conda or venv environment")
+    command(
+        "setup", lambda options: environment.setup(_site(options), options.dry_run), "build the environment"
+    )
     add = command("advise", _advise, "show what is free, and what to ask for")
     add("--from", dest="file", metavar="FILE", help="saved output of scontrol show node; - is standard input")
     add("--json", action="store_true")
-    add = command("submit", _submit, "check, copy and submit a job, or a chain of them")
-    add("words", nargs="+", metavar="CONFIG", help="config files, then key=value for all of them")
+    add = command("submit", _submit, "check, copy and submit a job, or a chain of configs")
     add("--nodes", type=_at_least(1), default=1, metavar="N")
-    add("--stage", help="sft, dpo, grpo or eval; a list for a chain; unset: told from each config")
-    add("--name", help="in the queue; unset: that of the output folder")
+    add("--stage", help="such as grpo or eval; a list for a chain; unset: told from each config")
+    add("--name", default="", help="in the queue; unset: that of the output folder")
     add("--copy", action="append", default=[], metavar="PATH", help="one more file or folder to send")
     command("status", _status, "show the queue state and the progress of recent jobs")
-    add = command("logs", _logs, "print a job's log")
+    add = command("logs", lambda options: monitor.logs(_record(options), options), "print a job's log")
     add("-f", "--follow", action="store_true", help="until the job ends")
     add("-n", "--lines", type=_at_least(0), metavar="N", help="only the last N")
     command("cancel", lambda options: monitor.cancel(_record(options)), "save and stop a job")
-    add = command("pull", _pull, "copy a job's results to its output_dir here")
+    add = command("pull", lambda options: results.pull(_record(options), options), "fetch a job's results")
     add("--to", metavar="FOLDER")
     add("--checkpoints", action="store_true", help="of a finished job too")
     command("shell", _shell, "open a shell on a compute node")
-    return parser
-
-
-def main(argv: Sequence[str]) -> None:
-    parser = _parser()
-    options, rest = parser.parse_known_args(argv)
-    if "run" not in options:
-        parser.print_help()
-        return
-    if options.command == "submit" and not any(word.startswith("-") for word in rest):
-        options.words += rest  # argparse takes only the first run of them
-    elif rest:
-        raise UserError(f"unknown argument {rest[0]!r}. See: minirlhf slurm {options.command} --help")
-    options.run(options)
+    commands.run(argv)
 
 
 def _given_site(options: Options) -> Site | None:
@@ -129,14 +108,8 @@ def _templates(options: Options) -> None:
     folder = Path(options.folder).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     for file in sorted(filter(Path.is_file, script.TEMPLATES.iterdir())):
-        exists = (folder / file.name).exists()
-        print(
-            f"Kept {folder / file.name}" if exists else f"Wrote {shutil.copyfile(file, folder / file.name)}"
-        )
-
-
-def _setup(options: Options) -> None:
-    environment.setup(_site(options), options.dry_run)
+        copy = folder / file.name
+        print(f"Kept {copy}" if copy.exists() else f"Wrote {shutil.copyfile(file, copy)}")
 
 
 def _advise(options: Options) -> None:
@@ -150,19 +123,14 @@ def _advise(options: Options) -> None:
             raise UserError(f"{options.file} has no node of the partition {partition}.")
     else:
         nodes = cluster.survey(site, partition, everywhere=True).nodes
-    units = max(gpus, 1)
-    request = advice.Request(
-        gpus,
-        options.cpus or units * advice.USUAL_CPUS,
-        options.mem or units * advice.USUAL_MEMORY,
-        site.gpu_type,
-    )
+    usual = advice.Request.usual(gpus, site.gpu_type)
+    request = advice.Request(gpus, options.cpus or usual.cpus, options.mem or usual.memory_mib, site.gpu_type)
     if options.json:
         asked = any(value is not None for value in (options.gpus, options.cpus, options.mem))
         print(json.dumps(advice.as_json(nodes, request if asked else None), indent=2))
         return
     shown = [node for node in nodes if node.gpus or not gpus] or nodes
-    print(advice.table(shown))
+    print_table(advice.table(shown))
     if len(shown) < len(nodes):
         print(f"Nodes without a GPU: {len(nodes) - len(shown)}. --gpus 0 shows them.")
     print(f"\n{advice.verdict(request, shown)}")
@@ -174,10 +142,12 @@ def _submit(options: Options) -> None:
 
     site = _site(options)
     is_override = re.compile(r"[A-Za-z_][\w-]*=").match
-    paths = [word for word in options.words if not is_override(word)]
+    paths = [word for word in options.config if not is_override(word)]
+    if unknown := [word for word in paths if word.startswith("-")]:
+        raise UserError(f"unknown argument {unknown[0]!r}. See: minirlhf slurm submit --help")
     if not paths:
         raise UserError("name a config file, as in: minirlhf slurm submit config.yaml --site site.yaml")
-    overrides = [word for word in options.words if is_override(word)]
+    overrides = [word for word in options.config if is_override(word)]
     stages = read_stages(paths, overrides, options.stage.split(",") if options.stage else [])
     submit(site, stages, _wishes(options), options.name, options.copy, options.dry_run)
 
@@ -189,14 +159,6 @@ def _status(options: Options) -> None:
     # Of the jobs that share a folder, only the latest is what its files speak of.
     latest = {(each.site.host, each.folder): each for each in records.all_records(_given_site(options))}
     monitor.status(sorted(latest.values(), key=lambda each: each.submitted)[-_RECENT_JOBS:])
-
-
-def _logs(options: Options) -> None:
-    monitor.logs(_record(options), options.follow, options.lines)
-
-
-def _pull(options: Options) -> None:
-    results.pull(_record(options), options.to, options.checkpoints)
 
 
 def _shell(options: Options) -> None:

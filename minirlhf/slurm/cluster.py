@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from minirlhf.errors import UserError, suggest
 from minirlhf.launch.remote.ssh import quote_path
+from minirlhf.launch.remote.staging import LAUNCH
 from minirlhf.slurm.environment import FORGET_SECRETS
 from minirlhf.slurm.nodes import Node, fields_of, parse_nodes
 from minirlhf.slurm.site import Site
@@ -45,9 +46,7 @@ def survey(site: Site, partition: str | None, everywhere: bool = False) -> Surve
     names = partition.split(",") if partition else default
     for name in names:
         if name not in known:
-            raise UserError(
-                f"partition: there is no {name!r}, only {', '.join(known)}.{suggest(name, known)}"
-            )
+            raise UserError(f"there is no partition {name!r}, only {', '.join(known)}.{suggest(name, known)}")
     times = [known[name].get("MaxTime", "") for name in names]
     memories = [known[name].get("MaxMemPerCPU", "") for name in names]
     return Survey(
@@ -67,18 +66,16 @@ def queued(site: Site) -> dict[str, str]:
     return {comment: job_id for job_id, _, comment in lines}
 
 
-def sbatch(
-    site: Site, folder: str, path: str, script: str, flags: Sequence[str], tag: str
-) -> tuple[str, str]:
+def sbatch(site: Site, folder: str, script: str, flags: Sequence[str], tag: str) -> tuple[str, str]:
     """Saves and submits a script. Returns the job's id, and its cluster where Slurm names one.
 
     The flags repeat the script's directives, over which a profile's SBATCH_* variables would win.
     """
     steps = [
-        f'cd {quote_path(folder)} && mkdir -p "$(dirname {path})" || exit',  # for the log too, before 23.02
-        f"printf %s {shlex.quote(script)} > {path} || exit",
+        f"cd {quote_path(folder)} && mkdir -p {LAUNCH} || exit",  # for the log too, before 23.02
+        f"printf %s {shlex.quote(script)} > {LAUNCH}/job.sbatch || exit",
         FORGET_SECRETS,
-        f"sbatch --parsable {shlex.join(flags)} {path}",
+        f"sbatch --parsable {shlex.join(flags)} {LAUNCH}/job.sbatch",
     ]
     try:
         answer = ask(site, "\n".join(steps), purpose="sbatch")[0]

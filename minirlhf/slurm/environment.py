@@ -3,16 +3,27 @@
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from minirlhf.errors import UserError, warn
 from minirlhf.launch.install import ASK_DRIVER, CUDA_12_TORCH, LEAST_DRIVER, TorchBuild, parse_driver
+from minirlhf.launch.remote import rsync
 from minirlhf.launch.remote.ssh import quote_path
-from minirlhf.launch.remote.staging import INSTALLER, requirements, send_code
+from minirlhf.launch.remote.staging import INSTALLER, code_files, requirements
 from minirlhf.slurm.site import SECRET_NAMES, Site
 
-# sbatch and srun hand Slurm the whole environment, which it stores.
-FORGET_SECRETS = f"for name in $(compgen -e | grep -E '{SECRET_NAMES}'); do unset \"$name\"; done"
+# sbatch and srun hand Slurm the whole environment, which it stores. A secret may have any name, so only
+# the variables that say where things are stay. The job starts a login shell, which reads the profile anew.
+_KEPT = (
+    "[A-Z_]*PATH|[A-Z0-9_]*_(HOME|DIR|ROOT|PREFIX|CACHE)|HOME|USER|LOGNAME|SHELL|TERM|LANG|TZ|TMPDIR"
+    "|KRB5CCNAME|VIRTUAL_ENV|LOADEDMODULES|_LMFILES_|_*(MODULE|ModuleTable|LMOD_).*"
+    "|(LC|SLURM|SBATCH|SRUN|CONDA|CUDA|NCCL|GLOO|OMP|PYTORCH|TORCH|TRITON)_.*"
+)
+FORGET_SECRETS = (
+    f"for name in $(compgen -e | grep -vxE '{_KEPT}'; compgen -e | grep -E '{SECRET_NAMES}'); "
+    'do export -n "$name"; done'
+)
+_ENV_FILE = ".site-env"  # hidden, so that no copy takes it
 # Fails if a package is missing, and otherwise prints torch/version.py. It imports none of them.
 _PROBE = """\
 import sys
@@ -26,6 +37,7 @@ print(pathlib.Path(importlib.util.find_spec("torch").origin).with_name("version.
 _IS_RECENT = "-c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null"
 _PYTHONS = "python3 python3.11 python3.12 python3.13 python3.10 python3.14"
 _BREAK = "--- driver ---"
+_SET_UP = "and run: minirlhf slurm setup --site FILE"
 
 
 def activation(site: Site, code: str, *, gpu: bool = False, offline: bool = False) -> str:
@@ -38,7 +50,7 @@ def activation(site: Site, code: str, *, gpu: bool = False, offline: bool = Fals
     lines += [f"export PYTHONPATH={quote_path(code)}${{PYTHONPATH:+:$PYTHONPATH}}"]
     lines += [f"export HF_HUB_CACHE={quote_path(site.hub_cache or site.folder('hub'))}"]
     lines += ["export HF_HUB_OFFLINE=1 WANDB_MODE=offline"] if offline else []
-    lines += _exports(site)
+    lines += _exports(site, code)
     if site.container:  # an image's own PYTHONPATH would win over the host's
         lines += [f"export {site.container_runtime.upper()}ENV_PYTHONPATH={quote_path(code)}"]
     program = "python" if site.conda or site.venv else "python3"
@@ -59,8 +71,22 @@ def _modules(site: Site) -> list[str]:
     return [f"module load {shlex.quote(name)} || exit" for name in site.modules]
 
 
-def _exports(site: Site) -> list[str]:
-    return [f"export {name}={shlex.quote(value)}" for name, value in site.env.items()]
+def store_env(site: Site, folder: str) -> None:
+    """Writes the site's `env` where only its owner can read it, which is not so of a script."""
+    exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in site.env.items())
+    write = f"umask 077 && printf %s {shlex.quote(exports)} > {quote_path(f'{folder}/{_ENV_FILE}')}"
+    if exports:
+        site.login().run(f"mkdir -p {quote_path(folder)} && {write}", purpose="storing the site's env")
+
+
+def send_code(site: Site) -> None:
+    """Puts this package where `setup` and `shell` use it."""
+    rsync.send(site.login(), code_files(), site.folder("code"))
+    store_env(site, site.folder("code"))
+
+
+def _exports(site: Site, folder: str) -> list[str]:
+    return [f"source {quote_path(f'{folder}/{_ENV_FILE}')} || exit"] if site.env else []
 
 
 def _source_conda(site: Site) -> str:
@@ -72,50 +98,34 @@ def _conda_env(site: Site) -> str:
     return quote_path(site.conda_env or "minirlhf")
 
 
-@dataclass(frozen=True)
-class Readiness:
+class Readiness(NamedTuple):
     """Whether the site's torch can use its GPUs, as far as the login node can tell."""
 
-    site: Site
     torch: TorchBuild
-    driver: int | None  # the site file's, or else the login node's
-
-    def problem(self) -> str | None:
-        """Returns why no job could use a GPU, with the remedy."""
-        cause = self.torch.gpu_problem(self.driver)
-        blames_login_node = bool(cause and self.torch.cuda and not self.site.gpu_driver)
-        if "v100" in (self.site.gpu_type or "").lower() and self.torch.least_driver > LEAST_DRIVER[12]:
-            cause = cause or f"{self.torch} has no code for a V100"
-        if not cause:
-            return None
-        if self.site.container:
-            remedy = "Use an image whose torch is built for CUDA 12."
-            if self.torch.cuda:  # NVIDIA's images bring libraries that suit older drivers
-                remedy += f" If this one works there, set gpu_driver: {self.torch.least_driver}."
-        elif self.site.torch_index_url:
-            remedy = "Change or remove torch_index_url, and run: minirlhf slurm setup --site FILE"
-        else:
-            remedy = (
-                f"To replace it, add {CUDA_12_TORCH} to packages, and run: minirlhf slurm setup --site FILE"
-            )
-        if blames_login_node:
-            remedy += "\nThat is the login node's driver. If the GPU nodes have a newer one, set gpu_driver."
-        return f"the environment on {self.site.login()} cannot use a GPU: {cause}. {remedy}"
-
-    def question(self) -> str | None:
-        """Returns what the user has to find out, if torch needs a driver that many clusters lack."""
-        if self.driver or self.torch.least_driver <= LEAST_DRIVER[12]:
-            return None
-        return (
-            f"{self.torch} needs NVIDIA driver {self.torch.least_driver} or later. Which one do the GPU "
-            "nodes have? `srun --gres=gpu:1 nvidia-smi` shows it. Put it into the site file, as in "
-            "`gpu_driver: 560`, and run: minirlhf slurm setup --site FILE"
-        )
+    problem: str | None  # why no job could use a GPU, with the remedy
+    question: str | None  # what the user has to find out, if torch needs a driver that many clusters lack
 
 
-def check_environment(site: Site, extras: Sequence[str] = ()) -> Readiness:
+def _problem(site: Site, torch: TorchBuild, driver: int | None) -> str | None:
+    cause = torch.gpu_problem(driver)
+    if site.container:  # NVIDIA's images bring libraries that suit older drivers
+        remedy = "Use an image whose torch is built for CUDA 12."
+        remedy += f" If this one works there, set gpu_driver: {torch.least_driver}." if torch.cuda else ""
+    elif site.torch_index_url:
+        remedy = f"Change or remove torch_index_url, {_SET_UP}"
+    else:
+        remedy = f"To replace it, add {CUDA_12_TORCH} to packages, {_SET_UP}"
+    if cause and torch.cuda and not site.gpu_driver:
+        remedy += "\nThat is the login node's driver. If the GPU nodes have a newer one, set gpu_driver."
+    if "v100" in (site.gpu_type or "").lower() and torch.least_driver > LEAST_DRIVER[12]:
+        cause = cause or f"{torch} has no code for a V100"
+    return cause and f"the environment on {site.login()} cannot use a GPU: {cause}. {remedy}"
+
+
+def check(site: Site, extras: Sequence[str] = ()) -> Readiness:
     """Finds out now, not after the queue, that a package is missing."""
     names = [re.split(r"[^\w-]", line)[0] for line in requirements() if ";" not in line]
+    store_env(site, site.folder("code"))
     lines = [
         activation(site, site.folder("code")),
         f'"${{python[@]}}" -c {shlex.quote(_PROBE)} {shlex.join([*names, *extras])} || exit',
@@ -126,18 +136,24 @@ def check_environment(site: Site, extras: Sequence[str] = ()) -> Readiness:
     about_torch, _, about_driver = done.stdout.partition(f"{_BREAK}\n")
     torch = TorchBuild.parse(about_torch)
     if done.returncode or not torch.is_supported:
-        remedy = "Check the site file, list extras under packages, and run: minirlhf slurm setup --site FILE"
+        remedy = f"Check the site file, list extras under packages, {_SET_UP}"
         if site.container:
             remedy = "Check the site file, and install what is missing into the image."
         said = "\n".join(done.stderr.strip().splitlines()[-5:])
         cause = said if done.returncode else f"It has {torch}, and needs 2.5 or later."
         raise UserError(f"the environment on {site.login()} is not ready. {remedy}\n{cause}")
-    return Readiness(site, torch, parse_driver(site.gpu_driver or about_driver))
+    driver = parse_driver(site.gpu_driver or about_driver)
+    question = (
+        f"{torch} needs NVIDIA driver {torch.least_driver} or later. Which one do the GPU nodes have? "
+        f"`srun --gres=gpu:1 nvidia-smi` shows it. Put it into the site file as gpu_driver, {_SET_UP}"
+    )
+    is_open = not driver and torch.least_driver > LEAST_DRIVER[12]
+    return Readiness(torch, _problem(site, torch, driver), question if is_open else None)
 
 
 def setup_script(site: Site) -> str:
     """Returns the bash that makes the environment if there is none, and installs what it lacks."""
-    lines = [*_modules(site), *_exports(site)]
+    lines = [*_modules(site), *_exports(site, site.folder("code"))]
     if site.conda:
         flag = "--prefix" if "/" in (site.conda_env or "") else "--name"
         create = f"conda create --yes --override-channels -c conda-forge {flag} {_conda_env(site)}"
@@ -176,17 +192,14 @@ def setup(site: Site, dry_run: bool) -> None:
     if dry_run:
         print("# An image is only checked, never built." if site.container else setup_script(site))
         return
-    send_code(site.login(), site.folder("code"))
+    send_code(site)
     if not site.container:
         site.login().run(setup_script(site), login=True, capture=False, purpose="building the environment")
-    readiness = check_environment(site)
-    obstacle = readiness.problem() or readiness.question()
-    speaks_of_gpus = site.gpu_type or site.gpu_memory or site.gpu_driver
-    if not obstacle:
-        least = readiness.torch.least_driver
-        needs = f", which needs NVIDIA driver {least} or later" if least else ""
-        print(f"The environment on {site.login()} is ready. It has {readiness.torch}{needs}.")
-    elif readiness.torch.cuda or speaks_of_gpus:
+    torch, problem, question = check(site)
+    if not (obstacle := problem or question):
+        needs = f", which needs NVIDIA driver {torch.least_driver} or later" if torch.least_driver else ""
+        print(f"The environment on {site.login()} is ready. It has {torch}{needs}.")
+    elif torch.cuda or site.gpu_type or site.gpu_memory or site.gpu_driver:
         raise UserError(obstacle)
     else:
         warn(f"{obstacle}\nUntil then it runs only jobs with --gpus 0.")

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from minirlhf.errors import UserError
+from minirlhf.launch.remote.console import Options
 from minirlhf.launch.remote.progress import RunReport, parse_progress, progress_script
 from minirlhf.launch.remote.ssh import quote_path
 from minirlhf.slurm import usage
@@ -80,11 +81,11 @@ def describe(record: SubmittedJob, queue: str, progress: RunReport, measured: st
     return "\n  ".join(lines)
 
 
-def logs(record: SubmittedJob, follow: bool, last: int | None) -> None:
+def logs(record: SubmittedJob, options: Options) -> None:
     """All attempts share one log. Following it ends when the job does."""
     host, log = record.site.login(), quote_path(record.log)
-    tail = f"tail -n {'+1' if last is None else last}"
-    if not follow:
+    tail = f"tail -n {'+1' if options.lines is None else options.lines}"
+    if not options.follow:
         done = host.run(f"[[ -e {log} ]] || exit 4\n{tail} {log}", check=False)
         if done.returncode:
             why = done.stderr.strip() or "It has not started; -f waits for it."

@@ -1,21 +1,16 @@
 """What was submitted from this machine, so that later commands need no more than a job's name."""
 
-import json
 import os
 from dataclasses import asdict, dataclass
-from pathlib import Path
+from typing import Any
 
-from minirlhf.errors import UserError, suggest, warn
-from minirlhf.files import read_json, write_atomically
-from minirlhf.slurm.site import Site
-
-FORMAT_VERSION = 1
+from minirlhf.errors import UserError, suggest
+from minirlhf.launch.remote import state
+from minirlhf.slurm.site import LOGIN_KEYS, Site
 
 
 @dataclass(frozen=True)
 class SubmittedJob:
-    job_id: str
-    cluster: str  # as sbatch named it; mostly empty
     name: str
     stage: str
     site: Site
@@ -24,36 +19,30 @@ class SubmittedJob:
     remote_output: str
     output_dir: str  # on this machine
     base_model: str  # as this machine names it
-    submitted: float
+    job_id: str = ""
+    cluster: str = ""  # as sbatch named it; mostly empty
+    submitted: float = 0.0
 
     @property
     def log(self) -> str:
         return f"{self.folder}/launch/slurm-{self.job_id}.log"
 
     def save(self) -> None:
-        record = {"format_version": FORMAT_VERSION, **asdict(self)}
-        write_atomically(_folder() / f"{self.submitted:.3f}-{self.job_id}.json", json.dumps(record, indent=1))
+        state.save(state.state_folder("slurm") / f"{self.submitted:.3f}-{self.job_id}.json", asdict(self))
 
 
-def _folder() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "minirlhf", "slurm").expanduser()
+def _stored(site: dict[str, Any], **values: Any) -> SubmittedJob:
+    """Only the way to the cluster matters from here on. Today's checks may refuse the site's other keys."""
+    return SubmittedJob(site=Site(**{key: site[key] for key in site if key in LOGIN_KEYS}), **values)
 
 
 def all_records(site: Site | None = None) -> list[SubmittedJob]:
-    """Oldest first."""
-    records = []
-    for file in _folder().glob("*.json"):
-        try:
-            values = read_json(file)
-            if values.pop("format_version") != FORMAT_VERSION:
-                raise UserError("another minirlhf wrote it")
-            records.append(SubmittedJob(site=Site(**values.pop("site")), **values))
-        except (UserError, KeyError, TypeError) as error:
-            warn(f"{file} is not a job's record, and is passed over: {error}")
+    """Returns the jobs of this site, or of all, oldest first."""
+    records = state.load_all(_stored, state.state_folder("slurm"), "*.json")
     records = [record for record in records if not site or record.site.host == site.host]
     if not records:
         raise UserError("no job was submitted from this machine yet. Run: minirlhf slurm submit --help")
-    return sorted(records, key=lambda record: record.submitted)
+    return records
 
 
 def find_record(wanted: str | None, site: Site | None = None) -> SubmittedJob:

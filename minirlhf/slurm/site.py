@@ -10,11 +10,13 @@ from minirlhf.config.syntax import read_entries
 from minirlhf.config.types import check_types, field_types
 from minirlhf.errors import UserError, suggest
 from minirlhf.launch.install import parse_driver
+from minirlhf.launch.remote.credentials import refuse_passwords
 from minirlhf.launch.remote.ssh import Host
 from minirlhf.slurm.units import parse_memory, parse_time
 
-# Variables with such names are kept out of scripts, and out of the environment that Slurm stores.
-SECRET_NAMES = "(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|API_?KEY|ACCESS_KEY)($|_)"
+# Such a variable is refused in `env`, and never handed to Slurm. The rest are kept out of scripts too.
+SECRET_NAMES = "SECRET|PASSWORD|PASSWD|(^|_)(TOKEN|PASS|KEY|APIKEY)($|_)"
+LOGIN_KEYS = ("host", "user", "port", "identity_file", "ssh_options")
 _NAME = r"\w[\w.,+@:=/-]*"
 
 
@@ -88,14 +90,16 @@ class Site:
         # Slurm rewrites \ and % in a log's path, a colon parts PYTHONPATH, and a comma parts --bind.
         if odd := re.search(r"[\\%:,]" if self.container else r"[\\%:]", self.scratch):
             raise UserError(f"scratch cannot hold a {odd[0]}. Choose another folder.")
-        if re.search(r"//[^/]*@", self.torch_index_url or ""):
-            raise UserError("torch_index_url holds a password. Keep that in ~/.netrc on the cluster.")
+        refuse_passwords("torch_index_url", [self.torch_index_url or ""])
+        refuse_passwords("packages", self.packages)
+        if any(re.match(r"--export=.*=", option) for option in self.sbatch_options):
+            raise UserError("sbatch_options: --export would write a value into the script. Set it under env.")
         for name in self.env:
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
                 raise UserError(f"env: {name!r} is not a variable's name.")
-            if re.search(SECRET_NAMES, name):
+            if re.search(SECRET_NAMES, name.upper()):
                 raise UserError(
-                    f"env: {name} looks like a secret, and would be written into scripts. Remove it. "
+                    f"env: {name} looks like a secret, and would be stored with the job. Remove it. "
                     "Set HF_TOKEN in your own shell, and others in your profile on the cluster."
                 )
 

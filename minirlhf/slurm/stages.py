@@ -1,7 +1,9 @@
 """Reads and checks the configs of one submission, and estimates what each needs. Nothing is sent yet."""
 
 import dataclasses
+import hashlib
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,16 +12,16 @@ from typing import Any
 from minirlhf.config import METHODS, EvalConfig, GRPOConfig, TaskConfig, TrainConfig
 from minirlhf.config.arguments import Settings
 from minirlhf.config.loading import make_config, read_settings
-from minirlhf.config.run import Sizes
 from minirlhf.config.types import field_types
 from minirlhf.data.image_tokens import largest_image
 from minirlhf.data.source import Source
 from minirlhf.errors import UserError
-from minirlhf.evaluation.candidates import find_candidates
+from minirlhf.evaluation.candidates import find_candidates, named_adapters
 from minirlhf.evaluation.settings import eval_config
 from minirlhf.jobs import check
+from minirlhf.jobs.evaluation import load_evaluation
 from minirlhf.jobs.job import Job, load_job
-from minirlhf.jobs.tasks import choose_task, load_task
+from minirlhf.launch.remote.staging import adapters_of
 from minirlhf.plan.memory import Hardware, Planner, Workload, capped, gpu_hardware
 from minirlhf.slurm.advice import Request
 from minirlhf.slurm.site import Site
@@ -27,10 +29,6 @@ from minirlhf.slurm.sizing import Wishes, whole_gib
 
 STAGES = (*METHODS, "eval")
 _EVAL_ONLY = set(field_types(EvalConfig)) - set(field_types(GRPOConfig))
-_INHERITED = (
-    *("use_4bit", "prompt_template", "use_chat_template", "chat_template_kwargs", "system_prompt"),
-    *("min_pixels", "max_pixels"),
-)
 # Estimates, not measurements: a process with CUDA's libraries loaded, and a token in Python lists.
 _GPU_PROCESS_BYTES, _TOKEN_BYTES = 6 * 2**30, 64
 
@@ -40,7 +38,6 @@ class CheckedStage:
     name: str  # one of STAGES
     path: str  # of the config file
     config: TrainConfig | EvalConfig
-    stand_in: Any  # the config as it was checked, without the adapters that are yet to be trained
     # By such an adapter's path: the stage that trains it, and its place in that stage's output.
     awaited: dict[str, tuple["CheckedStage", Path]]
     source: Source
@@ -52,14 +49,26 @@ class CheckedStage:
     def output_dir(self) -> Path:
         return Path(os.path.abspath(self.config.output_dir))
 
+    @property
+    def key(self) -> str:
+        """The name of its folder on the cluster. It follows output_dir, so submitting again resumes."""
+        slug = re.sub(r"[^A-Za-z0-9]+", "-", self.output_dir.name)[:40].strip("-") or "job"
+        return f"{slug}-{hashlib.sha256(os.fsencode(self.output_dir)).hexdigest()[:8]}"
+
+    @property
+    def tag(self) -> str:
+        """The comment by which its job is known in the queue."""
+        return f"minirlhf:{self.key}"
+
     def planner(self, hardware: Hardware, processes: int) -> Planner:
         if self.job:
             return check.planner(self.job, hardware, processes)
-        config = self.stand_in
-        prompt = (config.max_prompt_length or 512) + self.image_tokens
-        work = Workload(
-            self.source.nf4, prompt, config.max_completion_length, 1, 64, image_tokens=self.image_tokens
+        assert isinstance(self.config, EvalConfig)
+        prompt, answer = (
+            (self.config.max_prompt_length or 512) + self.image_tokens,
+            self.config.max_completion_length,
         )
+        work = Workload(self.source.nf4, prompt, answer, 1, 64, image_tokens=self.image_tokens)
         return Planner(self.source.shape, work, hardware)
 
     def need(self, site: Site, wishes: Wishes) -> Request:
@@ -100,8 +109,7 @@ def _read(path: str, settings: Settings, name: str, earlier: list[CheckedStage])
     if name not in STAGES:
         raise UserError(f"--stage must be one of {', '.join(STAGES)}, but is {name!r}.")
     config = _eval_config(settings) if name == "eval" else make_config(METHODS[name], settings)
-    adapters = getattr(config, "adapters", [])
-    folders = [config.sft_model_path, config.model_name, *_values(adapters)]
+    folders = [config.sft_model_path, config.model_name, *adapters_of(config)]
     awaited = {
         folder: (stage, place.relative_to(stage.output_dir))
         for folder in filter(None, folders)
@@ -109,53 +117,46 @@ def _read(path: str, settings: Settings, name: str, earlier: list[CheckedStage])
         if stage.job and (place := Path(os.path.abspath(folder))).is_relative_to(stage.output_dir)
     }
     stand_in: Any = _without(awaited, config) if awaited else config
-    if name == "eval":
-        if stand_in.episodes_path:
-            stand_in = choose_task(stand_in).settle_evaluation(stand_in, with_run=False)
-        task = load_task(stand_in)
-        first = find_candidates(stand_in, task.held_out)[0]
-        tokens = sum(len(prompt.ids) for prompt in first.prompts)
-        largest = largest_image(prompt.ids for prompt in first.prompts)
-        return CheckedStage(name, path, config, stand_in, awaited, first.source, None, tokens, largest)
-    job = load_job(stand_in)
-    parts = ("ids", "prompt", "chosen", "rejected")
-    tokens = sum(len(getattr(item, part, ())) for item in (*job.train, *job.held_out) for part in parts)
+    if isinstance(config, EvalConfig):
+        stand_in, task = load_evaluation(stand_in, None, None, with_run=False)
+        first = find_candidates(stand_in, task.held_out, turns=task.turns)[0]
+        job, source, sequences = None, first.source, [prompt.ids for prompt in first.prompts]
+    else:
+        job = load_job(stand_in)
+        config = dataclasses.replace(config, output_dir=job.config.output_dir)  # an unnamed run gets its own
+        source, sequences = job.source, list(job.sequences(range(len(job.train))))
     return CheckedStage(
-        name, path, config, stand_in, awaited, job.source, job, tokens, job.workload(Sizes(1, 1)).image_tokens
+        name, path, config, awaited, source, job, sum(map(len, sequences)), largest_image(sequences)
     )
-
-
-def _values(adapters: list[str] | dict[str, str]) -> list[str]:
-    return list(adapters.values() if isinstance(adapters, dict) else adapters)
 
 
 def _eval_config(settings: Settings) -> EvalConfig:
     """Of a training config, it spells out what `minirlhf eval` would find: the run's own adapter."""
     config, of_run = eval_config(settings)
-    if not of_run:
-        return config
-    return dataclasses.replace(
-        config,
-        adapters=config.adapters or [config.output_dir],
-        output_dir=os.path.join(config.output_dir, "eval"),
-    )
+    if of_run:
+        adapters, output_dir = config.adapters or [config.output_dir], os.path.join(config.output_dir, "eval")
+        config = dataclasses.replace(config, adapters=adapters, output_dir=output_dir)
+    # A report names an adapter after its folder, and on the cluster every job's is called output.
+    return dataclasses.replace(config, adapters=named_adapters(config, with_run=False))
 
 
 def _without(awaited: dict[str, tuple[CheckedStage, Path]], config: Any) -> Any:
-    """The config on what its earlier stage starts from, with the settings that it would inherit."""
+    """Returns the config on what its earlier stage starts from, with the settings that it would inherit."""
     before = next(iter(awaited.values()))[0]
-    changes: dict[str, Any] = {
-        key: getattr(before.stand_in, key) for key in _INHERITED if getattr(config, key) is None
-    }
-    if getattr(config, "episodes_path", None) and config.use_som is None and before.job:
-        changes["use_som"] = before.job.format.settings().get("use_som")
-    if not (config.chat_template or config.chat_template_path) and before.job:
-        changes["chat_template"] = before.job.format.settings().get("chat_template")
+    assert before.job
+    inherited = before.job.format.settings() | {"use_4bit": before.source.nf4}
+    if config.chat_template_path:
+        inherited.pop("chat_template", None)
+    if not getattr(config, "episodes_path", None):
+        inherited.pop("use_som", None)
+    changes = {key: value for key, value in inherited.items() if getattr(config, key, "") is None}
     if not config.model_name or config.model_name in awaited:
         changes["model_name"] = before.source.base
     if config.sft_model_path in awaited:
         changes["sft_model_path"] = before.source.adapter
     if isinstance(config, EvalConfig):
-        present = [folder for folder in _values(config.adapters) if folder not in awaited]
-        changes |= {"adapters": present, "include_base": True}
+        changes |= {
+            "adapters": [each for each in adapters_of(config) if each not in awaited],
+            "include_base": True,
+        }
     return dataclasses.replace(config, **changes)

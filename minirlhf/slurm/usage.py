@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 from minirlhf.errors import run_command
-from minirlhf.launch.remote.progress import RunReport, clock, json_lines, read_progress
+from minirlhf.launch.remote.progress import RunReport, json_lines, read_progress
 from minirlhf.launch.remote.ssh import Host, quote_path
 from minirlhf.plan.memory import size_text
 from minirlhf.slurm.advice import Request
@@ -29,13 +30,14 @@ def report(lines: Sequence[dict[str, Any]], progress: RunReport) -> str:
     """`lines` are those of one job: one for each node and attempt."""
     asked = lines[-1]
     attempts = {line["attempt"]: line["seconds"] for line in lines}
-    seconds = sum(attempts.values())
+    seconds = round(sum(attempts.values()))
     busy_cpus = sum(line["cpu_seconds"] for line in lines) / max(1, sum(line["seconds"] for line in lines))
     peak = max(line["peak_memory_mib"] for line in lines)
     memory = f" of {memory_text(asked['memory_mib'])}" if asked["memory_mib"] else ""
     said = [
         f"Used {busy_cpus:.1f} of {count(asked['cpus'], 'CPU')}, {peak}M{memory} of memory, and "
-        f"{clock(seconds)} in {count(len(attempts), 'attempt')} of up to {asked['time_limit'] or '?'}."
+        f"{timedelta(seconds=seconds)} in {count(len(attempts), 'attempt')} "
+        f"of up to {asked['time_limit'] or '?'}."
     ]
     gpus, busy, held = asked["gpus"], progress.gpu_utilization(), progress.run.get("peak_memory_bytes") or 0
     if gpus and str(progress.run.get("device")).startswith("cpu"):

@@ -116,6 +116,8 @@ def serving(command, port, ready, log, environment=None):
                 opener.open(f"http://127.0.0.1:{port}{ready}", timeout=5)
                 break
             time.sleep(0.1)
+        else:
+            pytest.fail(f"{command[0]} never answered: {log.read_text(errors='replace')[-3000:]}")
         yield post
     finally:
         server.terminate()

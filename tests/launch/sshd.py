@@ -63,7 +63,7 @@ def loopback_sshd(folder, env=None, authorized_key=None):
     server = subprocess.Popen([sshd, "-D", "-f", folder / "sshd_config", "-E", log])
     try:
         if not wait_for_port(port, server):
-            pytest.skip(f"sshd does not start here: {log.read_text() if log.exists() else ''}")
+            pytest.fail(f"sshd does not start here: {log.read_text() if log.exists() else ''}")
         options = (f'UserKnownHostsFile="{folder}/known_hosts"', "IdentitiesOnly=yes", "IdentityAgent=none")
         options += ("BatchMode=yes", "KexAlgorithms=curve25519-sha256")  # the default is slow
         yield Host("127.0.0.1", getpass.getuser(), port, str(folder / "key"), options)

@@ -1,6 +1,7 @@
 """Several processes over gloo, on the loopback interface."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -60,6 +61,18 @@ def recorded(pair, tmp_path, stage, **settings):
     return [torch.load(path, weights_only=True) for path in paths]
 
 
+def said_by_us(log):
+    """A log's lines without those of torch's C++ libraries, which differ from version to version."""
+    theirs = re.compile(r"\[Gloo\] |(\[rank\d+\]:)?\[[WI]\d+ |$")
+    return [line for line in log.read_text().splitlines() if not theirs.match(line)]
+
+
+def test_torchs_own_lines_are_told_from_ours(tmp_path):
+    gloo = "[Gloo] Rank 1 is connected to 1 peer ranks. Expected number of connected peer ranks is : 1"
+    (tmp_path / "log").write_text(f"{gloo}\n[W101 10:00:00.1 socket.cpp:1] [c10d] no IPv6\nwarning: ours\n")
+    assert said_by_us(tmp_path / "log") == ["warning: ours"]
+
+
 def assert_same_training(line, reference):
     for each in (line, reference):  # every process prefills a shared start for itself
         each.pop("prefill_tokens", None)
@@ -79,7 +92,7 @@ def test_two_processes_give_the_gradient_of_one(stage, pair, train, out, tmp_pat
     assert second["shares"][0] > 0 and (stage == "grpo" or second["shares"][-1] == 0)
     for line, reference in zip(*(outcome(run)["metrics.jsonl"] for run in (out, alone)), strict=True):
         assert_same_training(line, reference)
-    assert (tmp_path / "log1").read_text() == ""
+    assert not said_by_us(tmp_path / "log1")
 
 
 def test_groups_stay_whole_and_loads_even():

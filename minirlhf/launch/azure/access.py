@@ -5,7 +5,6 @@ import shlex
 import time
 import uuid
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from azure.core import PipelineClient
@@ -13,31 +12,26 @@ from azure.core.exceptions import HttpResponseError, ResourceExistsError
 from azure.core.pipeline.policies import BearerTokenCredentialPolicy
 from azure.core.rest import HttpRequest
 
-from minirlhf.errors import UserError
+from minirlhf.errors import UserError, notice
 from minirlhf.launch.azure.account import PRINCIPAL_VARIABLES, Account
-from minirlhf.launch.cloud import state
-from minirlhf.launch.cloud.console import say
+from minirlhf.launch.remote import state
 
 GRAPH = "https://graph.microsoft.com"
-VAULT_API = "2023-07-01"
+VAULT_API, AUTHORIZATION = "2023-07-01", "Microsoft.Authorization"
 CONTRIBUTOR, SECRETS_USER = "b24988ac-6180-42a0-ab88-20f7382dd24c", "4633458b-17de-408a-b874-0445c86b69e6"
 
 
 def assign_role(account: Account, scope: str, role: str, principal: str) -> None:
     name = uuid.uuid5(uuid.NAMESPACE_URL, f"{scope}/{role}/{principal}")  # so a second one is the same one
-    place = f"{scope}/providers/Microsoft.Authorization/roleAssignments/{name}"
-    roles = (
-        f"/subscriptions/{account.settings.subscription}/providers/Microsoft.Authorization/roleDefinitions"
+    place = f"{scope}/providers/{AUTHORIZATION}/roleAssignments/{name}"
+    role_id = (
+        f"/subscriptions/{account.settings.subscription}/providers/{AUTHORIZATION}/roleDefinitions/{role}"
     )
     # With its type given, Azure does not look up a principal that may be only seconds old.
-    wish = {
-        "roleDefinitionId": f"{roles}/{role}",
-        "principalId": principal,
-        "principalType": "ServicePrincipal",
-    }
+    wish = {"roleDefinitionId": role_id, "principalId": principal, "principalType": "ServicePrincipal"}
     if not account.get(place, "2022-04-01"):
         try:
-            account.put(place, "2022-04-01", {"properties": wish}).result()
+            account.put(place, "2022-04-01", {"properties": wish})
         except ResourceExistsError as error:  # someone has given it under another name
             if "RoleAssignmentExists" not in str(error):
                 raise
@@ -55,14 +49,10 @@ def store_secrets(account: Account, cluster: Any, secrets: Mapping[str, str]) ->
         assign_role(account, vault_id, SECRETS_USER, reader)
     elif all(policy["objectId"] != reader for policy in vault.get("accessPolicies", ())):
         policy = {"tenantId": vault["tenantId"], "objectId": reader, "permissions": {"secrets": ["get"]}}
-        account.put(
-            f"{vault_id}/accessPolicies/add", VAULT_API, {"properties": {"accessPolicies": [policy]}}
-        ).result()
+        account.put(f"{vault_id}/accessPolicies/add", VAULT_API, {"properties": {"accessPolicies": [policy]}})
     names = {variable: f"minirlhf-{variable.lower().replace('_', '-')}" for variable in secrets}
     for variable, name in names.items():
-        account.put(
-            f"{vault_id}/secrets/{name}", VAULT_API, {"properties": {"value": secrets[variable]}}
-        ).result()
+        account.put(f"{vault_id}/secrets/{name}", VAULT_API, {"properties": {"value": secrets[variable]}})
     return {"vault": vault["vaultUri"], "secrets": names}
 
 
@@ -93,14 +83,10 @@ def _graph_post(account: Account, path: str, body: object) -> Any:
     return _graph(account, "POST", path, body)
 
 
-def _record(account: Account) -> Path:
-    return account.settings.folder / "principal.json"
-
-
 def principal(account: Account) -> Any:
     """The application that `setup` made. It goes by the recorded ID, as anyone can take a name."""
-    path = _record(account)
-    return _graph(account, "GET", f"/applications/{state.load(path)['id']}") if path.exists() else None
+    recorded = state.load(account.settings.folder / "principal.json")
+    return _graph(account, "GET", f"/applications/{recorded['id']}") if recorded else None
 
 
 def make_principal(account: Account) -> None:
@@ -109,7 +95,7 @@ def make_principal(account: Account) -> None:
     if not application:
         file.unlink(missing_ok=True)
         application = _graph(account, "POST", "/applications", {"displayName": f"minirlhf-{settings.unique}"})
-        state.save(_record(account), {"id": application["id"]})
+        state.save(settings.folder / "principal.json", {"id": application["id"]})
     client = application["appId"]
     identity = _graph(account, "GET", f"/servicePrincipals(appId='{client}')")
     identity = identity or _graph_post(account, "/servicePrincipals", {"appId": client})
@@ -120,7 +106,7 @@ def make_principal(account: Account) -> None:
         values = zip(PRINCIPAL_VARIABLES, (identity["appOwnerOrganizationId"], client, password))
         with open(file, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
             stream.writelines(f"export {name}={shlex.quote(value)}\n" for name, value in values)
-    say(f"It is a Contributor on {settings.group}. To sign in as it: source {shlex.quote(str(file))}")
+    notice(f"It is a Contributor on {settings.group}. To sign in as it: source {shlex.quote(str(file))}")
 
 
 def delete_principal(account: Account, application: Any) -> None:

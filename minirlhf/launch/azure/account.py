@@ -22,7 +22,7 @@ from azure.mgmt.resource.resources import ResourceManagementClient
 from azure.storage.blob import ContainerClient
 
 from minirlhf.errors import UserError
-from minirlhf.launch.cloud import state
+from minirlhf.launch.remote import state
 
 Found = TypeVar("Found")
 TAGS = {"minirlhf": "created"}  # `teardown` deletes nothing that lacks it
@@ -78,7 +78,7 @@ def settings_file() -> Path:
 
 
 def saved_settings() -> AzureSettings | None:
-    return state.load_as(AzureSettings, settings_file()) if settings_file().exists() else None
+    return next(iter(state.load_all(AzureSettings, settings_file().parent, settings_file().name)), None)
 
 
 def credential() -> TokenCredential:
@@ -104,18 +104,17 @@ class Account:
     def get(self, resource_id: str, version: str) -> Any:
         return if_found(lambda: self.arm.resources.get_by_id(resource_id, api_version=version))
 
-    def put(self, resource_id: str, version: str, body: dict[str, Any]) -> Any:
-        """Any kind of resource, so that each does not need an SDK package of its own. Returns a poller."""
-        return self.arm.resources.begin_create_or_update_by_id(resource_id, body, api_version=version)
+    def put(self, resource_id: str, version: str, body: dict[str, Any], wait: float | None = None) -> None:
+        """Makes any kind of resource, so that each needs no SDK package of its own, and waits for it."""
+        self.arm.resources.begin_create_or_update_by_id(resource_id, body, api_version=version).wait(wait)
 
     def container(self, datastore: str) -> ContainerClient:
         """The SDK's own transfers wait for a job's end, and may fetch nothing without saying so."""
         store = self.ml.datastores.get(datastore)
         keyless = isinstance(store.credentials, NoneCredentialConfiguration | None)
         key = self.credential if keyless else self.ml.workspaces.get_keys().user_storage_key
-        return ContainerClient(
-            f"https://{store.account_name}.blob.{store.endpoint}", store.container_name, key
-        )
+        address = f"https://{store.account_name}.blob.{store.endpoint}"
+        return ContainerClient(address, store.container_name, key)
 
 
 def if_found(get: Callable[[], Found]) -> Found | None:

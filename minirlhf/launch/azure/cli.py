@@ -1,11 +1,11 @@
 """`minirlhf cloud azure ...`: the options. The SDKs, which are slow to import, load only to run a command."""
 
-import argparse
-from collections.abc import Callable, Sequence
+from argparse import BooleanOptionalAction
+from collections.abc import Sequence
 
 from minirlhf.errors import UserError
-from minirlhf.launch.cloud.console import Commands
 from minirlhf.launch.cloud.prepare import add_job_options, positive
+from minirlhf.launch.remote.console import Commands, Options
 
 IMAGE = "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-devel"  # Triton needs its C compiler
 PURPOSES = {
@@ -20,57 +20,41 @@ PURPOSES = {
 }
 
 
-def _action(name: str) -> Callable[[argparse.Namespace], None]:
-    def act(options: argparse.Namespace) -> None:
-        try:
-            from minirlhf.launch.azure import account, commands
-        except ImportError as error:
-            raise UserError(
-                f"Azure needs minirlhf's 'azure' extra ({error}). "
-                "Run: pip install azure-ai-ml azure-identity azure-mgmt-resource"
-            ) from None
-        with account.explained():
-            getattr(commands, name)(options)
-
-    act.__doc__ = PURPOSES[name]
-    return act
+def _act(options: Options) -> None:
+    try:
+        from minirlhf.launch.azure import account, commands
+    except ImportError as error:
+        raise UserError(
+            f"Azure needs minirlhf's 'azure' extra ({error}). "
+            "Run: pip install azure-ai-ml azure-identity azure-mgmt-resource"
+        ) from None
+    with account.explained():
+        getattr(commands, options.command)(options)
 
 
 def main(argv: Sequence[str]) -> None:
     commands = Commands("minirlhf cloud azure")
-    parsers = {name: commands.add(name, _action(name)) for name in PURPOSES}
-
-    def flag(command: str, name: str, purpose: str) -> None:
-        parsers[command].add_argument(name, action="store_true", help=purpose)
-
+    add = {name: commands.add(name, _act, purpose) for name, purpose in PURPOSES.items()}
     for name in ("setup", "quota"):
-        add = parsers[name].add_argument
-        add("--subscription", metavar="ID", help="unset: as last time, else AZURE_SUBSCRIPTION_ID")
-        add("--location", metavar="REGION", help="unset: as last time, else eastus; `quota` shows all")
-        add("--size", help="unset: as last time, else Standard_NC24ads_A100_v4")
-        add(
-            "--spot",
-            dest="low_priority",
-            action=argparse.BooleanOptionalAction,
-            help="spare capacity, at a price that varies; it may be evicted",
-        )
+        add[name]("--subscription", metavar="ID", help="unset: as last time, else AZURE_SUBSCRIPTION_ID")
+        add[name]("--location", metavar="REGION", help="unset: as last time, else eastus; `quota` shows all")
+        add[name]("--size", help="unset: as last time, else Standard_NC24ads_A100_v4")
+        add[name]("--spot", dest="low_priority", action=BooleanOptionalAction, help="may be evicted")
     for name in ("--group", "--workspace"):
-        parsers["setup"].add_argument(name, metavar="NAME", help="unset: as last time, else minirlhf")
-    flag("setup", "--service-principal", "also make a login for scripts, limited to the group")
-    flag("quota", "--request", "ask for enough for one node in --location")
-    add = parsers["run"].add_argument
-    add("--max-hours", type=positive, default=24.0, metavar="HOURS", help="checkpoint and stop by then (24)")
-    add("--image", default=IMAGE, help="a container image that has torch")
-    flag("run", "--detach", "return once the job is submitted")
-    add_job_options(parsers["run"])
+        add["setup"](name, metavar="NAME", help="unset: as last time, else minirlhf")
+    add["setup"]("--service-principal", action="store_true", help="also make a login for scripts")
+    add["quota"]("--request", action="store_true", help="ask for enough for one node in --location")
+    add["run"]("--max-hours", type=positive, default=24.0, metavar="HOURS", help="save and stop by then (24)")
+    add["run"]("--image", default=IMAGE, help="a container image that has torch")
+    add["run"]("--detach", action="store_true", help="return once the job is submitted")
+    add_job_options(add["run"])
     for name in ("logs", "pull"):
-        parsers[name].add_argument("name", nargs="?", metavar="JOB", help="unset: the latest")
-    flag("logs", "--follow", "until the job ends")
-    parsers["pull"].add_argument("--output", metavar="FOLDER", help="unset: the job's output_dir")
-    parsers["cancel"].add_argument("name", metavar="JOB")
-    flag("teardown", "--yes", "do not ask")
-    flag("teardown", "--discard-results", "go ahead though results were not pulled")
+        add[name]("name", nargs="?", metavar="JOB", help="unset: the latest")
+    add["logs"]("--follow", action="store_true", help="until the job ends")
+    add["pull"]("--output", metavar="FOLDER", help="unset: the job's output_dir")
+    add["cancel"]("name", metavar="JOB")
+    add["teardown"]("--yes", action="store_true", help="do not ask")
+    add["teardown"]("--discard-results", action="store_true", help="go ahead though results were not pulled")
     for name in ("setup", "teardown"):
-        flag(name, "--dry-run", "print the steps, and change nothing")
-    options = commands.parse(argv)
-    options.action(options)
+        add[name]("--dry-run", action="store_true", help="print the steps, and change nothing")
+    commands.run(argv)

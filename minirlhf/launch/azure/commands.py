@@ -1,21 +1,22 @@
 """What each `minirlhf cloud azure` command does. `cli.py` has their options."""
 
-import argparse
 import dataclasses
 import math
 import os
 from pathlib import Path
 
-from minirlhf.errors import UserError
-from minirlhf.launch.azure import jobs
+from minirlhf.errors import UserError, notice, warn
+from minirlhf.launch.azure import access, jobs
 from minirlhf.launch.azure.account import Account, AzureSettings, if_found, is_ours, saved_settings
 from minirlhf.launch.azure.jobs import Submission
 from minirlhf.launch.azure.quota import VmSize, find_size, gpu_sizes, request_quota, show_quota
 from minirlhf.launch.azure.setup import deletions, forget, set_up
-from minirlhf.launch.cloud import results, state
-from minirlhf.launch.cloud.console import ask, print_table, say
-from minirlhf.launch.cloud.prepare import Prepared, prepare
+from minirlhf.launch.cloud.prepare import MARKER, Prepared, prepare
+from minirlhf.launch.remote import results, state
+from minirlhf.launch.remote.console import Options, ask, print_table
+from minirlhf.launch.remote.credentials import read_secrets
 from minirlhf.plan.memory import size_text
+from minirlhf.records.folder import locked
 
 # Estimates of what else a node's disk holds: packages, the mounts' caches and the file system's own
 # share; and the container's image, which Azure may unpack there.
@@ -23,7 +24,7 @@ _DISK_OVERHEAD = 8 * 2**30
 _IMAGE_BYTES = 20 * 2**30
 
 
-def _chosen(options: argparse.Namespace) -> AzureSettings:
+def _chosen(options: Options) -> AzureSettings:
     """The options, over what the last `setup` used, over the defaults."""
     saved = saved_settings()
     values = dataclasses.asdict(saved) if saved else {"subscription": os.environ.get("AZURE_SUBSCRIPTION_ID")}
@@ -33,12 +34,8 @@ def _chosen(options: argparse.Namespace) -> AzureSettings:
     if not values["subscription"]:
         raise UserError("pass --subscription ID, or set AZURE_SUBSCRIPTION_ID. `az account show` prints it.")
     for key in {"subscription", "location"} & set(values):
-        values[key] = _plain(str(values[key]))
+        values[key] = "".join(str(values[key]).lower().split())  # the portal writes 'East US'
     return AzureSettings(**values)
-
-
-def _plain(name: str) -> str:
-    return "".join(name.lower().split())  # the portal writes 'East US'
 
 
 def _account() -> Account:
@@ -55,17 +52,17 @@ def _submission(account: Account, name: str | None) -> Submission:
     return found[-1]
 
 
-def setup(options: argparse.Namespace) -> None:
+def setup(options: Options) -> None:
     before, settings = saved_settings(), _chosen(options)
     set_up(Account(settings), options.service_principal, options.dry_run)
     if before and before.unique != settings.unique:
-        say(
+        notice(
             f"The workspace {before.workspace} in {before.group} stays, and bills. "
             "`setup` with its names goes back to it."
         )
 
 
-def quota(options: argparse.Namespace) -> None:
+def quota(options: Options) -> None:
     account = Account(_chosen(options))
     if options.request:
         request_quota(account, account.settings.location)
@@ -80,7 +77,7 @@ def _catch_up(account: Account, output_dir: Path, fetch: bool) -> None:
             if not jobs.has_ended(jobs.status_of(account, earlier.name)):
                 earlier.alarm()
                 raise UserError(f"{output_dir} already has a job, so no other was submitted.")
-            if fetch and results.marker(output_dir).get("run_id") == earlier.run_id:
+            if fetch and state.load(output_dir / MARKER).get("run_id") == earlier.run_id:
                 jobs.pull(account, earlier, output_dir)
             return
 
@@ -88,63 +85,55 @@ def _catch_up(account: Account, output_dir: Path, fetch: bool) -> None:
 def _check_disk(account: Account, job: Prepared, size: VmSize) -> None:
     """A job that fills the disk would find that out only on a node that bills."""
     if not size.disk_bytes:
-        say("Its disk's size is unknown, so unchecked.")
+        notice("Its disk's size is unknown, so unchecked.")
         return
     need = job.disk_bytes(size.gpus) + _DISK_OVERHEAD
     if need + _IMAGE_BYTES <= size.disk_bytes:
         return
     offered = sorted(gpu_sizes(account, account.settings.location), key=lambda other: other.cores)
-    larger = [
-        other.name
-        for other in offered
-        if other.disk_bytes >= need + _IMAGE_BYTES and other.gpu_bytes >= size.gpu_bytes
-    ]
+    roomy = (other for other in offered if other.disk_bytes >= need + _IMAGE_BYTES)
+    larger = next((other.name for other in roomy if other.gpu_bytes >= size.gpu_bytes), "SIZE")
     problem = (
         f"the job needs about {size_text(need)} of disk, and {size.name} has {size_text(size.disk_bytes)}"
     )
-    remedy = f"For a larger disk, run: minirlhf cloud azure setup --size {larger[0] if larger else 'SIZE'}"
+    remedy = f"For a larger disk, run: minirlhf cloud azure setup --size {larger}"
     if need > size.disk_bytes:
         raise UserError(f"{problem}, so nothing was submitted. {remedy}")
-    say(f"warning: {problem}, which may leave no room for the image. {remedy}")
+    warn(f"{problem}, which may leave no room for the image. {remedy}")
 
 
-def _suggest_hours(job: Prepared, size: VmSize, max_hours: float) -> None:
-    if not (forecast := job.forecast(size.name, size.gpu_bytes, size.gpus)):
-        return
-    reserve = 2 * jobs.RESERVE / 3600  # to install at the start, and to save at the end
-    say(f"{forecast} --max-hours {math.ceil(forecast.hours.high + reserve)} covers the slow case.")
-    if max_hours < forecast.hours.likely + reserve:
-        say("warning: --max-hours will probably end first. The run then saves, and can be resumed.")
-
-
-def run(options: argparse.Namespace) -> None:
+def run(options: Options) -> None:
     account = _account()
     settings, hours = account.settings, options.max_hours
-    least, most = 2 * jobs.RESERVE / 3600, 24 * (7 if settings.low_priority else 21)
+    least = 2 * jobs.RESERVE / 3600  # to install at the start, and to save at the end
+    most = 24 * (7 if settings.low_priority else 21)
     if not least <= hours <= most:
         raise UserError(f"--max-hours must be from {least:g} to {most} on this cluster, but is {hours:g}.")
     job = prepare(options, options.config)
-    with state.exclusive(job.output_dir):
+    with locked(job.output_dir):
         _catch_up(account, job.output_dir, fetch=not options.dry_run)
         size = find_size(account, settings.location)
         if job.is_done(size.gpus):
             return
         cluster = account.ml.compute.get(settings.cluster)
-        say(f"{size.name}, for up to {hours:g} hours.")
-        say(job.plan(size.gpu_bytes, size.gpus) if size.gpu_bytes else "Its memory is unknown, so unchecked.")
+        notice(f"{size.name}, for up to {hours:g} hours.")
+        if expected := job.preview(size.name, size.gpu_bytes, size.gpus, hours - least):
+            notice(f"--max-hours {math.ceil(expected.high + least)} covers the slow case.")
         _check_disk(account, job, size)
-        _suggest_hours(job, size, hours)
         if settings.low_priority:
-            say("It runs on a Spot node: the price varies, and Azure may take the node back at any time.")
+            notice("It runs on a Spot node: the price varies, and Azure may take the node back at any time.")
         submission = jobs.new_submission("RUN_ID" if options.dry_run else job.mark(), job.output_dir)
-        packages = [*job.packages, *(jobs.VAULT_PACKAGES if job.secret_names() else ())]
+        tokens = read_secrets(job.secret_names())
+        packages = [*job.packages, *(jobs.VAULT_PACKAGES if tokens else ())]
         text = jobs.describe_job(submission, settings.cluster, options.image, packages, hours)
         definition = jobs.validated(text)
         if options.dry_run:
             print(text, end="")
-            say("Dry run: nothing was submitted.")
+            notice("Dry run: nothing was submitted.")
             return
-        jobs.upload(account, submission, job, cluster, size.gpus, hours)
+        vault = access.store_secrets(account, cluster, tokens) if tokens else {"secrets": {}}
+        orders = {"train": job.arguments(size.gpus), "stop_in": 3600 * hours - jobs.RESERVE, **vault}
+        jobs.upload(account, submission, job, orders)
         submission.save(settings)  # first, as the reply may be lost
         try:
             account.ml.jobs.create_or_update(definition)
@@ -160,17 +149,12 @@ def run(options: argparse.Namespace) -> None:
     jobs.conclude(account, submission, status)
 
 
-def status(options: argparse.Namespace) -> None:
+def status(options: Options) -> None:
     account = _account()
     rows = [("JOB", "STATUS", "RESULTS")]
     for job in jobs.submissions(account.settings):
-        rows.append(
-            (
-                job.name,
-                jobs.status_of(account, job.name),
-                job.output_dir + ("" if job.pulled else " (not pulled)"),
-            )
-        )
+        where = job.output_dir + ("" if job.pulled else " (not pulled)")
+        rows.append((job.name, jobs.status_of(account, job.name), where))
     if rows[1:]:
         print_table(rows)
     else:
@@ -178,29 +162,28 @@ def status(options: argparse.Namespace) -> None:
     for cluster in account.ml.compute.list():
         if cluster.type == "amlcompute":
             nodes = len(list(account.ml.compute.list_nodes(cluster.name)))
-            print(
-                f"{cluster.name} ({cluster.size}): {f'BILLING for {nodes} node(s)' if nodes else 'no node'}."
-            )
+            billing = f"BILLING for {nodes} node(s)" if nodes else "no node"
+            print(f"{cluster.name} ({cluster.size}): {billing}.")
         else:
             print(f"{cluster.name} ({cluster.type}): not made by minirlhf, and may be billing.")
     print("Storage and the registry bill until `teardown`.")
 
 
-def logs(options: argparse.Namespace) -> None:
+def logs(options: Options) -> None:
     account = _account()
     jobs.show_log(account, _submission(account, options.name), options.follow)
 
 
-def pull(options: argparse.Namespace) -> None:
+def pull(options: Options) -> None:
     account = _account()
     submission = _submission(account, options.name)
     target = Path(options.output or submission.output_dir).expanduser().absolute()
-    with state.exclusive(target):
+    with locked(target):
         jobs.pull(account, submission, target)
     print(results.describe(target))
 
 
-def cancel(options: argparse.Namespace) -> None:
+def cancel(options: Options) -> None:
     account = _account()
     status = jobs.status_of(account, options.name) if options.name else jobs.NEVER_SUBMITTED
     if status == jobs.NEVER_SUBMITTED:
@@ -212,7 +195,7 @@ def cancel(options: argparse.Namespace) -> None:
     print(f"{options.name} is {jobs.status_of(account, options.name)}. `pull` fetches its checkpoints.")
 
 
-def teardown(options: argparse.Namespace) -> None:
+def teardown(options: Options) -> None:
     account = _account()
     workspace = if_found(account.ml.workspaces.get)
     for job in jobs.submissions(account.settings) if workspace else ():

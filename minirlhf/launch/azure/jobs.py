@@ -7,10 +7,11 @@ In the workspace's blob store, under minirlhf/RUN_ID/:
 """
 
 import dataclasses
+import io
+import json
+import re
 import secrets
 import shlex
-import shutil
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -24,15 +25,14 @@ from azure.ai.ml import load_job
 from azure.core.exceptions import AzureError, ClientAuthenticationError
 from marshmallow import ValidationError
 
-from minirlhf.errors import Stopped, UserError
-from minirlhf.launch.azure import access, node
+from minirlhf.errors import Stopped, UserError, notice
+from minirlhf.launch.azure import node
 from minirlhf.launch.azure.account import TAGS, Account, AzureSettings, cause, if_found
-from minirlhf.launch.cloud import results, state
-from minirlhf.launch.cloud.console import say
-from minirlhf.launch.cloud.prepare import Prepared
-from minirlhf.launch.cloud.variables import read_secrets
-from minirlhf.launch.remote.output import any_result
+from minirlhf.launch.cloud.prepare import MARKER, Prepared, fetch
+from minirlhf.launch.remote import results, state
 from minirlhf.launch.remote.staging import INSTALLER, OUTPUT
+from minirlhf.records.checkpoints import MANIFEST
+from minirlhf.records.folder import holds_a_run, read_status, require_nothing_to_lose
 
 DATASTORE, LOG_STORE = "workspaceblobstore", "workspaceartifactstore"
 FINAL = ("Completed", "Failed", "Canceled")
@@ -57,7 +57,7 @@ class Submission:
         state.save(settings.folder / "jobs" / f"{self.name}.json", dataclasses.asdict(self))
 
     def alarm(self) -> None:
-        say(
+        notice(
             f"MAY STILL BE BILLING: {self.name} goes on until it ends or reaches --max-hours."
             f"\n  Follow it: minirlhf cloud azure logs {self.name} --follow"
             f"\n  End it: minirlhf cloud azure cancel {self.name}"
@@ -71,7 +71,7 @@ def new_submission(run_id: str, output_dir: Path) -> Submission:
 
 def submissions(settings: AzureSettings) -> list[Submission]:
     """Oldest first."""
-    return [state.load_as(Submission, path) for path in sorted(settings.folder.glob("jobs/*.json"))]
+    return state.load_all(Submission, settings.folder, "jobs/*.json")
 
 
 def status_of(account: Account, name: str) -> str:
@@ -122,29 +122,26 @@ def validated(text: str) -> Any:
             raise UserError(f"Azure's SDK refuses the job. Check --image and --pip.\n{error}") from None
 
 
-def upload(
-    account: Account, submission: Submission, job: Prepared, cluster: Any, gpus: int, hours: float
-) -> None:
-    tokens = read_secrets(job.secret_names())
-    orders = {
-        "train": job.arguments(gpus),
+def upload(account: Account, submission: Submission, job: Prepared, orders: dict[str, Any]) -> None:
+    """`orders` are for node.py, which also gets the job's variables and its save_total_limit."""
+    orders |= {
+        "format_version": state.VERSION,
         "keep": job.job.config.save_total_limit,
         "variables": job.variables,
-        "stop_in": 3600 * hours - RESERVE,
-        **(access.store_secrets(account, cluster, tokens) if tokens else {"secrets": {}}),
     }
-    blobs = account.container(DATASTORE)
-    with tempfile.TemporaryDirectory(prefix="minirlhf-") as scratch:
-        folder = Path(scratch)
-        job.bundle.write(folder, link=True)
-        state.save(folder / node.ORDERS, orders)
-        if results.saved_step(job.output_dir) > _stored_step(_stored(blobs, submission)):  # trained elsewhere
-            results.link_for_resume(job.output_dir, folder / OUTPUT)
-        say("Uploading the job.")
-        for path in sorted(filter(Path.is_file, folder.rglob("*"))):
-            with open(path, "rb") as file:
-                name = f"{submission.prefix}/jobs/{submission.name}/{path.relative_to(folder).as_posix()}"
-                blobs.upload_blob(name, file, overwrite=True, max_concurrency=4)
+    blobs, files = (
+        account.container(DATASTORE),
+        {**job.bundle.files, node.ORDERS: json.dumps(orders).encode()},
+    )
+    if results.saved_step(job.output_dir) > _stored_step(_stored(blobs, submission)):  # trained elsewhere
+        files |= {
+            f"{OUTPUT}/{place}": file for place, file in results.files_for_resume(job.output_dir).items()
+        }
+    notice("Uploading the job.")
+    for place, source in files.items():
+        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as content:
+            name = f"{submission.prefix}/jobs/{submission.name}/{place}"
+            blobs.upload_blob(name, content, overwrite=True, max_concurrency=4)
 
 
 def _stored(blobs: Any, submission: Submission) -> dict[PurePosixPath, str]:
@@ -153,17 +150,12 @@ def _stored(blobs: Any, submission: Submission) -> dict[PurePosixPath, str]:
     listed = blobs.list_blobs(name_starts_with=prefix, include=["metadata"])
     names = (blob.name for blob in listed if "hdi_isfolder" not in (blob.metadata or {}))
     places = {PurePosixPath(name.removeprefix(prefix)): name for name in names if not name.endswith("/")}
-    return {
-        place: name
-        for place, name in places.items()
-        if not place.is_absolute() and not any(part.startswith(".") for part in place.parts)
-    }
+    # A name that is absolute or has `..` would lead out of the folder, and a hidden one is half written.
+    return {place: name for place, name in places.items() if not re.search(r"^/|(^|/)\.", str(place))}
 
 
 def _stored_step(files: dict[PurePosixPath, str]) -> int:
-    return max(
-        (results.step_of(str(place.parent)) for place in files if place.name == results.MANIFEST), default=-1
-    )
+    return max((results.step_of(str(place.parent)) for place in files if place.name == MANIFEST), default=-1)
 
 
 def show_log(account: Account, submission: Submission, follow: bool) -> str:
@@ -178,15 +170,14 @@ def show_log(account: Account, submission: Submission, follow: bool) -> str:
                 offset = offset if offset <= blob.size else 0
                 if offset < blob.size:
                     text = logs.download_blob(blob.name, offset, blob.size - offset).readall()
-                    sys.stdout.write(text.decode(errors="replace"))
-                    sys.stdout.flush()
+                    print(text.decode(errors="replace"), end="", flush=True)
                 offsets[blob.name] = blob.size
         except AzureError as error:
             if not follow or isinstance(error, ClientAuthenticationError):
                 raise
             status = f"out of reach ({cause(error)})"
         if status != shown:
-            say(f"{submission.name} is {status}.")
+            notice(f"{submission.name} is {status}.")
         shown = status
         if has_ended(status) or not follow:
             return status
@@ -196,31 +187,29 @@ def show_log(account: Account, submission: Submission, follow: bool) -> str:
 def pull(account: Account, submission: Submission, target: Path) -> None:
     """The caller holds the lock on `target`."""
     ended = has_ended(status_of(account, submission.name))
-    blobs, incoming = account.container(DATASTORE), target / results.INCOMING
+    blobs = account.container(DATASTORE)
     files = _stored(blobs, submission)
-    other_run = results.marker(target).get("run_id") != submission.run_id
-    if other_run and (results.read_run(target) or any_result(target)):
-        raise UserError(f"{target} holds another run. Pass --output FOLDER.")
-    if results.saved_step(target) > _stored_step(files):
-        say(f"{target} is ahead of {submission.name}, so it stays as it is.")
-    else:
-        shutil.rmtree(incoming, ignore_errors=True)
-        have = {path.name for path in results.checkpoints(target) if not results.faults(path)}
+
+    def download(incoming: Path, have: list[str]) -> None:
         # run.json first, checkpoints next: the files that they point to are then no older than they are.
         for place in sorted(
             files, key=lambda path: (path.name != "run.json", results.step_of(path.parts[0]) < 0)
         ):
-            if place.parts[0] not in have and (
-                source := if_found(partial(blobs.download_blob, files[place]))
-            ):
+            if place.parts[0] not in have and (blob := if_found(partial(blobs.download_blob, files[place]))):
                 (incoming / place).parent.mkdir(parents=True, exist_ok=True)
                 with open(incoming / place, "wb") as file:
-                    source.readinto(file)
-        if other_run:
-            notes = results.marker(Path(submission.output_dir))
-            state.save(target / results.MARKER, {**notes, "run_id": submission.run_id})
-        results.adopt(target)
-        shutil.rmtree(incoming, ignore_errors=True)
+                    blob.readinto(file)
+
+    if state.load(target / MARKER).get("run_id") != submission.run_id:
+        if holds_a_run(target):
+            raise UserError(f"{target} holds another run. Pass --output FOLDER.")
+        require_nothing_to_lose(target)
+        marker = state.load(Path(submission.output_dir, MARKER))
+        state.save(target / MARKER, {**marker, "run_id": submission.run_id})
+    if results.saved_step(target) > _stored_step(files):
+        notice(f"{target} is ahead of {submission.name}, so it stays as it is.")
+    else:
+        fetch(target, download)
     if ended:
         for earlier in submissions(account.settings):  # a run's jobs share one folder
             if earlier.run_id == submission.run_id and earlier.name <= submission.name:
@@ -231,9 +220,9 @@ def conclude(account: Account, submission: Submission, status: str) -> None:
     output_dir = Path(submission.output_dir)
     kept = results.describe(output_dir)
     if status == "Completed" and results.is_finished(output_dir):
-        say(f"Finished. {kept}")
+        notice(f"Finished. {kept}")
     elif status == "Canceled" or (
-        status == "Completed" and results.read_run(output_dir).get("status") == "stopped"
+        status == "Completed" and read_status(output_dir).get("status") == "stopped"
     ):
         raise Stopped(f"{submission.name} was cancelled, or reached --max-hours. {kept}")
     else:

@@ -15,10 +15,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from minirlhf.errors import EXIT_STOPPED, Stopped, UserError, run_command
-from minirlhf.launch.cloud import results, state
-from minirlhf.launch.cloud.console import say
+from minirlhf.errors import EXIT_STOPPED, Stopped, UserError, notice, run_command, warn
+from minirlhf.launch.remote import results, state
 from minirlhf.launch.remote.staging import LAUNCH, OUTPUT
+from minirlhf.records.checkpoints import checkpoints
+from minirlhf.records.folder import read_status
 
 ORDERS = f"{LAUNCH}/orders.json"
 POLL = 2.0  # seconds
@@ -64,22 +65,22 @@ def main(argv: Sequence[str]) -> None:
         try:
             if signalled or time.monotonic() > deadline:
                 (output / "STOP").touch()
-            if (present := results.checkpoints(output)) != stored:
-                for name in results.mirror(output, store, orders["keep"], renames=False):
-                    say(f"Stored {name}.")
+            if (present := checkpoints(output)) != stored:
+                for name in results.mirror(output, store, orders["keep"]):
+                    notice(f"Stored {name}.")
                 stored = present
         except (OSError, results.Damaged) as error:  # training deleted an old one, or the mount stumbled
-            say(f"warning: storing a checkpoint failed, and will be tried again: {error}")
+            warn(f"storing a checkpoint failed, and will be tried again: {error}")
         with suppress(subprocess.TimeoutExpired):
             training.wait(POLL)
-    results.mirror(output, store, orders["keep"], renames=False)
+    results.mirror(output, store, orders["keep"])
     # torchrun turns every exit code into 1, so run.json has a say too.
     if training.returncode == EXIT_STOPPED or (
-        (signalled or time.monotonic() > deadline) and results.read_run(output).get("status") == "stopped"
+        (signalled or time.monotonic() > deadline) and read_status(output).get("status") == "stopped"
     ):
         if signalled:  # perhaps an eviction, which must not pass for a job that completed
             raise Stopped("by Azure, at a checkpoint.")
-        say("Stopped at a checkpoint. The same `run` command resumes from it.")
+        notice("Stopped at a checkpoint. The same `run` command resumes from it.")
     elif training.returncode:
         raise UserError(f"training ended with exit code {training.returncode}.")
 

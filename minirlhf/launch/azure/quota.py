@@ -7,9 +7,9 @@ from typing import Any
 
 from azure.core.exceptions import ClientAuthenticationError, HttpResponseError
 
-from minirlhf.errors import UserError, suggest
+from minirlhf.errors import UserError, notice, suggest
 from minirlhf.launch.azure.account import Account, cause
-from minirlhf.launch.cloud.console import print_table, say
+from minirlhf.launch.remote.console import print_table
 
 PROVIDER = "Microsoft.MachineLearningServices"
 REQUEST_WAIT = 120.0  # seconds
@@ -29,9 +29,7 @@ class VmSize:
     @property
     def gpu_bytes(self) -> int:
         """Of one GPU; 0 if unknown, as Azure does not list it."""
-        return next(
-            (gb * 10**9 for name, gb in _GPU_GB.items() if re.match(f"Standard_{name}", self.name)), 0
-        )
+        return 10**9 * next((gb for name, gb in _GPU_GB.items() if re.search(f"_{name}", self.name)), 0)
 
 
 @dataclass(frozen=True)
@@ -114,12 +112,10 @@ def read_quota(account: Account, region: str) -> Quota:
 
 def show_quota(account: Account, regions: list[str]) -> None:
     """No regions means all that have Azure ML."""
-    named, settings = bool(regions), account.settings
-    if not named:
+    settings = account.settings
+    if not regions:
         kinds = account.arm.providers.get(PROVIDER).resource_types
-        regions = sorted(
-            _plain(place) for k in kinds if k.resource_type == "workspaces" for place in k.locations
-        )
+        regions = sorted(map(_plain, next(k for k in kinds if k.resource_type == "workspaces").locations))
 
     def read(region: str) -> Quota | str:
         try:
@@ -175,9 +171,8 @@ def request_quota(account: Account, region: str) -> None:
                 "limit": {"limitObjectType": "LimitValue", "value": cores},
                 "resourceType": "lowPriority" if quota.low_priority else "dedicated",
             }
-            poller = account.put(f"{scope}/quotas/{name}", "2023-02-01", {"properties": wish})
-            say(f"Requested {cores} cores of {name} in {region}.")
-            poller.wait(REQUEST_WAIT)
+            notice(f"Requesting {cores} cores of {name} in {region}.")
+            account.put(f"{scope}/quotas/{name}", "2023-02-01", {"properties": wish}, REQUEST_WAIT)
     except HttpResponseError as error:
         raise UserError(f"the Quota API refused: {cause(error)}\n{quota.advice(subscription)}") from None
     after = read_quota(account, region)

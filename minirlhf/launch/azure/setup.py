@@ -8,11 +8,10 @@ from typing import Any
 
 from azure.ai.ml.entities import AmlCompute, IdentityConfiguration, Workspace
 
-from minirlhf.errors import UserError
+from minirlhf.errors import UserError, notice, warn
 from minirlhf.launch.azure import access
 from minirlhf.launch.azure.account import TAGS, Account, if_found, is_ours, settings_file
 from minirlhf.launch.azure.quota import PROVIDER, read_quota
-from minirlhf.launch.cloud.console import say
 
 REGISTRY_API, INSIGHTS_API = "2023-07-01", "2020-02-02"
 IDLE_SECONDS = 120  # before a node is given back
@@ -26,14 +25,8 @@ _PARTS = {
 }
 # Azure adds these beside a workspace, unasked.
 _ALERTS = ("microsoft.insights/actiongroups", "microsoft.alertsmanagement/smartdetectoralertrules")
-PROVIDERS = (
-    PROVIDER,
-    "Microsoft.ContainerRegistry",
-    "Microsoft.Storage",
-    "Microsoft.KeyVault",
-    "Microsoft.Insights",
-    "Microsoft.OperationalInsights",
-)
+_SERVICES = ("ContainerRegistry", "Storage", "KeyVault", "Insights", "OperationalInsights")
+PROVIDERS = (PROVIDER, *(f"Microsoft.{service}" for service in _SERVICES))
 Deletion = tuple[str, Callable[[], object]]  # what it deletes, and the call that does
 
 
@@ -57,19 +50,16 @@ def _registry_id(account: Account) -> str:
 
 
 def set_up(account: Account, with_principal: bool, dry_run: bool) -> None:
-    settings, ml, place = account.settings, account.ml, {"location": account.settings.location, "tags": TAGS}
+    settings, ml = account.settings, account.ml
+    place: dict[str, Any] = {"location": settings.location, "tags": dict(TAGS)}
 
-    def ensure(what: str, found: object, make: Callable[[], object]) -> None:
+    def is_to_make(what: str, found: object) -> bool:
         print(f"{'exists' if found else 'would create' if dry_run else 'creating'}: {what}", flush=True)
-        if not found and not dry_run:
-            make()
+        return not found and not dry_run
 
     missing = [name for name in PROVIDERS if not _registered(account, name)]
-    ensure(
-        f"registration of {', '.join(missing) or 'the providers'}",
-        not missing,
-        lambda: _register(account, missing),
-    )
+    if is_to_make(f"registration of {', '.join(missing) or 'the providers'}", not missing):
+        _register(account, missing)
     group = if_found(lambda: account.arm.resource_groups.get(settings.group))
     workspace: Any = group and if_found(ml.workspaces.get)
     cluster = workspace and if_found(lambda: ml.compute.get(settings.cluster))
@@ -81,7 +71,7 @@ def set_up(account: Account, with_principal: bool, dry_run: bool) -> None:
     if cluster and cluster.provisioning_state == "Failed":
         raise UserError(f"the cluster {cluster.name} has failed. Delete it at ml.azure.com, and try again.")
     if dry_run and PROVIDER in missing:
-        say("The quota cannot be read before that registration.")
+        notice("The quota cannot be read before that registration.")
     elif not cluster:  # before anything that bills, as the remedy may be another region
         quota = read_quota(account, settings.location)
         if quota.needs():
@@ -92,59 +82,42 @@ def set_up(account: Account, with_principal: bool, dry_run: bool) -> None:
             )
             if not dry_run:
                 raise UserError(problem)
-            say(f"warning: {problem}")
+            warn(f"{problem}")
 
-    ensure(
-        f"resource group {settings.group}",
-        group,
-        lambda: account.arm.resource_groups.create_or_update(settings.group, place),
-    )
+    if is_to_make(f"resource group {settings.group}", group):
+        account.arm.resource_groups.create_or_update(settings.group, place)
     if not dry_run:
         settings.save()  # from here on, `teardown` has something to do
     # A workspace of the user's own is left as it is: Azure gives it a registry when it needs one.
     registry = workspace.container_registry if workspace else _registry_id(account)
-    if registry:
-        found = workspace or (group and account.get(registry, REGISTRY_API))
-        body = {**place, "sku": {"name": "Basic"}, "properties": {}}
-        name = registry.rpartition("/")[2]
-        ensure(
-            f"container registry {name}", found, lambda: account.put(registry, REGISTRY_API, body).result()
+    found = workspace or (group and account.get(registry, REGISTRY_API))
+    if registry and is_to_make(f"container registry {registry.rpartition('/')[2]}", found):
+        account.put(registry, REGISTRY_API, {**place, "sku": {"name": "Basic"}, "properties": {}})
+    if is_to_make(f"workspace {settings.workspace}, with storage and a key vault", workspace):
+        ml.workspaces.begin_create(
+            Workspace(name=settings.workspace, container_registry=registry, **place)
+        ).result()
+    if is_to_make(f"cluster {settings.cluster}, of 0 to 1 {settings.size}", cluster):
+        nodes = AmlCompute(
+            name=settings.cluster,
+            size=settings.size,
+            tier="low_priority" if settings.low_priority else "dedicated",
+            min_instances=0,
+            max_instances=1,
+            idle_time_before_scale_down=IDLE_SECONDS,
+            ssh_public_access_enabled=False,
+            identity=IdentityConfiguration(type="system_assigned"),  # reads the job's tokens from the vault
+            tags=dict(TAGS),
         )
-    wanted = Workspace(
-        name=settings.workspace, location=settings.location, container_registry=registry, tags=dict(TAGS)
-    )
-    ensure(
-        f"workspace {settings.workspace}, with storage and a key vault",
-        workspace,
-        lambda: ml.workspaces.begin_create(wanted).result(),
-    )
-    nodes = AmlCompute(
-        name=settings.cluster,
-        size=settings.size,
-        tier="low_priority" if settings.low_priority else "dedicated",
-        min_instances=0,
-        max_instances=1,
-        idle_time_before_scale_down=IDLE_SECONDS,
-        ssh_public_access_enabled=False,
-        identity=IdentityConfiguration(type="system_assigned"),  # reads the job's tokens from the vault
-        tags=dict(TAGS),
-    )
-    ensure(
-        f"cluster {settings.cluster}, of 0 to 1 {settings.size}",
-        cluster,
-        lambda: ml.compute.begin_create_or_update(nodes).result(),
-    )
+        ml.compute.begin_create_or_update(nodes).result()
     if cluster and cluster.min_instances:
-        say(f"warning: {cluster.name} now keeps {cluster.min_instances} nodes, which bill while idle.")
+        warn(f"{cluster.name} now keeps {cluster.min_instances} nodes, which bill while idle.")
     if with_principal:
-        ensure("service principal", access.principal(account), lambda: None)
-        if not dry_run:
+        is_to_make("service principal", access.principal(account))
+        if not dry_run:  # it completes one that is there in part
             access.make_principal(account)
-    print(
-        "Dry run: nothing was changed."
-        if dry_run
-        else "Ready. Storage and the registry bill until `teardown`."
-    )
+    ready = "Ready. Storage and the registry bill until `teardown`."
+    print("Dry run: nothing was changed." if dry_run else ready)
 
 
 def deletions(account: Account) -> list[Deletion]:
@@ -161,13 +134,12 @@ def deletions(account: Account) -> list[Deletion]:
         add(f"cluster {cluster.name}", ml.compute.begin_delete, cluster.name)
     parts = []
     if is_ours(workspace):
-        insights = workspace.application_insights and account.get(
-            workspace.application_insights, INSIGHTS_API
-        )
-        parts = [workspace.storage_account, workspace.key_vault, workspace.application_insights]
-        parts += [insights.properties.get("WorkspaceResourceId")] if insights else []
+        monitor = workspace.application_insights
+        insights = monitor and account.get(monitor, INSIGHTS_API)
+        log = insights and insights.properties.get("WorkspaceResourceId")
+        parts = [workspace.storage_account, workspace.key_vault, monitor, log]
     elif workspace:
-        say(f"The workspace {workspace.name} stays, as `setup` did not make it.")
+        notice(f"The workspace {workspace.name} stays, as `setup` did not make it.")
     ours, others = {part.lower() for part in (*parts, _registry_id(account)) if part}, []
     for resource in arm.resources.list_by_resource_group(settings.group) if group else ():
         if resource.id.lower() in ours:
@@ -179,14 +151,9 @@ def deletions(account: Account) -> list[Deletion]:
             others.append(resource.name)
     if is_ours(workspace):
         options = {"delete_dependent_resources": False, "permanently_delete": True}  # frees its name
-        add(
-            f"workspace {workspace.name}, with its jobs",
-            ml.workspaces.begin_delete,
-            workspace.name,
-            **options,
-        )
+        add(f"workspace {workspace.name} and its jobs", ml.workspaces.begin_delete, workspace.name, **options)
     if is_ours(group) and others:
-        say(f"The resource group {settings.group} stays, as it also holds: {', '.join(others)}")
+        notice(f"The resource group {settings.group} stays, as it also holds: {', '.join(others)}")
     elif is_ours(group):
         add(f"resource group {settings.group}", arm.resource_groups.begin_delete, settings.group)
     if application := access.principal(account):

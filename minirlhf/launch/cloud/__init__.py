@@ -1,1 +1,1 @@
-"""What the Lambda and Azure launchers share."""
+"""What only the launchers that rent a machine share."""

@@ -3,20 +3,17 @@
 Replies hold Jupyter tokens, so only the fields named here are kept, and no reply is ever shown.
 """
 
-import http.client
-import json
 import os
 import re
 import time
-import urllib.error
-import urllib.request
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
+
+import httpx
 
 from minirlhf import __version__
 from minirlhf.errors import UserError
+from minirlhf.launch.remote.progress import json_object
 
 DEFAULT_URL = "https://cloud.lambda.com/api/v1"
 REQUEST_GAP, LAUNCH_GAP = 1.05, 12.5  # seconds; Lambda allows a request a second, and a launch in 12
@@ -24,11 +21,13 @@ TIMEOUT, ATTEMPTS = 30, 6
 TAG = "minirlhf-launched"  # marks our instances; its value is the launch time
 NO_CAPACITY = "instance-operations/launch/insufficient-capacity"
 NOT_FOUND = "global/object-does-not-exist"
+IN_USE = "filesystems/filesystem-in-use"
+INVALID = "global/invalid-parameters"
 REMEDIES = {
     NO_CAPACITY: "Try another region or type, or pass --wait.",
     NOT_FOUND: "Check the instance, type, SSH key or filesystem that you named.",
     "global/quota-exceeded": "The account is at its limit: terminate an instance, or ask Lambda for more.",
-    "global/invalid-parameters": "Check the names that you gave against: minirlhf cloud lambda list",
+    INVALID: "Check the names that you gave against: minirlhf cloud lambda list",
     "global/invalid-api-key": "Make a new key under 'API keys' in Lambda's console, and set LAMBDA_API_KEY.",
     "global/account-inactive": "Verify your email address and add a payment method in Lambda's console.",
     "global/invalid-address": "Correct the billing address in Lambda's console.",
@@ -73,14 +72,13 @@ class Instance:
     type: InstanceType
     launched: float | None  # known for the instances that minirlhf launched
 
-    @property
-    def gone(self) -> bool:
-        return self.status == "terminated"
 
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *args: Any) -> None:
-        """A redirect would hand the key to another host, and turn a POST into a GET."""
+@dataclass(frozen=True)
+class Filesystem:
+    id: str
+    name: str
+    region: str
+    mount: str
 
 
 class Api:
@@ -90,16 +88,14 @@ class Api:
             fault = "holds a space or an odd character" if self.key else "is not set"
             raise UserError(f"LAMBDA_API_KEY {fault}. Make a key under 'API keys' in Lambda's console.")
         self.url = (os.environ.get("LAMBDA_API_URL", "").strip() or DEFAULT_URL).rstrip("/")
-        try:
-            address = urlsplit(self.url)
-        except ValueError:
-            address = urlsplit("")
-        local = address.hostname in ("127.0.0.1", "::1", "localhost")
-        if not address.hostname or address.scheme not in (("https", "http") if local else ("https",)):
+        is_local = re.fullmatch(r"http://(127\.0\.0\.1|localhost|\[::1\])(:\d+)?(/[\w./-]*)?", self.url)
+        if not (is_local or re.fullmatch(r"https://[\w.-]+(:\d+)?(/[\w./-]*)?", self.url)):
             raise UserError(f"LAMBDA_API_URL must be an https address, such as {DEFAULT_URL}.")
-        self.url += "" if address.path else "/api/v1"
-        proxies = urllib.request.ProxyHandler({} if local else None)
-        self._opener = urllib.request.build_opener(_NoRedirects, proxies)
+        self.url += "/api/v1" if httpx.URL(self.url).path == "/" else ""
+        headers = {"Authorization": f"Bearer {self.key}", "User-Agent": f"minirlhf/{__version__}"}
+        headers["Connection"] = "close"  # a stale connection would leave a launch with no clear answer
+        # It follows no redirect, which would turn a POST into a GET.
+        self._client = httpx.Client(headers=headers, timeout=TIMEOUT, trust_env=not is_local)
         self._next_request = self._next_launch = 0.0
 
     def types(self) -> list[InstanceType]:
@@ -110,15 +106,15 @@ class Api:
 
     def instances(self) -> list[Instance]:
         """All that are not yet terminated."""
-        return [found for found in map(_instance, self._call("/instances")) if not found.gone]
+        return [_instance(item) for item in self._call("/instances") if item["status"] != "terminated"]
 
-    def launch(self, name: str, kind: str, region: str, key_name: str, filesystem: str | None) -> str:
+    def launch(self, name: str, kind: str, region: str, key_name: str, disk: Filesystem | None) -> str:
         request = {
             "name": name,
             "instance_type_name": kind,
             "region_name": region,
             "ssh_key_names": [key_name],
-            "file_system_names": [filesystem] if filesystem else [],
+            "file_system_names": [disk.name] if disk else [],
             "tags": [{"key": TAG, "value": str(int(time.time()))}],
         }
         reply = self._call("/instance-operations/launch", request, launching=True)
@@ -138,21 +134,20 @@ class Api:
         self._call("/ssh-keys", {"name": name, "public_key": public_key})
         return name
 
-    def filesystem(self, name: str) -> tuple[str, str]:
-        """Its region and its mount point."""
-        found = {item["name"]: item for item in self._call("/file-systems")}
-        if name not in found:
-            raise UserError(
-                f"--filesystem: the account has no '{name}' (it has {', '.join(found) or 'none'}). "
-                "Create it under 'Storage' in Lambda's console."
-            )
-        return found[name]["region"]["name"], found[name]["mount_point"]
+    def filesystems(self) -> dict[str, Filesystem]:
+        return {item["name"]: _filesystem(item) for item in self._call("/file-systems")}
 
-    def _call(self, path: str, body: object = None, launching: bool = False) -> Any:
+    def create_filesystem(self, name: str, region: str) -> Filesystem:
+        return _filesystem(self._call("/filesystems", {"name": name, "region": region}))
+
+    def delete_filesystem(self, filesystem: Filesystem) -> None:
+        self._call(f"/filesystems/{filesystem.id}", method="DELETE")
+
+    def _call(self, path: str, body: object = None, launching: bool = False, method: str = "") -> Any:
         for attempt in range(ATTEMPTS):
             ready = max(self._next_request, self._next_launch if launching else 0)
             time.sleep(max(0, ready - time.monotonic()))
-            status, reply, retry_after = self._send(path, body)
+            status, reply, retry_after = self._send(path, body, method)
             self._next_request = time.monotonic() + REQUEST_GAP
             if launching:
                 self._next_launch = time.monotonic() + LAUNCH_GAP
@@ -165,29 +160,15 @@ class Api:
             self._next_request = time.monotonic() + max(retry_after, REQUEST_GAP * 2**attempt)
         raise error
 
-    def _send(self, path: str, body: object) -> tuple[int, dict[str, Any], float]:
-        """The status (0 with no answer), the reply, and the seconds that it asks us to wait."""
-        headers = {
-            "Authorization": f"Bearer {self.key}",
-            "Content-Type": "application/json",
-            "User-Agent": f"minirlhf/{__version__}",  # urllib's own is refused
-        }
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, headers)
+    def _send(self, path: str, body: object, method: str) -> tuple[int, dict[str, Any], float]:
+        """Returns the status (0 with no answer), the reply, and the seconds that it asks us to wait."""
         try:
-            try:
-                response = self._opener.open(request, timeout=TIMEOUT)
-            except urllib.error.HTTPError as refusal:
-                response = refusal
-            with response:
-                text = response.read()
-        except (OSError, http.client.HTTPException) as error:
-            return 0, {"cause": str(getattr(error, "reason", type(error).__name__))}, 0
-        reply, wait = {}, response.headers.get("Retry-After", "")
-        with suppress(ValueError):
-            reply = json.loads(text)
+            response = self._client.request(method or ("POST" if body else "GET"), self.url + path, json=body)
+        except httpx.HTTPError as error:
+            return 0, {"cause": str(error) or type(error).__name__}, 0
+        wait = response.headers.get("Retry-After", "")
         seconds = min(int(wait), 120) if wait.isdecimal() else 0
-        return response.status, reply if isinstance(reply, dict) else {}, seconds
+        return response.status_code, json_object(response.text), seconds
 
     def _explain(self, status: int, reply: dict[str, Any]) -> ApiError:
         if not status:
@@ -211,6 +192,10 @@ class Api:
 def _type(kind: dict[str, Any], regions: list[dict[str, str]]) -> InstanceType:
     price, names = kind["price_cents_per_hour"] / 100, tuple(region["name"] for region in regions)
     return InstanceType(kind["name"], kind["gpu_description"], kind["specs"]["gpus"], price, names)
+
+
+def _filesystem(item: dict[str, Any]) -> Filesystem:
+    return Filesystem(item["id"], item["name"], item["region"]["name"], item["mount_point"])
 
 
 def _instance(item: dict[str, Any]) -> Instance:

@@ -17,10 +17,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minirlhf.errors import UserError
-from minirlhf.launch.cloud import state
-from minirlhf.launch.cloud.console import say
-from minirlhf.launch.lambda_cloud.api import NO_CAPACITY, NOT_FOUND, Api, ApiError, Instance, InstanceType
+from minirlhf.errors import UserError, notice
+from minirlhf.launch.lambda_cloud.api import (
+    IN_USE,
+    INVALID,
+    NO_CAPACITY,
+    NOT_FOUND,
+    Api,
+    ApiError,
+    Filesystem,
+    Instance,
+    InstanceType,
+)
+from minirlhf.launch.remote import state
 from minirlhf.launch.remote.ssh import Host, Unreachable, launch
 
 # Seconds
@@ -29,6 +38,7 @@ CAPACITY_POLL = 60.0
 UNCLEAR_LAUNCH = 180.0  # for an instance to show up, after a launch with no clear answer
 BOOT_LIMIT = 1200.0
 TERMINATE_LIMIT = 600.0
+UNMOUNT_LIMIT = 120.0  # for a filesystem to be free after its instance has ended
 
 
 @dataclass
@@ -40,6 +50,7 @@ class Rental:
     id: str = ""  # empty until Lambda has confirmed the launch
     ip: str = ""
     run: dict[str, Any] | None = None  # the fields of `run.Orders`; none for a bare `launch`
+    spare_filesystem: str = ""  # one of ours that holds nothing worth keeping, and goes with the instance
 
     @property
     def folder(self) -> Path:
@@ -48,8 +59,14 @@ class Rental:
     def save(self) -> None:
         state.save(self.folder / "rental.json", dataclasses.asdict(self))
 
-    def forget(self) -> None:
+    def forget(self, api: Api) -> None:
+        """For an instance that is gone, or never came."""
+        if self.spare_filesystem:
+            _delete_filesystem(api, self.spare_filesystem)
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def owns(self, instance: Instance) -> bool:
+        return instance.id == self.id or instance.name == self.name
 
     def cost(self) -> float:
         return self.price * (time.time() - self.launched) / 3600
@@ -63,20 +80,28 @@ class Rental:
     def alarm(self) -> None:
         handle = self.id or self.name
         resume = f"\n  Pick the run up: minirlhf cloud lambda attach {handle}" if self.run else ""
-        say(
+        notice(
             f"{'STILL' if self.id else 'MAY BE'} BILLING: {handle} ({self.type}) "
             f"at ${self.price:.2f} an hour.{resume}\n  End it: minirlhf cloud lambda terminate {handle}"
         )
 
 
 def rentals() -> list[Rental]:
-    found = []
-    for path in sorted(state.state_folder("lambda").glob("*/rental.json")):
+    return state.load_all(Rental, state.state_folder("lambda"), "*/rental.json")
+
+
+def _delete_filesystem(api: Api, name: str) -> None:
+    deadline = time.monotonic() + UNMOUNT_LIMIT
+    while True:
         try:
-            found.append(state.load_as(Rental, path))
-        except UserError as error:  # one bad record must not hide what bills
-            say(f"warning: {error}")
-    return found
+            if filesystem := api.filesystems().get(name):
+                api.delete_filesystem(filesystem)
+            return
+        except ApiError as error:
+            if error.code != IN_USE or time.monotonic() > deadline:
+                notice(f"STILL BILLING: the filesystem {name}. Delete it in Lambda's console. {error}")
+                return
+        time.sleep(POLL)
 
 
 def _key_file() -> Path:
@@ -86,6 +111,9 @@ def _key_file() -> Path:
 def register_key(api: Api) -> str:
     """minirlhf keeps a key of its own: yours may need a passphrase at an hour when you are away."""
     path = _key_file()
+    launch(
+        ["ssh", "-V"], capture_output=True
+    )  # raises now, and not on a machine that bills, if ssh is missing
     if not path.exists():
         launch(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "minirlhf", "-f", str(path)])
     public = path.with_suffix(".pub").read_text().strip()
@@ -95,17 +123,13 @@ def register_key(api: Api) -> str:
 @contextmanager
 def signals_interrupt() -> Iterator[None]:
     """A kill or a closed terminal cleans up as Ctrl-C does. Under nohup, SIGHUP stays ignored."""
-    wanted = [
-        number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN
-    ]
 
     def interrupt(number: int, frame: object) -> None:
-        signal.signal(
-            signal.SIGHUP, signal.SIG_IGN
-        )  # it often comes twice, and nobody is left to read an alarm
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # it often comes twice, and nobody is left to read
         raise KeyboardInterrupt
 
-    before = {number: signal.signal(number, interrupt) for number in wanted}
+    heeded = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN]
+    before = {number: signal.signal(number, interrupt) for number in heeded}
     try:
         yield
     finally:
@@ -118,26 +142,24 @@ class Wish:
     types: Sequence[InstanceType]  # any of these will do, and the first is best
     fits: Callable[[InstanceType], bool]  # which others to offer
     region: str | None
-    filesystem: str | None
+    filesystem: Filesystem | None
     wait: bool
+    new_filesystem: str = ""  # the name of one to make, in whichever region has capacity
+    # Completes a rental's record, before the request is sent.
+    prepare: Callable[[Rental, InstanceType, Filesystem | None], None] | None = None
 
     def offers(self, listed: Sequence[InstanceType]) -> list[tuple[InstanceType, str]]:
         return [(kind, place) for kind in listed for place in kind.regions if self.region in (None, place)]
 
 
-def rent(api: Api, wish: Wish, prepare: Callable[[Rental, InstanceType], None] | None = None) -> Rental:
-    """Launch one instance. `prepare` completes its record before the request is sent."""
+def rent(api: Api, wish: Wish) -> Rental:
+    """Launches one instance."""
     key_name, names, waiting = register_key(api), [kind.name for kind in wish.types], False
     while True:
         listed = api.types()
         offers = wish.offers(listed)
         for kind, region in offers:
-            if kind.name not in names:
-                continue
-            rental = Rental(f"minirlhf-{secrets.token_hex(5)}", kind.name, kind.price, time.time())
-            if prepare:
-                prepare(rental, kind)
-            if _launch(api, rental, kind, region, key_name, wish.filesystem):
+            if kind.name in names and (rental := _launch(api, wish, kind, region, key_name)):
                 return rental
         problem = f"no capacity for {', '.join(names)}{f' in {wish.region}' if wish.region else ''}."
         elsewhere = {place for kind in listed if kind.name in names for place in kind.regions} - {wish.region}
@@ -149,48 +171,62 @@ def rent(api: Api, wish: Wish, prepare: Callable[[Rental, InstanceType], None] |
             offer = f", or take another type that fits:{choices}" if others else "."
             raise UserError(f"{problem} Nothing was launched. Pass --wait{offer}")
         if not waiting:
-            say(f"There is {problem} Asking every {CAPACITY_POLL:g} s; nothing bills meanwhile.")
+            notice(f"There is {problem} Asking every {CAPACITY_POLL:g} s; nothing bills meanwhile.")
         waiting = True
         time.sleep(CAPACITY_POLL)
 
 
-def _launch(api: Api, rental: Rental, kind: InstanceType, region: str, key: str, disk: str | None) -> bool:
-    say(f"Launching {kind} in {region} as {rental.name}.")
+def _launch(api: Api, wish: Wish, kind: InstanceType, region: str, key: str) -> Rental | None:
+    """Returns None if the region turns out to have no room."""
+    rental = Rental(f"minirlhf-{secrets.token_hex(5)}", kind.name, kind.price, time.time())
+    disk = wish.filesystem
+    if wish.new_filesystem:
+        try:
+            disk, rental.spare_filesystem = (
+                api.create_filesystem(wish.new_filesystem, region),
+                wish.new_filesystem,
+            )
+        except ApiError as error:
+            if error.code != INVALID:
+                raise UserError(f"the results need a filesystem, so nothing was rented. {error}") from None
+            notice(f"{region} is passed over, as it refuses a filesystem. --no-watchdog needs none.")
+            return None
+    if wish.prepare:
+        wish.prepare(rental, kind, disk)
+    notice(f"Launching {kind} in {region} as {rental.name}.")
     rental.save()
     with released_on_failure(api, rental):
         try:
             rental.id = api.launch(rental.name, kind.name, region, key, disk)
             rental.save()
-            return True
+            return rental
         except ApiError as error:
             failure = error
         if failure.unclear:
-            say(f"The launch has no clear answer: {failure} Looking for it by name.")
+            notice(f"The launch has no clear answer: {failure} Looking for it by name.")
             if find(api, rental):
-                return True
+                return rental
     if failure.unclear:  # the record stays, so that a late arrival is still known as ours
         rental.alarm()
         raise UserError(
             f"no instance named {rental.name} showed up, and the launch was not repeated. "
             "Check with `minirlhf cloud lambda status`, then run the command again."
         )
-    rental.forget()
+    rental.forget(api)
     if failure.code != NO_CAPACITY:
         raise failure
-    say(f"{region} has no {kind.name} left.")
-    return False
+    notice(f"{region} has no {kind.name} left.")
+    return None
 
 
 def find(api: Api, rental: Rental) -> Instance | None:
     """The rental's instance, unless it is gone. The list may lag behind a launch, so a new one is awaited."""
     while True:
-        for instance in api.instances():
-            if instance.id == rental.id or instance.name == rental.name:
-                if (rental.id, rental.ip) != (instance.id, instance.ip):
-                    rental.id, rental.ip = instance.id, instance.ip
-                    with suppress(OSError):  # a full disk must not get in the way of a terminate
-                        rental.save()
-                return instance
+        for instance in filter(rental.owns, api.instances()):
+            rental.id, rental.ip = instance.id, instance.ip
+            with suppress(OSError):  # a full disk must not get in the way of a terminate
+                rental.save()
+            return instance
         if rental.ip or time.time() > rental.launched + UNCLEAR_LAUNCH:
             return None
         time.sleep(POLL)
@@ -204,7 +240,7 @@ def wait_for_boot(api: Api, rental: Rental, deadline: float = float("inf")) -> N
             if not instance or instance.status in ("terminating", "preempted"):
                 raise UserError(f"{rental.name} was ended by Lambda before it had booted. Try again.")
             if instance.status != shown:
-                say(f"{rental.id} is {instance.status}.")
+                notice(f"{rental.id} is {instance.status}.")
             shown, cause = instance.status, f"it is {instance.status}"
             if instance.status == "active" and instance.ip:
                 rental.host().run("true", timeout=60)
@@ -214,9 +250,7 @@ def wait_for_boot(api: Api, rental: Rental, deadline: float = float("inf")) -> N
                 raise
             cause = str(error).splitlines()[-1]
         if time.time() > deadline:
-            raise UserError(
-                f"{rental.name} did not come up in time ({cause}). Try again, or another --region."
-            )
+            raise UserError(f"{rental.name} did not come up in time ({cause}). Try another --region.")
         time.sleep(POLL)
 
 
@@ -248,15 +282,15 @@ def release(api: Api, rental: Rental) -> None:
     """Terminate the rental's instance, or raise after naming what still bills."""
     try:
         if not rental.id:
-            say(f"Checking whether {rental.name} was launched.")
+            notice(f"Checking whether {rental.name} was launched.")
         if rental.id or find(api, rental):
-            say(f"Terminating {rental.id}.")
+            notice(f"Terminating {rental.id}.")
             terminate(api, rental.id, seen=bool(rental.ip))
-            say(f"Terminated {rental.id}. It cost about ${rental.cost():.2f}.")
+            notice(f"Terminated {rental.id}. It cost about ${rental.cost():.2f}.")
     except BaseException:
         rental.alarm()
         raise
-    rental.forget()
+    rental.forget(api)
 
 
 @contextmanager

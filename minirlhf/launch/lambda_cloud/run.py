@@ -7,24 +7,22 @@ is terminated only once they are here, or when the budget is spent and it cannot
 
 import json
 import shlex
-import shutil
-import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from minirlhf.errors import EXIT_STOPPED, Stopped, UserError
-from minirlhf.launch.cloud import results, state
-from minirlhf.launch.cloud.console import say
-from minirlhf.launch.cloud.variables import read_secrets
+from minirlhf.errors import EXIT_STOPPED, Stopped, UserError, notice, warn
+from minirlhf.launch.cloud.prepare import fetch
 from minirlhf.launch.lambda_cloud import renting
 from minirlhf.launch.lambda_cloud.api import Api, ApiError
 from minirlhf.launch.lambda_cloud.renting import Rental
-from minirlhf.launch.remote import rsync
+from minirlhf.launch.remote import results, rsync
+from minirlhf.launch.remote.credentials import read_secrets
 from minirlhf.launch.remote.progress import RunReport
 from minirlhf.launch.remote.ssh import Unreachable, quote_path
+from minirlhf.records.folder import locked
 
 # Seconds
 RESERVE = 360.0  # training stops this long before the budget ends, to save, copy and terminate
@@ -44,13 +42,14 @@ class Orders:
     train: list[str]
     secret_names: list[str]
     variables: dict[str, str] = field(default_factory=dict)  # the rest of the job's environment
+    own_filesystem: str = ""  # one that minirlhf made for this run, to be deleted once its results are here
 
 
 class RentedRun:
     def __init__(self, api: Api, rental: Rental) -> None:
         self.api, self.rental, self.orders = api, rental, Orders(**(rental.run or {}))
         self.output_dir = Path(self.orders.output_dir)
-        self.log = self.output_dir / results.LOGS / f"{rental.name}.log"
+        self.log = self.output_dir / "cloud-logs" / f"{rental.name}.log"
         self.output = self.orders.remote_output or "job/output"  # from the rental's folder on the instance
         self.budget_end = rental.launched + 3600 * self.orders.max_cost / rental.price
         self.stop_reason = ""
@@ -64,13 +63,13 @@ class RentedRun:
             if not (self.rental.folder / "started").exists():
                 with renting.released_on_failure(self.api, self.rental):
                     renting.wait_for_boot(self.api, self.rental, self.budget_end - RESERVE)
-                    self.persist(self.set_up)
+                    self.persist()
             try:
                 try:
                     report = self.follow()
                 except KeyboardInterrupt:
                     self.stop_reason = "interrupted"
-                    say("\nSaving, copying and terminating. Interrupt again to leave the instance as it is.")
+                    notice("Saving, copying and terminating. Interrupt again to leave the instance as it is.")
                     report = self.follow()
             except BaseException:
                 self.rental.alarm()
@@ -78,17 +77,17 @@ class RentedRun:
             renting.release(self.api, self.rental)
         self.conclude(report)
 
-    def persist(self, action: Callable[[], None]) -> None:
+    def persist(self) -> None:
         """Repeat set-up over a connection that drops. Each of its steps can be done twice."""
         failures = 0
         while True:
             try:
-                return action()
+                return self.set_up()
             except Unreachable as error:
                 failures += 1
                 if failures * renting.POLL > PATIENCE or time.time() > self.budget_end - RESERVE:
                     raise
-                say(f"warning: {error}\nTrying again.")
+                warn(f"{error}\nTrying again.")
                 time.sleep(renting.POLL)
 
     def set_up(self) -> None:
@@ -97,15 +96,15 @@ class RentedRun:
         host.run(f"mkdir -p -m 700 {name} && printf %s {script} > {name}/instance.py", timeout=120)
         if self.orders.watchdog:
             self.arm()
-        say("Copying the job.")
+        notice("Copying the job.")
         rsync.push(host, self.rental.folder / "job", f"{name}/job")
         there = self.poll()  # a filesystem may hold more than the launcher got to see last time
         ahead = max(map(results.step_of, there["checkpoints"]), default=-1)
         if ahead <= results.saved_step(self.output_dir):  # an equal one may be half of an earlier upload
-            with tempfile.TemporaryDirectory(prefix="minirlhf-") as links:
-                results.link_for_resume(self.output_dir, Path(links))
-                rsync.push(host, Path(links), self.remote_path())
-        (self.rental.folder / "started").touch()  # from here on, assume that there are results to save
+            rsync.send(host, results.files_for_resume(self.output_dir), self.remote_path())
+        self.rental.spare_filesystem = ""  # from here on, assume that there are results to save
+        self.rental.save()
+        (self.rental.folder / "started").touch()
 
     def remote_path(self) -> str:
         return self.orders.remote_output or f"{self.rental.name}/{self.output}"
@@ -122,12 +121,12 @@ class RentedRun:
         linger = LINGER if self.orders.remote_output else None
         account = {"id": self.rental.id, "url": self.api.url, "key": self.api.key}
         self.start("watchdog", {**times, "linger": linger, **account})
-        say("The watchdog is running.")
+        notice("The watchdog is running. Once training has begun, this machine may go offline.")
 
     def start_job(self) -> None:
         orders = self.orders
         for name in set(orders.secret_names) - set(self.secrets):
-            say(f"warning: {name} was set for `run`, but is not set now.")
+            warn(f"{name} was set for `run`, but is not set now.")
         self.rental.host().run(f"mkdir -p {quote_path(self.remote_path())}", timeout=120)
         environment = {**orders.variables, **self.secrets, "PYTHONUNBUFFERED": "1"}
         train = [*orders.train, *([f"output_dir={orders.remote_output}"] if orders.remote_output else [])]
@@ -143,10 +142,13 @@ class RentedRun:
             script = f"python3 {self.rental.name}/instance.py poll {shlex.quote(self.output)} {log.tell()}"
             report = json.loads(self.rental.host().run(script, timeout=120).stdout.splitlines()[-1])
             text = report["log"].encode("latin-1")
+            if report["alive"] and b"\n" in text:  # an unfinished line may end in half of a secret
+                text = text[: text.rindex(b"\n") + 1]
             for secret in map(str.encode, (self.api.key, *self.secrets.values())):
                 text = text.replace(secret, b"*" * len(secret))  # the log's length is the next offset
             log.write(text)
-        say(text.decode(errors="replace"), end="")
+        if text:
+            notice(text.decode(errors="replace").removesuffix("\n"))
         return report
 
     def follow(self) -> dict[str, Any]:
@@ -160,7 +162,7 @@ class RentedRun:
             except (UserError, OSError) as error:
                 self.failing_since = self.failing_since or time.monotonic()
                 if warned != str(error):
-                    say(f"warning: {error}\nTrying again until the budget is spent.")
+                    warn(f"{error}\nTrying again until the budget is spent.")
                     self.rental.alarm()
                 warned = str(error)
                 if problem := self.hopeless(time.monotonic() - self.failing_since):
@@ -171,7 +173,7 @@ class RentedRun:
         # The stop goes first: it must not wait on a full disk here.
         if not self.stop_reason and time.time() > self.budget_end - RESERVE:
             self.stop_reason = f"the budget of ${self.orders.max_cost:.2f} is reached"
-            say(f"Saving, copying and terminating: {self.stop_reason}.")
+            notice(f"Saving, copying and terminating: {self.stop_reason}.")
         if self.stop_reason:
             self.rental.host().run(f"touch {self.rental.name}/stop", timeout=120)
         report = self.poll()
@@ -187,30 +189,27 @@ class RentedRun:
             self.copy(report["checkpoints"])
         if time.monotonic() >= self.next_cost:
             self.next_cost = time.monotonic() + COST_EVERY
-            say(f"\n[${self.rental.cost():.2f} of ${self.orders.max_cost:.2f} spent]")
+            notice(f"[${self.rental.cost():.2f} of ${self.orders.max_cost:.2f} spent]")
         return None
 
     def copy(self, checkpoints: list[str]) -> None:
-        have = [name for name in checkpoints if not results.faults(self.output_dir / name)]
-        incoming = self.output_dir / results.INCOMING
-        exclude = [*rsync.UNFINISHED, *(f"/{name}" for name in have)]
-        rsync.pull(self.rental.host(), self.remote_path(), incoming, exclude=exclude, timeout=120)
-        for name in results.adopt(self.output_dir):
-            say(f"\nCopied {name}.")
-        newest = max(checkpoints, key=results.step_of, default=None)
+        for name in fetch(self.output_dir, partial(rsync.pull, self.rental.host(), self.remote_path())):
+            notice(f"Copied {name}.")
         self.copied = checkpoints
         # One that training deleted during the copy has a successor, which the next report will name.
-        if newest and (bad := results.faults(self.output_dir / newest)):
-            raise results.Damaged(f"{newest} did not arrive whole: {', '.join(bad)}.")
-        shutil.rmtree(incoming)
+        if (newest := max(map(results.step_of, checkpoints), default=-1)) > results.saved_step(
+            self.output_dir
+        ):
+            raise results.Damaged(f"checkpoint-{newest} did not arrive whole.")
 
     def copy_results(self, checkpoints: list[str]) -> dict[str, str]:
         for _ in range(3):
             try:
                 self.copy(checkpoints)
+                self.rental.spare_filesystem = self.orders.own_filesystem
                 return {}
             except results.Damaged as error:  # the copy itself worked, so the fault is on the instance
-                problem = f"{error} All that the instance had is in {self.output_dir / results.INCOMING}."
+                problem = f"{error} What was not taken is in {self.output_dir / results.INCOMING}."
         return {"problem": problem}
 
     def salvage(self) -> None:
@@ -218,10 +217,11 @@ class RentedRun:
         if not (self.rental.folder / "started").exists():
             return
         try:
-            with state.exclusive(self.output_dir):
+            with locked(self.output_dir):
                 self.copy(self.poll()["checkpoints"])
+            self.rental.spare_filesystem = self.orders.own_filesystem
         except (UserError, OSError) as error:
-            say(f"warning: the latest results were not copied: {error}")
+            warn(f"the latest results were not copied: {error}")
         except BaseException:
             self.rental.alarm()
             raise
@@ -243,7 +243,7 @@ class RentedRun:
         if "problem" in report:
             raise UserError(f"{report['problem']} {kept}{self.filesystem_note()}")
         if report["exit"] == 0 and results.is_finished(self.output_dir):
-            say(f"Finished: {RunReport(report['run'], []).describe()}. {kept}")
+            notice(f"Finished: {RunReport(report['run'], []).describe()}. {kept}")
             return
         # torchrun turns every exit code into 1, so run.json has a say too.
         stopped = report["exit"] == EXIT_STOPPED or (

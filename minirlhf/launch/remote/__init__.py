@@ -1,1 +1,1 @@
-"""What the launchers share: ssh, rsync, a job's files, and a run's progress. No torch."""
+"""What all three launchers share: ssh, rsync, a job's files and tokens, and its results. No torch."""

@@ -1,52 +1,52 @@
-"""Gives each of a job's inputs a place in the job's folder. `staging.py` describes that folder."""
+"""Gives each of a job's inputs a place in the job's folder. `staging.py` describes that folder.
+
+Only files that the job reads are taken, never the folder that they lie in.
+"""
 
 import ast
 import hashlib
+import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from minirlhf.data.dataset import Dataset
-from minirlhf.data.hub import model_folder
-from minirlhf.errors import UserError
+from minirlhf.data.hub import model_files, model_folder
+from minirlhf.errors import UserError, muted
 from minirlhf.files import read_json
 from minirlhf.launch.remote.images import portable_episodes, portable_rows
+from minirlhf.records.folder import SETTINGS, STATUS_FILE, read_status
 
 _RESERVED = ("minirlhf", "requirements.txt", "inputs", "config.yaml", "output", "launch")
-_MODEL_SUFFIXES = (".json", ".safetensors", ".model", ".jinja", ".txt")
 
 
 class JobInputs:
-    """Each method records a path's files, and returns what the rewritten config says in its place."""
+    """Each method records an input's files, and returns what the rewritten config says in its place."""
 
     def __init__(self, there: Mapping[str, str]) -> None:
-        self.there = there
-        self.files: dict[str, Path] = {}
+        self.there = there  # paths that are not to be copied, and where the other machine has them
+        self.files: dict[str, Path | bytes] = {}  # by their place: a file here, or a content
         self.hub_names: list[str] = []
-        self.data_files: list[str] = []  # that go as they are
-        self.rewritten: dict[str, bytes] = {}
 
     def add(self, name: str) -> str:
-        if name in self.there:
-            return self.there[name]
         path = absolute(name)
         if not (path.is_file() or path.is_dir()):
             raise UserError(f"{name}: no such file or folder, so it cannot be copied with the job.")
-        return self._record(path, list(walk(path)) if path.is_dir() else [path])
+        return self._record(path, walk(path) if path.is_dir() else [path])
 
     def add_episodes(self, name: str, key: str) -> str:
         place = f"inputs/rewritten/{key}.parquet"
-        self.rewritten[place] = portable_episodes(name, place, self._add_image)
+        self.files[place] = portable_episodes(name, place, self._add_image)
         return place
 
     def add_dataset(self, dataset: Dataset, key: str, images: bool) -> str:
         """Of a folder, a glob or a hub data set, only the files that were read here go along."""
         place = f"inputs/rewritten/{key}.jsonl"
         if images and (content := portable_rows(dataset.rows(), place, self._add_image)):
-            self.rewritten[place] = content
+            self.files[place] = content
             return place
         files = dataset.files()
-        self.data_files += files
         if files == [dataset.name]:
             return self.add(dataset.name)
         # A copy deletes nothing, so another list of shards needs another folder.
@@ -55,25 +55,40 @@ class JobInputs:
             self.files[f"{folder}/{number:05}-{os.path.basename(file)}"] = absolute(file)
         return f"{folder}/*"
 
+    def add_tables(self, name: str, database: str) -> str:
+        from minirlhf.bio.fgsea import read_tissues
+
+        with muted():  # the check has said all there is to say of them
+            tissues = read_tissues(absolute(name), database)
+        return self._record(absolute(name), [file for tissue in tissues for file in tissue.files])
+
     def _add_image(self, path: Path) -> str:
         path = path.parent.resolve() / path.name  # `..` after a link does not lead back
         return self._record(path, [path])
 
-    def add_model(self, name: str) -> str:
+    def add_model(self, name: str, with_base: bool = True) -> str:
+        """A folder goes along, and a hub name is noted for download. So is the base of an adapter."""
         if name in self.there:
             return self.there[name]
-        path = absolute(name)
+        path, settings = absolute(name), _adapter_settings(name) if with_base else {}
+        if base := settings.get("base_model_name_or_path"):
+            settings["base_model_name_or_path"] = self.add_model(base, with_base=False)
         if not path.is_dir():
-            self.hub_names += [] if name in self.hub_names else [name]
+            self.hub_names += [] if name in self.hub_names or os.path.isabs(name) else [name]
             return name
-        return self._record(path, _model_files(path))
+        place = self._record(path, model_files(path))
+        if read_status(path):  # from it, evaluation learns which rows the adapter was trained on
+            self.files[f"{place}/{STATUS_FILE}"] = path / STATUS_FILE
+        if base:
+            self.files[f"{place}/{SETTINGS}"] = json.dumps(settings, indent=2).encode()
+        return place
 
     def add_template(self, name: str) -> str:
         """A chat template is a file, or comes from a model, here or on the hub, whose weights stay behind."""
         if absolute(name).is_file():
             return self.add(name)
         folder = absolute(str(model_folder(name, weights=False)))
-        return self._record(folder, [file for file in _model_files(folder) if file.suffix != ".safetensors"])
+        return self._record(folder, model_files(folder, weights=False))
 
     def add_function(self, name: str) -> str:
         """Takes `file.py:function`, `module.function` or a built-in's name."""
@@ -83,20 +98,19 @@ class JobInputs:
                 for module in _local_modules(Path.cwd(), {name.partition(".")[0]}):
                     self.files[module.relative_to(Path.cwd()).as_posix()] = module
             return name
-        if file in self.there:
-            return f"{self.there[file]}:{function}"
         place, path = self.add(file), absolute(file)
         for module in _local_modules(path.parent, _imported_names(path)):
             self.files[(Path(place).parent / module.relative_to(path.parent)).as_posix()] = module
         return f"{place}:{function}"
 
-    def _record(self, path: Path, files: list[Path]) -> str:
+    def _record(self, path: Path, files: Iterable[Path]) -> str:
         inside = path.relative_to(Path.cwd()).parts if path.is_relative_to(Path.cwd()) else ()
         if inside and inside[0] not in _RESERVED and not inside[0].startswith("~"):
             place = Path(*inside)
         else:  # neighbours stay neighbours, and the name stays too: it tells a file's format
             place = Path("inputs", _digest(str(path.parent)), path.name)
-        self.files |= {(place / file.relative_to(path)).as_posix(): file for file in files}
+        for file in files:
+            self.files.setdefault((place / file.relative_to(path)).as_posix(), file)
         return place.as_posix()
 
 
@@ -108,18 +122,12 @@ def absolute(name: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(name)))
 
 
-def _model_files(folder: Path) -> list[Path]:
-    """Returns only what a loader reads: an earlier run's folder also holds its checkpoints and logs."""
-    files = [file for file in sorted(folder.iterdir()) if file.is_file() and file.suffix in _MODEL_SUFFIXES]
-    return [file for file in files if not file.name.startswith("consolidated")]
+def _adapter_settings(name: str) -> dict[str, Any]:
+    """Returns nothing for a full model. The job's check has left a hub adapter's settings in the cache."""
+    from huggingface_hub import try_to_load_from_cache  # slow to import
 
-
-def base_of(name: str | None) -> str:
-    """Returns the base model that an adapter's folder names; empty for anything else."""
-    settings = absolute(name) / "adapter_config.json" if name else None
-    if not settings or not settings.is_file():
-        return ""
-    return str(read_json(settings).get("base_model_name_or_path") or "")
+    path = absolute(name) / SETTINGS if absolute(name).is_dir() else try_to_load_from_cache(name, SETTINGS)
+    return read_json(path) if isinstance(path, str | Path) and os.path.isfile(path) else {}
 
 
 def walk(folder: Path) -> Iterator[Path]:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 from minirlhf.launch.remote.ssh import Host, quote_path
@@ -37,19 +38,14 @@ class RunReport:
         for key in ("reward", "loss"):
             parts += [f"{key} {value:.4g}"] if isinstance(value := self.latest(key), int | float) else []
         if self.status != "finished" and (left := self.latest("seconds_left")) is not None:
-            parts.append(f"{clock(left)} left")
+            parts.append(f"{timedelta(seconds=round(left))} left")
         if (busy := self.gpu_utilization()) is not None:
             parts.append(f"GPU {busy:.0f}% busy")
         return ", ".join(parts)
 
 
-def clock(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
-
-
-def read_progress(host: Host, output_dir: str, timeout: float | None = None) -> RunReport:
-    return parse_progress(host.run(progress_script(output_dir), timeout=timeout).stdout)
+def read_progress(host: Host, output_dir: str) -> RunReport:
+    return parse_progress(host.run(progress_script(output_dir)).stdout)
 
 
 def progress_script(output_dir: str) -> str:
@@ -63,16 +59,17 @@ def progress_script(output_dir: str) -> str:
 
 def parse_progress(text: str) -> RunReport:
     run, _, steps = text.partition("\n")
-    return RunReport(_record(run), json_lines(steps))
+    return RunReport(json_object(run), json_lines(steps))
 
 
 def json_lines(text: str) -> list[dict[str, Any]]:
-    return [record for record in map(_record, text.split("\n")) if record]
+    return [record for record in map(json_object, text.split("\n")) if record]
 
 
-def _record(line: str) -> dict[str, Any]:
+def json_object(line: str) -> dict[str, Any]:
+    """Returns nothing for text that is no whole object: it may be absent, or still being written."""
     try:
         record = json.loads(line)
-    except ValueError:  # not there yet, or still being written
+    except ValueError:
         return {}
     return record if isinstance(record, dict) else {}

@@ -8,72 +8,71 @@ the host and enters the folder there, and the remote path is always `.`.
 import os
 import shlex
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from minirlhf.errors import UserError
 from minirlhf.launch.remote.ssh import Host, Unreachable, as_one_line, launch, quote_path
 
-# Half-written files and checkpoints start with a dot; STOP belongs to the running process.
-UNFINISHED = (".*", "/STOP")
+_SILENCE = 120  # seconds after which a connection counts as lost
 _VANISHED = 24  # a running job deleted an old checkpoint meanwhile
 _CONNECTION_LOST = (12, 30, 35, 255)
-# Takes ssh's arguments, a host and a command, and runs the command on this machine.
-_SSH_TO_HERE = ["sh", "-c", 'shift; exec sh -c "$*"', "ssh"]
+Files = Mapping[str, Path | bytes]  # by their place in a folder: a file on this machine, or a content
 
 
-def push(host: Host, source: Path, target: str, *, timeout: int = 300) -> None:
-    """Copy the contents of `source` into `target`, following links. `timeout` is for silence."""
+def lay_out(files: Files, folder: Path) -> None:
+    """Makes the files in an empty folder. Those of this machine are links, so no model is copied twice."""
+    for place, source in files.items():
+        (folder / place).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(source, bytes):
+            (folder / place).write_bytes(source)
+        else:
+            (folder / place).symlink_to(source)
+
+
+def send(host: Host, files: Files, target: str) -> None:
+    with tempfile.TemporaryDirectory(prefix="minirlhf-") as scratch:
+        lay_out(files, Path(scratch))
+        push(host, Path(scratch), target)
+
+
+def push(host: Host, source: Path, target: str) -> None:
+    """Copies the contents of `source` into `target`, following links."""
     host.run(f"mkdir -p {quote_path(target)}", purpose=f"making {target}")
-    _rsync(host, target, ["--copy-links"], source, timeout, upload=True)
+    _rsync(host, target, ["--copy-links"], source, upload=True)
 
 
-def pull(
-    host: Host,
-    source: str,
-    target: Path,
-    *,
-    exclude: Sequence[str] = UNFINISHED,
-    include: Sequence[str] = (),
-    timeout: int = 300,
-) -> None:
-    """Copy the contents of `source` into `target`. Patterns are rsync's, and `include` wins.
+def pull(host: Host, source: str, target: Path, left_out: Sequence[str] = ()) -> None:
+    """Copies the contents of `source` into `target`, but for the entries that match these patterns.
 
     Links are skipped: no result is one, and a dangling one, as W&B leaves, would fail every copy.
     """
     target.mkdir(parents=True, exist_ok=True)
-    options = [f"--include={pattern}" for pattern in include]
-    options += [f"--exclude={pattern}" for pattern in exclude]
+    # Half-written files and checkpoints start with a dot; STOP belongs to the running process.
+    options = ["--exclude=.*", *(f"--exclude=/{pattern}" for pattern in ("STOP", *left_out))]
     # A file rewritten within a second, at the same size, must not pass for unchanged.
-    _rsync(host, source, ["--checksum", *options], target, timeout, upload=False)
+    _rsync(host, source, ["--checksum", *options], target, upload=False)
 
 
 class _Rehearsal(Host):
     """A host that rsync takes for another machine, and that is this one."""
 
     def ssh(self) -> list[str]:
-        return _SSH_TO_HERE
+        return ["sh", "-c", 'shift; [ "$1" != rehearsal ] || shift; exec sh -c "$*"', "ssh"]
 
 
 def try_a_copy() -> None:
     """Raises unless this machine's rsync can push and pull as a launcher will ask it to."""
-    host = _Rehearsal("rehearsal")
     with tempfile.TemporaryDirectory(prefix="minirlhf-") as scratch:
-        here, there, back = (Path(scratch, name) for name in ("from here", "over there", "and back"))
-        here.mkdir()
-        there.mkdir()
-        (here / "file").write_text("sent")
-        problem = "the file did not arrive"
         try:
-            _rsync(host, str(there), ["--copy-links"], here, 60, upload=True)
-            pull(host, str(there), back, timeout=60)
-        except UserError as error:
-            problem = str(error)
-        if not (back / "file").is_file():
+            send(_Rehearsal("rehearsal"), {"file": b"sent"}, f"{scratch}/over there")
+            pull(_Rehearsal("rehearsal"), f"{scratch}/over there", Path(scratch, "and back"))
+            Path(scratch, "and back/file").read_bytes()
+        except (UserError, OSError) as error:
             raise UserError(
                 "this machine's rsync failed a trial copy, so nothing was rented. Install GNU rsync "
-                f"(on a Mac: brew install rsync).\n{problem}"
-            )
+                f"(on a Mac: brew install rsync).\n{error}"
+            ) from None
 
 
 def _remote_shell(host: Host, folder: str) -> str:
@@ -84,8 +83,8 @@ def _remote_shell(host: Host, folder: str) -> str:
     return f'cd {shlex.quote(os.getcwd())} && shift 2 && exec {connect} "$@"\n'
 
 
-def _rsync(host: Host, folder: str, options: list[str], local: Path, timeout: int, upload: bool) -> None:
-    argv = ["rsync", "--recursive", "--times", f"--timeout={timeout}", *options]
+def _rsync(host: Host, folder: str, options: list[str], local: Path, upload: bool) -> None:
+    argv = ["rsync", "--recursive", "--times", f"--timeout={_SILENCE}", *options]
     near = f"{os.path.abspath(local)}/"
     with tempfile.TemporaryDirectory(prefix="minirlhf-") as scratch:
         if host.name:

@@ -20,7 +20,9 @@ from requests.adapters import HTTPAdapter
 
 from minirlhf.errors import Stopped, UserError
 from minirlhf.launch.azure import account, jobs, node
-from minirlhf.launch.cloud import results
+from minirlhf.launch.remote import results
+from minirlhf.records.checkpoints import fault_of
+from minirlhf.records.folder import read_status
 from tests.launch.azure.fake_azure import (
     A100,
     GROUP,
@@ -224,7 +226,7 @@ def test_run_follows_and_fetches_and_the_token_goes_only_through_the_vault(
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     azure.on_submit = lambda _: (on_node(), write_log(azure, "all done\n"))
     azure.faults = {"GET .*/jobs/": [error(400, "Hiccup")], "GET /secrets": [error(403, "NotYet")]}
-    done = cloud(RUN)
+    done = cloud(f"{RUN} --secret HF_TOKEN")
     assert done.code == 0 and done.out.count("all done") == 1 and STORAGE_KEY not in done.text, done.text
     assert (job / "adapter_model.safetensors").read_text() == "weights after step 4" and results.is_finished(
         job
@@ -308,7 +310,7 @@ def test_checkpoints_outlive_an_eviction(cloud, azure, job, on_node, tmp_path, m
     on_node()
     assert "nothing was rented" in cloud(RUN).text and len(azure.named("jobs")) == 1
     assert "matches its digests" in cloud("azure pull --output elsewhere").out
-    assert steps(job)[-2:] == [(3, 2), (4, 2)] and not results.faults(job / "checkpoint-3")
+    assert steps(job)[-2:] == [(3, 2), (4, 2)] and not fault_of(job / "checkpoint-3")
 
 
 def test_logs_from_before_the_first_checkpoint_do_not_come_back(cloud, azure, job, on_node):
@@ -379,7 +381,7 @@ def test_interrupt_is_loud_and_status_logs_cancel_and_pull_follow(cloud, azure, 
     assert "only in Azure" in cloud("azure teardown --yes").text and azure.named("workspaces")
 
     (tmp_path / "other").mkdir()
-    (tmp_path / "other/run.json").write_text('{"status": "stopped"}')
+    (tmp_path / "other/run.json").write_text('{"format_version": 1, "status": "stopped"}')
     assert "holds another run" in cloud("azure pull --output other").text
     assert "holds no checkpoint" in cloud(f"azure pull {name}").out
     assert cloud("azure teardown --yes").code == 0 and not azure.resources
@@ -407,4 +409,4 @@ def test_the_jobs_own_command_trains_a_real_model(cloud, azure, job, tmp_path):
     azure.on_submit = run_on_node
     done = cloud(f"{RUN} device=cpu kernels=formula save_steps=2 lora_r=2")
     assert done.code == 0, done.text
-    assert results.is_finished(job) and results.read_run(job)["step"] == 4 and results.saved_step(job) >= 2
+    assert results.is_finished(job) and read_status(job)["step"] == 4 and results.saved_step(job) >= 2

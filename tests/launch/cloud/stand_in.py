@@ -26,7 +26,10 @@ def write_adapter(folder, step):
 def write_checkpoint(output, step):
     part = output / ".checkpoint"
     part.mkdir(parents=True)
-    manifest = {"format_version": 1, "sha256": write_adapter(part, step)}
+    others = ("state.json", "optimizer.safetensors")
+    for name in others:
+        (part / name).write_text(json.dumps({"policy": {}, "identity": {}}))
+    manifest = {"format_version": 1, "sha256": write_adapter(part, step) | digests(part, *others)}
     (part / "manifest.json").write_text(json.dumps(manifest))
     shutil.rmtree(output / f"checkpoint-{step - 3}", ignore_errors=True)
     part.rename(output / f"checkpoint-{step}")
@@ -38,6 +41,7 @@ def main():
     output = Path(sys.argv[2].partition("=")[2] if sys.argv[2:] else "output")
     output.mkdir(exist_ok=True)
     (output / "STOP").unlink(missing_ok=True)
+    (output / "config.yaml").write_text("as resolved")
     start = step = max((int(path.name[11:]) for path in output.glob("checkpoint-*")), default=0)
     token = os.environ.get("HF_TOKEN", "")
     (Path.home() / "token.sha256").write_text(hashlib.sha256(token.encode()).hexdigest())

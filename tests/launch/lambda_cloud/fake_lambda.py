@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import shutil
 import signal
@@ -57,7 +58,7 @@ def spec_faults(exchanges):
         faults.extend(error.message for error in Draft202012Validator(schema).iter_errors(value))
 
     for method, path, body, status, reply in map(json.loads, set(map(json.dumps, exchanges))):
-        operation = spec["paths"][f"/api/v1{path}"][method.lower()]
+        operation = spec["paths"]["/api/v1" + re.sub(r"(?<=^/filesystems/).+", "{id}", path)][method.lower()]
         if "requestBody" in operation:
             check(body, operation["requestBody"], closed=True)
         if status != 429 and status < 500:
@@ -90,7 +91,7 @@ class FakeLambda:
                     self.end_headers()
                     self.wfile.write((reply if isinstance(reply, str) else json.dumps(reply)).encode())
 
-            do_POST = do_GET
+            do_POST = do_DELETE = do_GET
 
             def log_message(self, *args):
                 pass
@@ -139,13 +140,27 @@ class FakeLambda:
             self.keys.append(data := {"id": f"key{len(self.keys)}", **body})
         elif path in ("/ssh-keys", "/file-systems"):
             data = self.keys if path == "/ssh-keys" else self.filesystems
+        elif path == "/filesystems":
+            self.add_filesystem(body["name"], Path.cwd() / "nfs" / body["name"], body["region"])
+            data = self.filesystems[-1]
+        elif method == "DELETE":
+            (ended,) = (item for item in self.filesystems if path == f"/filesystems/{item['id']}")
+            if any(ended["name"] in instance["file_system_names"] for instance in self.live()):
+                return refusal(400, "filesystems/filesystem-in-use")
+            self.filesystems.remove(ended)
+            shutil.rmtree(ended["mount_point"], ignore_errors=True)
+            data = {"deleted_ids": [ended["id"]]}
         elif path == LAUNCH:
             if body["region_name"] not in self.capacity[body["instance_type_name"]]:
                 return refusal(400, "instance-operations/launch/insufficient-capacity")
+            attached = [item for item in self.filesystems if item["name"] in body["file_system_names"]]
+            if any(item["region"]["name"] != body["region_name"] for item in attached):
+                return refusal(400, "instance-operations/launch/file-system-in-wrong-region")
             (key,) = (key for key in self.keys if [key["name"]] == body["ssh_key_names"])
             if self.machine:
                 (self.machine / "authorized_keys").write_text(key["public_key"] + "\n")
             instance = self.add(body["name"], body["instance_type_name"], body["region_name"], body["tags"])
+            instance["file_system_names"] = body["file_system_names"]
             data = {"instance_ids": [instance["id"]]}
         else:
             ended = [item for item in self.live() if item["id"] in body["instance_ids"]]

@@ -1,5 +1,6 @@
 """Everything that needs no machine: the API's errors and limits, choosing a type, and failed launches."""
 
+import io
 import json
 import os
 import shutil
@@ -13,7 +14,7 @@ from tests.launch.lambda_cloud import fake_lambda
 from tests.launch.lambda_cloud.fake_lambda import LAUNCH, TERMINATE, refusal
 from tests.launch.wheels import write_program
 
-RUN = "lambda run config.yaml --max-cost 5"
+RUN = "lambda run config.yaml --max-cost 5 --no-watchdog"
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not all(map(shutil.which, ("ssh-keygen", "rsync"))), reason="needs ssh and rsync"),
@@ -110,6 +111,10 @@ def test_bad_environment(cloud, fake_api, monkeypatch, name, value, message):
         ("--copy missing.csv", "missing.csv"),
         ("lora_rr=3", "lora_r"),
         ("dataset_path=missing.jsonl", "missing.jsonl"),
+        ("--secret UNSET_KEY", "a variable that is set"),
+        ("--pip git+https://me:hidden@lab.invalid/x", "--pip holds a password"),
+        ("--pip https://lab.invalid/x.whl?sig=hidden", "--pip holds a password"),
+        ("--type gpu_1x_a10 --gpus 2", "Give --type or --gpus"),
         ("use_wandb=true", "WANDB_API_KEY"),
     ],
 )
@@ -134,11 +139,7 @@ def test_an_rsync_that_cannot_copy_costs_nothing(cloud, fake_api, job, tmp_path,
 def test_a_folder_of_other_results_is_not_overwritten(cloud, fake_api, job, monkeypatch, tmp_path, impatient):
     monkeypatch.setenv("HOME", str(tmp_path))
     done = cloud(f"{RUN} output_dir=~/model")
-    assert done.code == 2 and "already holds model.safetensors" in done.text and not fake_api.launches()
-    job.mkdir()
-    shutil.copy("config.yaml", job)
-    cloud(RUN)
-    assert (job / "config.original.yaml").read_text() == (tmp_path / "config.yaml").read_text()
+    assert done.code == 2 and "already holds a model" in done.text and not fake_api.launches()
 
 
 def test_model_without_weights_costs_nothing(cloud, fake_api, job, tmp_path):
@@ -210,3 +211,23 @@ def test_other_instances_end_only_when_named(cloud, fake_api, job, impatient):
     assert cloud("lambda status").out.count("not launched by minirlhf") == 2
     assert cloud("lambda terminate ''").code == cloud("lambda terminate id").code == 2
     assert cloud("lambda terminate id1").code == 0 and fake_api.billing() == ["id0"]
+
+
+@pytest.mark.parametrize(("typed", "rents"), [(None, False), ("\n", False), ("n\n", True), ("yes\n", True)])
+def test_nothing_is_rented_until_the_user_has_chosen(
+    cloud, fake_api, job, monkeypatch, impatient, typed, rents
+):
+    monkeypatch.setattr(os, "isatty", lambda descriptor: typed is not None)
+    monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+    done = cloud("lambda run config.yaml --max-cost 5")
+    assert ("pass --watchdog or --no-watchdog" not in done.text) == bool(fake_api.launches()) == rents
+    assert any(launch["file_system_names"] for launch in fake_api.launches()) == (typed == "yes\n")
+    assert not fake_api.filesystems and not fake_api.live()  # it never booted
+
+
+def test_a_watched_run_is_never_launched_without_a_place_for_its_results(cloud, fake_api, job, impatient):
+    fake_api.faults["/filesystems"] = [refusal(400, "global/quota-exceeded")]
+    assert "nothing was rented" in cloud(f"{RUN} --watchdog").text and not fake_api.launches()
+    fake_api.faults["/filesystems"] = [refusal(400, api.INVALID)]
+    assert "us-east-1 is passed over" in cloud(f"{RUN} --watchdog").text
+    assert [launch["region_name"] for launch in fake_api.launches()] == ["us-west-1"]

@@ -14,16 +14,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from minirlhf.launch.cloud import results
 from minirlhf.launch.lambda_cloud import api, renting, run
-from minirlhf.launch.remote import rsync
+from minirlhf.launch.remote import results, rsync
 from minirlhf.launch.remote.ssh import Unreachable
+from minirlhf.records.checkpoints import checkpoints, fault_of
+from minirlhf.records.folder import read_status
 from tests.launch.cloud.fixtures import WANDB
 from tests.launch.lambda_cloud.fake_lambda import KEY, LAUNCH, TERMINATE, refusal
 
 pytestmark = pytest.mark.slow
 
-RUN = "lambda run config.yaml --max-cost 5"
+RUN = "lambda run config.yaml --max-cost 5 --no-watchdog"
 TOKEN = "hf_token-for-tests"
 # The command in a process of its own, without Lambda's pace.
 LAUNCHER = """
@@ -86,7 +87,7 @@ def test_whole_run_through_a_flaky_api_keeps_every_secret(
         finally:
             (fake.home / "go").touch()
 
-    done = cloud(f"{RUN} --watchdog --pip scipy", look_around)
+    done = cloud(f"{RUN} --watchdog --secret HF_TOKEN --pip scipy", look_around)
     assert done.code == 0, done.text
     assert len(fake.instances) == 1 and not fake.live()
     assert fake.instances[0]["instance_type"]["name"] == "gpu_1x_a10"
@@ -104,17 +105,20 @@ def test_whole_run_through_a_flaky_api_keeps_every_secret(
     assert json.loads((job / "adapter_config.json").read_text())["base_model_name_or_path"] == str(
         tmp_path / "model"
     )
-    assert [path.name for path in results.checkpoints(job)] == [
-        "checkpoint-4",
-        "checkpoint-3",
-        "checkpoint-2",
-    ]
+    assert [path.name for path in checkpoints(job)] == ["checkpoint-2", "checkpoint-3", "checkpoint-4"]
     for file in filter(Path.is_file, tmp_path.rglob("*")):
         assert KEY.encode() not in file.read_bytes() and TOKEN.encode() not in file.read_bytes()
-    assert not renting.rentals()
+    assert not renting.rentals() and not fake.filesystems
 
     again = cloud(RUN)
     assert again.code == 0 and "nothing was rented" in again.text and len(fake.instances) == 1
+
+
+def test_a_config_in_the_output_folder_stays_the_users(cloud, lambda_cloud, job):
+    job.mkdir()
+    (job / "config.yaml").write_text(mine := Path("config.yaml").read_text())
+    assert cloud(RUN).code == 0
+    assert (job / "config.yaml").read_text() == (job / "config.original.yaml").read_text() == mine
 
 
 def test_wandbs_server_and_entity_go_with_its_key(cloud, lambda_cloud, job, monkeypatch):
@@ -215,18 +219,20 @@ def test_a_checkpoint_whose_upload_was_cut_off_is_sent_again(cloud, lambda_cloud
     lambda_cloud.script(fail_at=2)
     cloud(RUN)
     lambda_cloud.script()
+    (job / "my notes.txt").write_text("private")
     push, faults = rsync.push, []
 
     def cut_off_once(host, source, target):
         push(host, source, target)
         if (sent := lambda_cloud.home / target / "checkpoint-2").exists():
-            faults.append(results.faults(sent))
+            assert not (sent.parent / "my notes.txt").exists() and (sent.parent / "metrics.jsonl").exists()
+            faults.append(fault_of(sent))
             if len(faults) == 1:
                 (sent / "adapter_model.safetensors").unlink()
                 raise Unreachable("the connection dropped")
 
     monkeypatch.setattr(rsync, "push", cut_off_once)
-    assert cloud(RUN).code == 0 and faults == [[], []]
+    assert cloud(RUN).code == 0 and faults == [None, None]
     assert steps(job) == [(1, 0), (2, 0), (3, 2), (4, 2)]
 
 
@@ -263,6 +269,20 @@ def test_status_and_attach_after_a_crash(cloud, lambda_cloud, job, until):
     assert steps(job) == [(1, 0), (2, 0), (3, 0), (4, 0)] and not lambda_cloud.live()
 
 
+def test_a_rental_that_release_0_1_recorded_is_picked_up(cloud, lambda_cloud, job, until):
+    crash_in_training(lambda_cloud, job, until)
+    file = renting.rentals()[0].folder / "rental.json"
+    record = json.loads(file.read_text())
+    del record["spare_filesystem"], record["run"]["own_filesystem"]  # all that has been added since
+    file.write_text(json.dumps(record))
+    (lambda_cloud.home / "go").touch()
+    assert (
+        cloud("lambda attach").code == 0
+        and weights(job) == "weights after step 4"
+        and not lambda_cloud.live()
+    )
+
+
 def test_terminate_fetches_a_run_that_finished_unseen(cloud, lambda_cloud, job, until):
     crash_in_training(lambda_cloud, job, until)
     (lambda_cloud.home / "go").touch()
@@ -292,12 +312,36 @@ def test_watchdog_holds_the_budget_alone_and_a_filesystem_keeps_the_results(
         fake.faults[TERMINATE] = [(503, "Unavailable")]
         assert "STILL BILLING: id0" in cloud(f"{RUN} --filesystem disk").text
     until(lambda: not fake.billing())
-    assert fake.launches()[0]["region_name"] == "us-west-1" and not results.checkpoints(job)
+    assert fake.launches()[0]["region_name"] == "us-west-1" and not checkpoints(job)
     assert "terminating" in cloud("lambda status").out
     gone = cloud("lambda attach")
     assert gone.code == 2 and "bills no more" in gone.text and "The filesystem keeps" in gone.text
     assert cloud(f"{RUN} --filesystem disk").code == 0
     assert steps(job) == [(1, 0), (2, 0), (3, 0), (4, 3)] and not fake.live()
+    assert len(fake.filesystems) == 1  # the user's own stays
+
+
+def test_an_unattended_job_stops_its_bill_and_keeps_its_result(cloud, lambda_cloud, job, until, monkeypatch):
+    fake = lambda_cloud
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+
+    def close_the_laptop(rented):
+        rented.step()
+        raise SystemExit(9)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(run, "LINGER", 0)
+        patch.setattr(run.RentedRun, "follow", close_the_laptop)
+        cloud(f"{RUN} --watchdog")
+    until(lambda: not fake.billing())  # hours before the budget ends
+    assert "bills until `run` has fetched" in cloud("lambda status").out and not checkpoints(job)
+    assert (fake.home / "token.sha256").read_text() == hashlib.sha256(b"").hexdigest()  # it downloads nothing
+
+    with monkeypatch.context() as patch:  # a fetch that fails must not cost the results
+        patch.setattr(run.RentedRun, "set_up", lambda rented: sys.exit(9))
+        assert cloud(RUN).code == 9 and len(fake.filesystems) == 1
+    assert cloud(RUN).code == 0 and weights(job) == "weights after step 4"
+    assert steps(job) == [(1, 0), (2, 0), (3, 0), (4, 0)] and not fake.live() and not fake.filesystems
 
 
 def test_launch_ssh_and_terminate_by_hand(cloud, lambda_cloud):
@@ -318,13 +362,13 @@ def test_whole_run_with_the_real_trainer(cloud, lambda_cloud, job, tmp_path):
     command = [sys.executable, "-c", LAUNCHER.replace("0.05", "0.5"), "cloud", *shlex.split(line)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert results.is_finished(job) and results.read_run(job)["step"] == 4 and not lambda_cloud.live()
+    assert results.is_finished(job) and read_status(job)["step"] == 4 and not lambda_cloud.live()
     assert results.saved_step(job) >= 2
 
     assert "nothing was rented" in cloud(line).text
-    assert "differs in test_size, the training rows." in cloud(f"{line} test_size=0.3").text
+    assert "test_size was 0.0, is now 0.3" in cloud(f"{line} test_size=0.3").text
     (job / "run.json").unlink()  # so that the checkpoint has to tell
-    assert "differs in lora_r." in cloud(line.replace("lora_r=2", "lora_r=4")).text
+    assert "lora_r was 2, is now 4" in cloud(line.replace("lora_r=2", "lora_r=4")).text
 
     from safetensors.numpy import load_file
 

@@ -29,4 +29,4 @@ def test_only_the_steps_that_are_left_count(tmp_path):
     write_weightless_model(tmp_path)
     job = load_job(SFTConfig(model_name=str(tmp_path), max_steps=100), [{"prompt": "a", "completion": "b"}])
     whole_run = Estimate(job, GPUS["a40"]).hours()
-    assert forecast(job, "a40", None, 1, steps_done=75).hours == pytest.approx([h / 4 for h in whole_run])
+    assert forecast(job, "a40", None, 1, done=75) == pytest.approx([h / 4 for h in whole_run])

@@ -15,11 +15,13 @@ from minirlhf.errors import UserError
 from minirlhf.gui import write_parquet
 from minirlhf.jobs.checksums import fingerprint
 from minirlhf.jobs.job import load_job
-from minirlhf.launch.remote.output import require_same_run
+from minirlhf.launch.remote.results import require_same_run
 from minirlhf.launch.remote.staging import stage_in_place, stage_job
+from minirlhf.records.identity import identity
 from tests.gui import recordings
 from tests.gui.conftest import screenshot_cache  # noqa: F401
 from tests.gui.login import login
+from tests.launch.remote.test_staging import arrive
 from tests.tiny_vision import write_image, write_vision_model
 
 
@@ -38,7 +40,7 @@ def moved(here, tmp_path, monkeypatch, screenshot_cache):  # noqa: F811
         config = SFTConfig(model_name="model", **settings)
         before, bundle = load_job(config), stage_job(config, images=True)
         packages = bundle.packages
-        bundle.write(tmp_path / "far")
+        arrive(bundle, tmp_path / "far")
         monkeypatch.chdir(tmp_path / "far")
         shutil.rmtree(here)
         shutil.rmtree(screenshot_cache, ignore_errors=True)
@@ -75,14 +77,14 @@ def test_images_arrive_however_rows_name_them(here, moved):
     train = write_rows(here / "work/data/rows.jsonl", rows)
     held_out = write_rows(here / "elsewhere/rows.jsonl", [row(["b.png"])])
     bundle, packages = moved(dataset_path=train, eval_dataset_path=held_out)
-    assert {str(file) for file in bundle.files.values() if file.suffix == ".png"} == set(paths)
+    assert {str(file) for place, file in bundle.files.items() if place[-4:] == ".png"} == set(paths)
     assert packages == ["pillow"]
 
 
 def test_a_table_that_holds_its_images_goes_as_it_is(here, moved):
     table = recordings.save_parquet(here / "work", [row([{"bytes": recordings.png()}])], "rows.parquet")
     bundle, packages = moved(dataset_path=str(table))
-    assert bundle.config.dataset_path == "rows.parquet" and packages == ["pyarrow", "pillow"]
+    assert bundle.files["rows.parquet"] == table and packages == ["pyarrow", "pillow"]
 
 
 def test_rows_that_cannot_travel_are_refused(here):
@@ -111,7 +113,7 @@ def test_held_out_episodes_and_absolute_screenshots_arrive(here, moved):
 @pytest.mark.parametrize("write", [recordings.old_capture, recordings.new_capture])
 def test_a_capture_sends_its_frames_alone(here, moved, write):
     write(here / "work/capture", recordings.click(1, 50, 50) + recordings.keys(2, "a", "b"))
-    in_place = stage_in_place(SFTConfig(episodes_path="capture"), "job", images=True).packages
+    in_place = stage_in_place(SFTConfig(episodes_path="capture"), "job", {}, images=True).packages
     assert in_place == (["pillow", "av"] if write is recordings.old_capture else ["pillow"])
     bundle, packages = moved(episodes_path="capture")
     assert not [place for place in bundle.files if "capture/" in place] and "av" not in packages
@@ -120,7 +122,7 @@ def test_a_capture_sends_its_frames_alone(here, moved, write):
 def test_a_run_is_known_by_its_episodes_and_not_by_their_path(here):
     write_parquet([login(here)], here / "work/all.parquet")
     job = load_job(SFTConfig(model_name="model", episodes_path="all.parquet"))
-    there = {"episodes_path": "inputs/episodes.parquet", "dataset_path": fingerprint(job.train)}
+    there = identity(job.settings() | {"episodes_path": "inputs/episodes.parquet"})
     require_same_run(job, there, here)
-    with pytest.raises(UserError, match="differs in the training rows"):
+    with pytest.raises(UserError, match="training rows"):
         require_same_run(job, there | {"dataset_path": "other"}, here)

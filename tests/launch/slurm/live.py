@@ -130,7 +130,9 @@ def test_a_pre_empted_job_saves_and_resumes(laptop, partition):
     laptop.wait_for_a_step(job)
     laptop.login.run("sbatch -p urgent -N 2 --gres=gpu:2 --mem=1G -o /dev/null --wrap true")
     laptop.wait(job, "COMPLETED")
-    assert laptop.field(job, "RestartCnt") == "1" and re.search(r"(?i)resum.*checkpoint-", laptop("logs"))
+    assert laptop.field(job, "RestartCnt") == "1" and re.search(
+        r"(?s)Resuming from .*checkpoint-", laptop("logs")
+    )
 
 
 @pytest.mark.parametrize("spread", [("--nodes", "2"), ("--gpus", "2")], ids=["two nodes", "two GPUs"])

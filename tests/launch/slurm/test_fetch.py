@@ -24,8 +24,10 @@ class PrivateHub(BaseHTTPRequestHandler):
     def do_GET(self):
         files, name = self.server.files, self.path.split("?")[0].partition("/resolve/")[2].partition("/")[2]
         listing = {"id": "lab/tiny", "sha": "a" * 40, "siblings": [{"rfilename": file} for file in files]}
+        listing["gated"] = self.server.access == "gated" and "auto"
         body = files[name] if name else json.dumps(listing).encode()
-        self.send_response(200 if self.headers["Authorization"] == f"Bearer {TOKEN}" else 401)
+        is_open = self.server.access == "public" or (self.server.access == "gated" and not name)
+        self.send_response(200 if is_open or self.headers["Authorization"] == f"Bearer {TOKEN}" else 401)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("X-Repo-Commit", "a" * 40)
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
@@ -39,10 +41,10 @@ class PrivateHub(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def private_hub(files, cache):
+def private_hub(files, cache, access="private"):
     """Yields the environment of a user who may read it."""
     with ThreadingHTTPServer(("127.0.0.1", 0), PrivateHub) as hub:
-        hub.files = files
+        hub.files, hub.access = files, access
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         env |= {
@@ -95,3 +97,15 @@ def test_the_login_node_fetches_the_weights_and_the_token_is_left_nowhere(laptop
     assert not [
         file for file in tmp_path.rglob("*") if file.is_file() and TOKEN.encode() in file.read_bytes()
     ]
+
+
+@pytest.mark.parametrize(
+    ("access", "token"), [("public", []), ("gated", ["HF_TOKEN"]), ("private", ["HF_TOKEN"])]
+)
+def test_the_token_goes_only_to_a_download_that_needs_it(tmp_path, access, token):
+    code = (
+        "from minirlhf.launch.remote.credentials import hub_secret_names as t; print(t([]), t(['lab/tiny']))"
+    )
+    with private_hub({}, tmp_path, access) as env:
+        done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    assert done.stdout == f"[] {token}\n", done.stderr

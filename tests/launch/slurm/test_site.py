@@ -30,6 +30,10 @@ def test_the_examples_load_and_are_copied_without_overwriting(tmp_path):
         ('partition: "a\\nb"', "line 2: partition must be one word"),
         ("conda: /c\nvenv: /v", "line 3: venv and conda are both set"),
         ("env: {HF_TOKEN: hf_x}", "line 2: env: HF_TOKEN looks like a secret"),
+        ("env: {OPENAI_KEY: hf_x}", "line 2: env: OPENAI_KEY looks like a secret"),
+        ("env: {PGPASSWORD: hf_x}", "line 2: env: PGPASSWORD looks like a secret"),
+        ("packages: ['git+https://hf_x@lab.invalid/x']", "line 2: packages holds a password"),
+        ("sbatch_options: ['--export=ALL,DSN=hf_x']", "line 2: sbatch_options: --export"),
         ("host: -oProxyCommand=x", "line 2: host must be"),
     ],
 )

@@ -24,6 +24,7 @@ def test_an_evaluation_is_read_as_the_eval_command_reads_it(desk, monkeypatch, f
     monkeypatch.setattr(evaluation.tables, "terminal", lambda *_: "")
     evaluation.main([file, *overrides])
     adapters = local[0].adapters or [local[0].output_dir]
+    adapters = {folder.rpartition("/")[2]: folder for folder in adapters}
     expected = dataclasses.replace(local[0], adapters=adapters, output_dir=output_dir)
     assert _eval_config(read_settings([file, *overrides])) == expected
 

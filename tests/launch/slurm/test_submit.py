@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from minirlhf.errors import UserError
+from tests.launch.cloud.stand_in import write_checkpoint
 from tests.launch.slurm.samples import AWKWARD, AWKWARD_FOLDER, edit, node
 
 pytestmark = pytest.mark.slow
@@ -57,6 +58,7 @@ def test_awkward_names_stay_text_in_the_script(desk):
         (["--gpu-type", "a100"], {}, "has no a100, only a40"),
         (["--partition", "gpus"], {}, "Did you mean 'gpu'"),
         (["--cpus", "33"], {}, "no node is large enough"),
+        (["--gpu", "1"], {}, "unknown argument '--gpu'"),
         (["--gpus", "-1"], {}, "must be a whole number"),
         (["sft.yaml", "output_dir=same"], {}, "the same output_dir"),
         ([], {"gpu_memory": "1GiB"}, "this job needs at least"),
@@ -73,11 +75,13 @@ def test_a_wrong_job_never_reaches_the_queue(desk, argv, site, message):
 @needs_rsync
 def test_the_request_keeps_to_the_share_and_slurm_stores_no_secret(desk, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_hidden")
-    monkeypatch.setenv("WANDB_API_KEY", "hf_hidden")
+    for name in ("WANDB_API_KEY", "PGPASSWORD", "DATABASE_URL", "CONDA_TOKEN", "x"):
+        monkeypatch.setenv(name, "hf_hidden")
     (desk.home / "nodes").write_text(node(CPUEfctv=8, RealMemory=16384) + node("other", Partitions="x"))
     said = desk.run("submit", "grpo.yaml")
     (call,) = desk.calls("sbatch")
     assert "--cpus-per-task=2 --mem=4G --time=08:00:00" in call and "its fair share" in said.stderr
+    assert re.search(r"(?m)^PATH=", (desk.home / "sbatch.env").read_text())
     assert not [f for f in desk.home.parent.rglob("*") if f.is_file() and b"hf_hidden" in f.read_bytes()]
 
     (desk.home / "squeue").write_text(f"101 {re.search('--comment=(.+?) ', call)[1]}\n")
@@ -111,9 +115,13 @@ def test_results_are_overwritten_at_neither_end(laptop):
         laptop.run("pull")
     (job,) = laptop.home.glob("*/minirlhf/jobs/*")
     remote, local = job / "output", laptop.work / "runs/sft"
-    (remote / "checkpoint-2").mkdir(parents=True)
+    write_checkpoint(remote, 2)
     (remote / "adapter_config.json").write_text("{}")
-    run = {"status": "finished", "sha256": {"adapter_config.json": hashlib.sha256(b"{}").hexdigest()}}
+    run = {
+        "format_version": 1,
+        "status": "finished",
+        "sha256": {"adapter_config.json": hashlib.sha256(b"{}").hexdigest()},
+    }
     (remote / "run.json").write_text(json.dumps(run))
     laptop.run("pull", "sft")
     assert json.loads((local / "adapter_config.json").read_text()) == {
@@ -129,8 +137,9 @@ def test_results_are_overwritten_at_neither_end(laptop):
     with pytest.raises(UserError, match="would be overwritten"):
         laptop.run("pull")
     (remote / "adapter_config.json").write_text("damaged")
-    with pytest.raises(UserError, match="not as the run wrote it"):
+    with pytest.raises(UserError, match="not what the run wrote"):
         laptop.run("pull", "--to", "elsewhere")
+    assert not (laptop.work / "elsewhere/adapter_config.json").exists()
 
 
 @needs_rsync
@@ -183,3 +192,30 @@ def test_a_chain_on_episodes_takes_its_screenshots_and_needs_no_torch(laptop):
         (episode,) = load_episodes(job / yaml.safe_load((job / "config.yaml").read_text())["episodes_path"])
         assert [step.action for step in episode.steps] == by_mark_alone
         assert all(step.screenshot.resolve().is_relative_to(job.resolve()) for step in episode.steps)
+
+
+@needs_rsync
+def test_the_sites_variables_reach_the_job_but_no_script_or_record(desk):
+    value = f"postgres://me:hidden@db/{AWKWARD}"
+    edit(desk.work / "site.yaml", env={"DATABASE_URL": value})
+    for command in (["submit", "sft.yaml"], ["shell"], ["setup"]):
+        assert "hidden@" not in desk.run(*command, "--dry-run").stdout
+    desk.run("submit", "sft.yaml")
+    files = [file for file in desk.home.parent.rglob("*") if file.is_file() and file.name != "site.yaml"]
+    modes = {file.stat().st_mode & 0o777 for file in files if b"hidden@" in file.read_bytes()}
+    assert modes == {0o600}
+
+    (script,) = desk.home.rglob("job.sbatch")
+    settings = script.read_text().partition("# --- end of settings ---")[0]
+    job = subprocess.run(
+        ["bash", "-c", f'{settings}printf %s "$DATABASE_URL"'], capture_output=True, text=True
+    )
+    assert job.stdout == value
+
+
+@needs_rsync
+def test_a_record_whose_site_todays_checks_would_refuse_still_opens(desk, tmp_path):
+    desk.run("submit", "sft.yaml")
+    (file,) = (tmp_path / "state/minirlhf/slurm").iterdir()
+    file.write_text(file.read_text().replace('"env": {}', '"env": {"OPENAI_KEY": "x"}'))
+    assert "OPENAI_KEY" in file.read_text() and "101 sft" in desk.run("status").stdout

@@ -8,8 +8,9 @@ from minirlhf.config import GRPOConfig
 from minirlhf.errors import UserError
 from minirlhf.jobs.job import load_job
 from minirlhf.launch.remote import rsync
-from minirlhf.launch.remote.output import drop_outdated_result, require_nothing_to_lose, require_same_run
+from minirlhf.launch.remote.results import require_same_run
 from minirlhf.launch.remote.ssh import Host
+from minirlhf.records.folder import drop_outdated_result, require_nothing_to_lose
 from minirlhf.records.identity import identity
 from tests.tiny import write_model
 
@@ -27,7 +28,7 @@ def test_the_launchers_refuse_what_training_would(tmp_path):
     for key, value in [("reward_funcs", ["final_number"]), ("learning_rate", 0.1)]:
         with pytest.raises(UserError, match=key):
             check(**{key: value})
-    with pytest.raises(UserError, match="the training rows"):
+    with pytest.raises(UserError, match="training rows"):
         check(ROWS * 2)
 
 
@@ -42,15 +43,15 @@ def test_functions_are_compared_by_name_as_training_compares_them(tmp_path):
         turns = {"tools": [f"{file}:one"], "environment_factory": {"game": f"{file}:Game"}}
         return dataclasses.replace(plain, config=dataclasses.replace(plain.config, **turns))
 
-    before = identity(job("there.py"))
+    before = identity(job("there.py").settings())
     require_same_run(job("here.py"), before, tmp_path)
-    with pytest.raises(UserError, match=r"differs in loss_func\."):
+    with pytest.raises(UserError, match="different run: loss_func was"):
         require_same_run(job("here.py", loss="other"), before, tmp_path)
 
 
 def test_another_trainers_checkpoints_are_not_written_over(tmp_path):
     (tmp_path / "checkpoint-500").mkdir()
-    with pytest.raises(UserError, match="checkpoint-500"):
+    with pytest.raises(UserError, match="another trainer's checkpoints"):
         require_nothing_to_lose(tmp_path)
 
 
@@ -62,7 +63,7 @@ def test_an_extended_runs_old_adapter_goes_only_when_its_copy_is_here(tmp_path, 
         folder.mkdir(exist_ok=True)
         for name in ("adapter_config.json", "adapter_model.safetensors", "minirlhf.json"):
             (folder / name).write_text('{"step": 4}')
-    (tmp_path / "run.json").write_text(json.dumps({"status": status}))
+    (tmp_path / "run.json").write_text(json.dumps({"format_version": 1, "status": status}))
     drop_outdated_result(tmp_path)
     assert (tmp_path / "adapter_model.safetensors").exists() == stays
 

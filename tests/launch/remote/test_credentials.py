@@ -1,7 +1,7 @@
 import pytest
 
 from minirlhf.errors import UserError
-from minirlhf.launch.cloud.variables import read_variables
+from minirlhf.launch.remote.credentials import read_variables
 from tests.launch.cloud.fixtures import isolated  # noqa: F401
 
 

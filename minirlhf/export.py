@@ -1,40 +1,41 @@
 """`minirlhf export`: an adapter merged into its base, as a folder for transformers or a GGUF file.
 
-The sum is taken in fp32 and rounded once. Rounding can erase a small update, so its effect is measured.
-An adapter trained over NF4 has learnt to suit those rounded weights, so it is merged into them.
+The sum is taken in fp32 and rounded once. Rounding can erase a small update, so its effect is measured, and
+chooses the dtype. An adapter trained over NF4 has learnt to suit those weights, so it is merged into them.
 """
 
 import json
 import os
-import re
-import secrets
-import shlex
 import shutil
-import signal
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from minirlhf import __version__
 from minirlhf.config import DataConfig, ExportConfig, ModelConfig, parse_bytes
 from minirlhf.config.arguments import COMMANDS, split_files
 from minirlhf.config.loading import load_config, make_config, read_settings
 from minirlhf.config.types import field_types
-from minirlhf.data.handover import processor_files, tokenizer_files
+from minirlhf.data.generation import generation_settings
+from minirlhf.data.handover import tokenizer_files
 from minirlhf.data.hub import model_folder
-from minirlhf.data.prompts import PromptFormat, choose_format
+from minirlhf.data.prompts import choose_format
 from minirlhf.data.source import STAGE_FILE, STAGE_VERSION, Source, find_source
+from minirlhf.data.tokenizer import GENERATION_FILE
 from minirlhf.errors import UserError, notice, require, warn
 from minirlhf.exporting.card import gguf_card, merged_card
+from minirlhf.exporting.serving import Served, beside_gguf
 from minirlhf.files import read_json
+from minirlhf.plan.gguf_form import GgufForm, read_gguf_form
 from minirlhf.plan.memory import size_text
-from minirlhf.plan.rope import Yarn
 from minirlhf.records.folder import CARD
+from minirlhf.records.outputs import check_outputs, staging_folder, write_outputs
+from minirlhf.spec import trained_stops
 
 if TYPE_CHECKING:
-    from minirlhf.exporting.merge import Merge
+    from minirlhf.exporting.merge import Gap, Merge
 
 __all__ = ["ExportConfig", "export"]
 
@@ -49,10 +50,8 @@ TEST_TEXT = (
     "muscles and bones grow weaker during a long flight in space."
 )
 MOST_ROUNDING = 0.25  # of the adapter's own effect on the logits; a judgement
-PENALTIES = {"repetition_penalty": 1, "no_repeat_ngram_size": 0}  # with the value that switches each off
 BYTES_A_WEIGHT = {"float32": 4, "bfloat16": 2, "float16": 2, "q8_0": 34 / 32}
-GGUF_FAMILIES = ("mistral", "llama", "qwen2", "qwen3")
-Item = TypeVar("Item")
+Write = Callable[[str], "Gap | None"]  # writes the weights in a dtype
 
 
 def export(config: ExportConfig) -> Path:
@@ -63,148 +62,163 @@ def export(config: ExportConfig) -> Path:
     source = find_source(config.model_name, config.sft_model_path)
     if source.adapter is None and not as_gguf:
         raise UserError(f"{config.sft_model_path} is a full model, so there is no adapter to merge.")
-    if as_gguf:
-        _check_for_gguf(source)
+    form = read_gguf_form(model_folder(source.base, weights=False), source.shape) if as_gguf else None
     prompting = ModelConfig(prompt_template=config.prompt_template)
     format = choose_format(source.tokenizer, prompting, source.inherited)
     ids = format.encode(TEST_TEXT, "the test text")
     source.check_ids([ids], "the test text")
     nf4 = source.adapter is not None and _merges_into_nf4(config, source)
-    _require_space(output, int(source.shape.parameters * BYTES_A_WEIGHT[config.dtype]))
     notice(f"{format.describe()} The export prompts a user turn in the same way.")
 
     # torch is slow to import, so every check comes first.
     from minirlhf.exporting.merge import Merge
     from minirlhf.model.adapter_files import load_adapter
+    from minirlhf.model.base_marks import base_marks, require_own_base
     from minirlhf.model.weights import Weights
 
     adapter = load_adapter(source.adapter, source.shape) if source.adapter else {}
-    merge = Merge(Weights(model_folder(source.base), source.shape), source.shape, adapter, nf4)
-    write = _write_gguf if as_gguf else _write_folder
-    commands = write(output, config, source, format, merge, ids)
-    if source.adapter:
-        _report_rounding(merge, config.dtype, len(ids), source.adapter)
+    weights = Weights(model_folder(source.base), source.shape)
+    require_own_base(source, base_marks(weights, source.shape))
+    merge = Merge(weights, source.shape, adapter, nf4, ids)
+    served = Served(source, format, trained_stops(source))
+    try:
+        with staging_folder(output) as staging:
+            job = _Export(config, served, merge, output, staging)
+            commands = job.write_gguf(form) if form else job.write_folder()
+    except OSError as error:
+        raise UserError(
+            f"cannot write {output}: {error.strerror or error}. Free some space, or choose another folder."
+        ) from error
     notice("\n  ".join([f"Wrote {config.output_dir}. To serve it:", *commands]))
     return Path(config.output_dir)
 
 
-def _write_folder(
-    output: Path, config: ExportConfig, source: Source, format: PromptFormat, merge: "Merge", ids: list[int]
-) -> list[str]:
-    """Writes a model folder for transformers, and returns the commands that serve it."""
-    from minirlhf.exporting.rounding import rounded
-    from minirlhf.exporting.shards import write_shards
+@dataclass
+class _Export:
+    config: ExportConfig
+    served: Served
+    merge: "Merge"
+    output: Path
+    staging: Path  # an empty folder, from which the result is renamed once it is whole
 
-    base = model_folder(source.base)
-    files = tokenizer_files(source.tokenizer_folder, format) | processor_files(base, format)
-    files[CARD] = merged_card(output.name, source, config.dtype).encode()
-    settings = {
-        "config.json": _model_settings(base, config.dtype, merge.tied),
-        "generation_config.json": _generation_settings(base, source),
-    }
-    with _partial_folder(output) as folder:
-        tensors = merge.tensors(partial(rounded, dtype=config.dtype), ids)
-        write_shards(folder, _with_bar(tensors, source), parse_bytes(config.max_shard_size))
-        settings[STAGE_FILE] = {
-            "format_version": STAGE_VERSION,
-            "minirlhf": __version__,
-            "stage": "export",
-            "use_4bit": False,
-            **source.handed_on,
-            **format.settings(),
-            "merged_into": "nf4" if merge.nf4 else "original",
-            "logit_gap": {"rounding": vars(merge.rounding), "adapter": vars(merge.update)},
-            "stages": source.stages,
+    def write_folder(self) -> list[str]:
+        """Writes a model folder for transformers, and returns the commands that serve it."""
+        from minirlhf.exporting import folder
+
+        merge, (source, format, stops) = self.merge, self.served
+        shard_bytes = parse_bytes(self.config.max_shard_size)
+        # A folder's dtype is also the one in which it computes.
+        dtypes = ["bfloat16", *(() if source.shape.overflows_fp16 else ["float16"]), "float32"]
+        dtype, gap = self._write_weights(
+            dtypes, lambda dtype: folder.write_shards(self.staging, merge, dtype, shard_bytes)
+        )
+        base = model_folder(source.base)
+        settings: dict[str, Any] = {
+            **folder.processor_files(base, format),
+            "config.json": folder.model_settings(base, dtype, merge.tied),
+            GENERATION_FILE: generation_settings(source, stops),
+            STAGE_FILE: {
+                "format_version": STAGE_VERSION,
+                "minirlhf": __version__,
+                "stage": "export",
+                "use_4bit": False,
+                **source.handed_on,
+                **format.settings(),
+                **stops,
+                "merged_into": "nf4" if merge.nf4 else "original",
+                "logit_gap": {"rounding": vars(gap), "adapter": vars(merge.update)},
+                "stages": source.stages,
+            },
         }
+        trained = {source.tokenizer.decode([index], skip_special=False) for index in self._trained_tokens()}
+        files = folder.with_visible(tokenizer_files(source.tokenizer_folder, format), trained)
         files |= {name: json.dumps(values, indent=2).encode() for name, values in settings.items()}
+        files[CARD] = merged_card(self.output.name, self.served, dtype).encode()
         for name, content in files.items():
-            (folder / name).write_bytes(content)
-        _sync(folder)
-        folder.rename(output)  # fails if something has filled it meanwhile
-    return [shlex.join(["vllm", "serve", config.output_dir])]
+            (self.staging / name).write_bytes(content)
+        self._sync()
+        self.staging.rename(self.output)  # fails if something has filled it meanwhile
+        return [self.served.merged_command(self.config.output_dir, dtype)]
 
+    def write_gguf(self, form: GgufForm) -> list[str]:
+        """Writes a GGUF file with its Modelfile and its card, and returns the commands that serve it."""
+        require("gguf", "gguf", "Writing GGUF")
+        from minirlhf.exporting.gguf_tokenizer import gguf_tokenizer
+        from minirlhf.exporting.gguf_weights import context_length, write_gguf
+        from minirlhf.exporting.ollama import modelfile
 
-def _write_gguf(
-    output: Path, config: ExportConfig, source: Source, format: PromptFormat, merge: "Merge", ids: list[int]
-) -> list[str]:
-    """Writes a GGUF file with its Modelfile and its card, and returns the commands that serve it."""
-    from minirlhf.exporting.gguf_tokenizer import gguf_tokenizer
-    from minirlhf.exporting.gguf_weights import context_length, round_for_gguf, write_gguf
-    from minirlhf.exporting.ollama import modelfile
-
-    shape = source.shape
-    if context_length(shape) < shape.max_positions:
-        notice(f"llama.cpp ignores this model's sliding window, so its context is {context_length(shape)}.")
-    tokenizer = gguf_tokenizer(source.tokenizer_folder, format, shape.vocab)
-    modelfile_path, card_path = _beside_gguf(output)
-    texts = {
-        modelfile_path.name: modelfile(output.name, format, tokenizer.opening),
-        card_path.name: gguf_card(output.stem, source, config.dtype, _gguf_commands(Path(output.name))),
-    }
-    with _partial_folder(output) as folder:
-        tensors = _with_bar(merge.tensors(partial(round_for_gguf, dtype=config.dtype), ids), source)
-        write_gguf(folder / output.name, output.stem, shape, tokenizer, config.dtype, merge.names(), tensors)
-        for name, text in texts.items():
-            (folder / name).write_bytes(text.encode())
-        _sync(folder)
-        _check_output(config, output, as_gguf=True)  # again: renaming a file replaces what is there
-        for name in (*texts, output.name):
-            (folder / name).rename(output.with_name(name))
-    return _gguf_commands(Path(config.output_dir))
-
-
-def _beside_gguf(path: Path) -> tuple[Path, Path]:
-    """Returns the paths of a GGUF file's Modelfile and card."""
-    return path.with_suffix(".Modelfile"), path.with_suffix(f".{CARD}")
-
-
-def _gguf_commands(path: Path) -> list[str]:
-    name = re.sub(r"[^a-z0-9]+", "-", path.stem.lower()).strip("-") or "model"  # as Ollama allows
-    return [
-        shlex.join(["llama-server", "--jinja", "--model", str(path)]),
-        shlex.join(["ollama", "create", name, "-f", str(_beside_gguf(path)[0])]) + f" && ollama run {name}",
-    ]
-
-
-def _with_bar(tensors: Iterable[Item], source: Source) -> Iterable[Item]:
-    from tqdm import tqdm
-
-    return tqdm(tensors, "merging", len(source.shape.tensors()), leave=False, disable=None, unit="tensor")
-
-
-def _report_rounding(merge: "Merge", dtype: str, tokens: int, adapter: str) -> None:
-    rounding, update = merge.rounding, merge.update
-    notice(
-        f"On a text of {tokens} tokens, rounding to {dtype} moves the logits by "
-        f"{rounding.typical:.2g} (RMS; at most {rounding.largest:.2g}), "
-        f"and the adapter moves them by {update.typical:.2g} (at most {update.largest:.2g})."
-    )
-    if not update.typical:
-        warn(f"{adapter} changes nothing, so this is the base model. Was it trained?")
-    elif rounding.typical > MOST_ROUNDING * update.typical:
-        finer = "float16" if dtype == "q8_0" else "float32"
-        warn(
-            f"rounding erases or drowns much of the update: it is {rounding.typical / update.typical:.0%} "
-            f"of the adapter's effect. Export with --dtype {finer}, or hand over the adapter itself."
+        served, output, shape = self.served, self.output, self.merge.shape
+        if (context := context_length(shape, form)) < shape.max_positions:
+            notice(f"llama.cpp ignores this model's sliding window, so its context is {context}.")
+        if shape.vision:
+            notice("The file holds the language model. For images, give llama.cpp the base's with --mmproj.")
+        tokenizer = gguf_tokenizer(served, self._trained_tokens())
+        modelfile_path, card_path = beside_gguf(output)
+        texts = {modelfile_path: modelfile(output.name, served, tokenizer.opening)}
+        staged = self.staging / output.name
+        dtypes = ["q8_0", "float16", "float32"] if self.merge.adapter else [self._stored_dtype()]
+        dtype, _ = self._write_weights(
+            dtypes, lambda dtype: write_gguf(staged, self.merge, form, tokenizer, dtype)
         )
+        texts[card_path] = gguf_card(Path(output.name), served, dtype)
+        self._sync()
+        _check_output(self.config, output, as_gguf=True)  # again: renaming a file replaces what is there
+        write_outputs("export", texts)
+        staged.rename(output)
+        return served.gguf_commands(Path(self.config.output_dir))
 
+    def _write_weights(self, dtypes: list[str], write: Write) -> tuple[str, "Gap | None"]:
+        """Writes the dtype that was asked for, or else the first of these that keeps the fine-tune."""
+        from minirlhf.exporting.rounding import TooLarge
 
-def _check_for_gguf(source: Source) -> None:
-    shape = source.shape
-    if shape.vision or shape.family not in GGUF_FAMILIES:
-        raise UserError(
-            f"GGUF export covers Mistral, Llama, Qwen2 and Qwen3, but {source.base} is a "
-            f"{(shape.vision or shape).family} model. Export a folder for llama.cpp's own converter."
+        *smaller, last = [self.config.dtype] if self.config.dtype else dtypes
+        for dtype in smaller:
+            with suppress(TooLarge):
+                gap, share = self._try(dtype, write)
+                if share <= MOST_ROUNDING:
+                    return dtype, gap
+            notice(f"{dtype} does not keep the fine-tune, so the next dtype is tried.")
+        gap, share = self._try(last, write)
+        if share > MOST_ROUNDING:
+            warn(
+                f"{last} erases or drowns much of the update: its rounding is {share:.0%} of the adapter's "
+                "effect. Let export choose the dtype, or hand over the adapter itself."
+            )
+        return last, gap
+
+    def _try(self, dtype: str, write: Write) -> tuple["Gap | None", float]:
+        """Writes the weights. Returns what rounding does, also as a share of what the adapter does."""
+        merge = self.merge
+        for path in self.staging.iterdir():
+            path.unlink()
+        _require_space(self.output, int(merge.shape.parameters * BYTES_A_WEIGHT[dtype]))
+        if (gap := write(dtype)) is None:
+            return None, 0
+        update = merge.update
+        notice(
+            f"On a text of {len(merge.ids)} tokens, rounding to {dtype} moves the logits by "
+            f"{gap.typical:.2g} (RMS; at most {gap.largest:.2g}), "
+            f"and the adapter moves them by {update.typical:.2g} (at most {update.largest:.2g})."
         )
-    if shape.family == "qwen3" and shape.biased:
-        raise UserError(f"{source.base} has attention_bias, which llama.cpp's Qwen3 lacks. Export a folder.")
-    if isinstance(shape.rope_scaling, Yarn) or shape.names.unused:
-        what = "a vision tower" if shape.names.unused else "YaRN"
-        raise UserError(
-            f"{source.base} has {what}, which GGUF export lacks. "
-            "Export a folder for llama.cpp's own converter."
-        )
-    require("gguf", "gguf", "Writing GGUF")
+        if not update.typical:
+            warn(f"{self.config.sft_model_path} changes nothing, so this is the base model. Was it trained?")
+        return gap, gap.typical / update.typical if update.typical else 0
+
+    def _stored_dtype(self) -> str:
+        """Returns the dtype of a full model, in which alone its fine-tune is sure to be kept."""
+        settings = read_json(model_folder(self.served.source.base) / "config.json")
+        stored = settings.get("dtype") or settings.get("torch_dtype")
+        return stored if stored in ("bfloat16", "float16") else "float32"
+
+    def _trained_tokens(self) -> set[int]:
+        """Returns the special tokens whose rows the adapter has trained, other than ends and the like."""
+        rows = {index for ids, _ in self.merge.rows.values() for index in ids.tolist()}
+        return rows & self.served.source.tokenizer.added_ids
+
+    def _sync(self) -> None:
+        for path in self.staging.iterdir():
+            with open(path, "rb") as file:
+                os.fsync(file.fileno())
 
 
 def _merges_into_nf4(config: ExportConfig, source: Source) -> bool:
@@ -233,40 +247,18 @@ def _merges_into_nf4(config: ExportConfig, source: Source) -> bool:
     return nf4
 
 
-def _model_settings(base: Path, dtype: str, tied: bool) -> dict[str, Any]:
-    settings = read_json(base / "config.json")
-    for key in ("_name_or_path", "auto_map", "transformers_weights"):  # they name files that stay behind
-        settings.pop(key, None)
-    settings.pop("quantization_config", None)  # a base in NF4 has been expanded
-    changes = {"dtype": dtype, "torch_dtype": dtype, "tie_word_embeddings": tied}
-    for part in ("text_config", "vision_config"):  # a vision-language model may repeat them there
-        if settings.get(part):
-            settings[part] |= {key: value for key, value in changes.items() if key in settings[part]}
-    return settings | changes
-
-
-def _generation_settings(base: Path, source: Source) -> dict[str, Any]:
-    """The base's sampling defaults, ending wherever training ended a completion."""
-    path, tokenizer = base / "generation_config.json", source.tokenizer
-    settings = read_json(path) if path.is_file() else {}
-    settings.pop("_from_model_config", None)
-    for key, off in PENALTIES.items():
-        if settings.pop(key, None) not in (None, off):
-            notice(f"The base's {key} is left out: training had none, and it changes even greedy text.")
-    if tokenizer.bos_id is not None:
-        settings["bos_token_id"] = tokenizer.bos_id
-    return settings | {"eos_token_id": [tokenizer.eos_id, *sorted(tokenizer.eos_ids - {tokenizer.eos_id})]}
-
-
 def _check_output(config: ExportConfig, output: Path, as_gguf: bool) -> None:
     name = config.output_dir
     if as_gguf:
-        for path in filter(os.path.lexists, (output, *_beside_gguf(output))):
-            raise UserError(f"output_dir: {path} already exists, and is never written over. Use a new name.")
+        if os.path.lexists(output):
+            raise UserError(
+                f"output_dir: {output} already exists, and is never written over. Use a new name."
+            )
         if '"' in output.name or not output.name.isprintable():
             raise UserError(
                 f"output_dir: an Ollama Modelfile cannot name {output.name!r}. Use a plainer name."
             )
+        check_outputs("export", beside_gguf(output))
         return
     if config.dtype == "q8_0":
         raise UserError(f"dtype q8_0 is for GGUF alone. End the output's name in .gguf, as in {name}.gguf.")
@@ -283,27 +275,6 @@ def _require_space(output: Path, size: int) -> None:
             f"output_dir: the model takes {size_text(size)}, but {output} has {size_text(free)} free. "
             "Free some space, or choose another disk."
         )
-
-
-@contextmanager
-def _partial_folder(output: Path) -> Iterator[Path]:
-    """Yields a folder beside the output, which is removed with whatever has not been renamed out of it."""
-    folder = output.with_name(f"{output.name[:50]}.partial-{secrets.token_hex(4)}")
-    try:
-        folder.mkdir(parents=True)
-        yield folder
-    except OSError as error:
-        raise UserError(
-            f"cannot write {output}: {error.strerror or error}. Free some space, or choose another folder."
-        ) from error
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _sync(folder: Path) -> None:
-    for path in folder.iterdir():
-        with open(path, "rb") as file:
-            os.fsync(file.fileno())
 
 
 def _plain_arguments(argv: Sequence[str]) -> list[str]:
@@ -334,13 +305,7 @@ def _plain_arguments(argv: Sequence[str]) -> list[str]:
 
 
 def main(argv: Sequence[str]) -> None:
-    config = load_config(ExportConfig, _plain_arguments(argv), usage=USAGE)
-    # As Ctrl-C does, a scheduler's signal should take the half-written gigabytes with it.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        export(config)
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    export(load_config(ExportConfig, _plain_arguments(argv), usage=USAGE))
 
 
 if __name__ == "__main__":

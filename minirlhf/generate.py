@@ -5,12 +5,14 @@
 
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from minirlhf.config import GenerateConfig, ModelConfig
+from minirlhf.config.loading import read_settings
 from minirlhf.data.dataset import read_dataset
+from minirlhf.data.generation import STOP_KEYS
 from minirlhf.data.rows import as_rows
 from minirlhf.errors import UserError, notice
 from minirlhf.jobs.answering import for_loading, from_any_stage, from_command_line
@@ -35,7 +37,7 @@ def load(model: Model, **settings: Any) -> LoadedModel:
     `model` is a run's folder, an adapter, a model, or any stage's config. `settings` are config keys.
     """
     config = for_loading(model, settings)
-    return LoadedModel(config, Spec.find(config, {}))
+    return LoadedModel(config, Spec.find(config, _typed_stops(config, settings)))
 
 
 def generate(config: ModelConfig, rows: Iterable[Mapping[str, Any]] | None = None) -> list[dict[str, Any]]:
@@ -43,7 +45,12 @@ def generate(config: ModelConfig, rows: Iterable[Mapping[str, Any]] | None = Non
 
     A training stage's config stands for the adapter in its `output_dir`.
     """
-    config = from_any_stage(config)
+    return _generate(from_any_stage(config), rows, typed=())
+
+
+def _generate(
+    config: GenerateConfig, rows: Iterable[Mapping[str, Any]] | None, typed: Container[str]
+) -> list[dict[str, Any]]:
     if rows is None and config.prompt is not None:
         rows = [{config.prompt_column: config.prompt}]
     if rows is None and not config.dataset_path:
@@ -52,7 +59,7 @@ def generate(config: ModelConfig, rows: Iterable[Mapping[str, Any]] | None = Non
     output = Path(config.output_path).expanduser() if config.output_path else None
     if output:
         check_outputs("generate", [output], [config.dataset_path])
-    spec = Spec.find(config, {}, table)
+    spec = Spec.find(config, _typed_stops(config, typed), table)
     prompts = spec.encode(table)
     added = ["completion", "truncated", *(["turns"] if spec.turns else [])]
     kept_as = _free_names({column for row in table for column in row}, added)
@@ -83,6 +90,11 @@ def generate(config: ModelConfig, rows: Iterable[Mapping[str, Any]] | None = Non
     return results
 
 
+def _typed_stops(config: GenerateConfig, typed: Container[str]) -> dict[str, Any]:
+    """An empty list stands for the stops of training, unless the user has typed it."""
+    return {key: getattr(config, key) for key in STOP_KEYS if key in typed}
+
+
 def _free_names(columns: set[str], added: Sequence[str]) -> dict[str, str]:
     """New names for the columns that a result would overwrite."""
     names: dict[str, str] = {column: column for column in added if column in columns}
@@ -98,7 +110,7 @@ def _json_lines(results: list[dict[str, Any]]) -> str:
 
 def main(argv: Sequence[str]) -> None:
     config = from_command_line(argv, USAGE)
-    results = generate(config)
+    results = _generate(config, None, read_settings(argv, {"output": "output_path"}))
     if config.output_path:
         notice(f"Wrote {len(results)} completions to {config.output_path}")
     elif config.prompt is None:

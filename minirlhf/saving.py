@@ -10,10 +10,11 @@ from safetensors.torch import load_file
 
 from minirlhf import __version__
 from minirlhf.data.digests import SEEN_KEY, packed, recorded_in
+from minirlhf.data.generation import generation_settings, stops_of
 from minirlhf.data.handover import tokenizer_files
 from minirlhf.data.hub import model_folder
 from minirlhf.data.source import STAGE_FILE, STAGE_VERSION, Source, portable_name
-from minirlhf.data.tokenizer import TOKENIZER_FILES
+from minirlhf.data.tokenizer import GENERATION_FILE, TOKENIZER_FILES
 from minirlhf.errors import UserError
 from minirlhf.files import file_digest, read_json, write_atomically
 from minirlhf.model.adapter_files import adapter_files
@@ -91,9 +92,12 @@ def policy_files(policy: "Policy", base: str, notes: dict[str, Any]) -> dict[str
         "step": policy.steps,
     }
     stage[BASE_MARKS] = policy.weights_identity[BASE_MARKS]
-    stage |= {"use_4bit": source.nf4, **source.handed_on, **policy.format.settings(), **notes}
+    stops = stops_of(policy.config)
+    stage |= {"use_4bit": source.nf4, **source.handed_on, **policy.format.settings(), **stops, **notes}
+    settings = {GENERATION_FILE: generation_settings(source, stops), STAGE_FILE: stage}
+    files = {name: json.dumps(values, indent=2).encode() for name, values in settings.items()}
     joined = concatenate(policy.adapters[::-1])
-    return {STAGE_FILE: json.dumps(stage, indent=2).encode()} | adapter_files(joined, source.shape, base)
+    return files | adapter_files(joined, source.shape, base)
 
 
 def policy_state(policy: "Policy") -> dict[str, Any]:

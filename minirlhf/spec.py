@@ -13,6 +13,7 @@ from minirlhf.config.loading import make_config, read_settings
 from minirlhf.config.types import field_types
 from minirlhf.data.digests import Seen
 from minirlhf.data.examples import Prompt, encode_prompts
+from minirlhf.data.generation import STOP_KEYS, Stops
 from minirlhf.data.image_tokens import largest_image
 from minirlhf.data.prompts import PromptFormat, choose_format
 from minirlhf.data.rows import Row, as_rows
@@ -27,8 +28,8 @@ Model = str | os.PathLike[str] | ModelConfig  # a folder, a hub name or a config
 TOOL_KEYS = {"tools", "environment_factory", "max_tool_calling_iterations", "tool_timeout", "tool_threads"}
 # What one call of `sample` may set for itself. The other keys chose the weights or the prompts' form.
 SAMPLING_KEYS = field_types(SamplingConfig).keys() - field_types(ModelConfig).keys() - {"max_prompt_length"}
-# What a run's own config says of how an answer goes on and ends. Its prompts' form is saved with its adapter.
-RUN_KEYS = ("stop_strings", "eos_token_ids", "max_tool_calling_iterations", "tool_timeout", "tool_threads")
+# What a run's own config says of how an answer goes on. The rest is saved with its adapter.
+RUN_KEYS = ("max_tool_calling_iterations", "tool_timeout", "tool_threads")
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Spec:
                 f"name a model, an adapter or a run, by its folder or hub name, not {model!r:.60}."
             )
         source = find_source(config.model_name, config.sft_model_path, config.use_4bit)
+        unset = {key: value for key, value in trained_stops(source).items() if not getattr(config, key)}
+        config = dataclasses.replace(config, **unset | chosen)
         format = choose_format(source.tokenizer, config, source.inherited, rows, config.prompt_column)
         return Spec(config, source, format, load_turns(config))
 
@@ -122,6 +125,15 @@ def typed_keys(cls: type[Config], keys: Mapping[str, Any]) -> dict[str, Any]:
         key for key in field_types(cls) if key in named or getattr(config, key) != getattr(default, key)
     ]
     return {key: getattr(config, key) for key in is_set}
+
+
+def trained_stops(source: Source) -> Stops:
+    """Returns where training ended an answer. Earlier releases kept that in the run's config alone."""
+    run = run_of(source.adapter) if source.adapter else None
+    config = run / CONFIG_FILE if run and not source.inherited.keys() & set(STOP_KEYS) else None
+    saved = read_settings([f"--config={config}"]) if config and config.is_file() else source.inherited
+    stops = typed_keys(PolicyConfig, {key: saved[key] for key in STOP_KEYS if key in saved})
+    return {key: value for key, value in stops.items() if value}
 
 
 def keys_of_name(name: str, chosen: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """An exported folder is the trained policy: in transformers, and as the start of a later stage."""
 
 import json
+import resource
 import shutil
 from collections import namedtuple
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
 from minirlhf.config import ModelConfig, SFTConfig
 from minirlhf.data.examples import encode_prompts
@@ -17,8 +19,9 @@ from minirlhf.data.source import find_source
 from minirlhf.data.tokenizer import load_tokenizer
 from minirlhf.errors import UserError
 from minirlhf.export import TEST_TEXT, ExportConfig, export, main
-from minirlhf.exporting import shards
-from minirlhf.generate import GenerateConfig, generate
+from minirlhf.exporting import folder as shards
+from minirlhf.generate import GenerateConfig, generate, load
+from minirlhf.generate import main as generate_main
 from minirlhf.kernels.backend import Backend
 from minirlhf.model import layout
 from minirlhf.model.adapter_files import load_adapter
@@ -27,8 +30,10 @@ from minirlhf.model.loader import load_decoder
 from minirlhf.model.weights import Weights
 from minirlhf.plan.architecture import read_architecture
 from minirlhf.sft import train
+from tests.exporting.servers import AWKWARD, write_splitting_tokenizer
 from tests.model.plain import with_adapters
 from tests.tiny import write_adapter, write_model
+from tests.tiny_families import write_family
 
 QUESTION = "Why is the sea salty?"
 CHAT = [{"role": "user", "content": QUESTION}]
@@ -121,7 +126,7 @@ def test_a_small_update_over_nf4_survives_and_either_other_merge_would_lose_it(t
 @pytest.mark.parametrize(("scale", "warned"), [(2.0, False), (0.001, True)])
 def test_the_reported_gaps_are_those_of_the_whole_models(tmp_path, capsys, scale, warned):
     model, adapter = stage(tmp_path, "mistral", scale, sliding_window=8)
-    folder = merged(adapter)
+    folder = merged(adapter, dtype="bf16")
     assert {tensor.dtype for tensor in load_file(folder / "model.safetensors").values()} == {torch.bfloat16}
     ids = format_of(adapter).encode(TEST_TEXT, "")
     trained = our_logits(model, adapter, ids)
@@ -135,13 +140,91 @@ def test_the_reported_gaps_are_those_of_the_whole_models(tmp_path, capsys, scale
     assert ("much of the update" in said) == warned
 
 
+@pytest.mark.parametrize(
+    ("scale", "dtype"),
+    [(2, torch.bfloat16), (0.05, torch.float16), (0.001, torch.float32), (1e9, torch.bfloat16)],
+)
+def test_without_a_dtype_the_smallest_that_keeps_the_update_is_taken(tmp_path, capsys, scale, dtype):
+    model, adapter = stage(tmp_path, scale=scale)
+    folder = merged(adapter, max_shard_size="100KiB")
+    shards = [load_file(path) for path in folder.glob("*.safetensors")]
+    assert {tensor.dtype for shard in shards for tensor in shard.values()} == {dtype}
+    ids = format_of(adapter).encode(TEST_TEXT, "")
+    trained = our_logits(model, adapter, ids)
+    assert rms(our_logits(folder, None, ids) - trained) < rms(our_logits(model, None, ids) - trained) / 4
+    said = capsys.readouterr().err
+    assert "warning" not in said and ("--dtype float32" in said) == (dtype == torch.float32)
+
+
+def test_gemma_is_never_given_float16_unasked(tmp_path, capsys):
+    adapter = write_adapter(tmp_path / "adapter", write_family(tmp_path / "model", "gemma3_text"), alpha=1e-3)
+    assert json.loads((merged(adapter) / "config.json").read_text())["dtype"] == "float32"
+    assert "to float16" not in capsys.readouterr().err
+
+
+def test_an_adapter_is_not_merged_into_another_base(tmp_path):
+    _, adapter = stage(tmp_path)
+    with pytest.raises(UserError, match="trained on other weights"):
+        merged(adapter, model_name=write_model(tmp_path / "other", seed=1))
+
+
+def test_what_a_killed_export_left_is_cleared(tmp_path):
+    (tmp_path / "merged.partial-0123abcd").mkdir()
+    (tmp_path / "merged.partial-0123abcd/shard-0").write_bytes(b"half")
+    merged(stage(tmp_path)[1])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["adapter", "merged", "model"]
+
+
+@pytest.mark.parametrize("name", ["out", "out.gguf"])
+@pytest.mark.parametrize("short_by", [1, 100, 5000])
+def test_a_disk_that_takes_all_but_the_end_leaves_nothing(tmp_path, name, short_by):
+    _, adapter = stage(tmp_path)
+    whole = merged(adapter, f"whole/{name}", dtype="f32")
+    size = (whole / "model.safetensors" if whole.is_dir() else whole).stat().st_size
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size - short_by, before[1]))
+    try:
+        with pytest.raises(UserError, match="cannot write"):
+            merged(adapter, f"cut/{name}", dtype="f32")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert not list((tmp_path / "cut").iterdir())
+
+
+def test_a_tower_that_never_runs_keeps_its_processor(tmp_path):
+    model = write_family(tmp_path / "model", "gemma4")
+    settings = {"processor_class": "Gemma4Processor", "image_processor": {"patch_size": 16}}
+    (model / "processor_config.json").write_text(json.dumps(settings | {"chat_template": "the base's"}))
+    folder = merged(write_adapter(tmp_path / "adapter", model))
+    assert json.loads((folder / "processor_config.json").read_text()) == settings
+
+
+def test_mistral_smalls_text_is_split_by_mistrals_own_pattern(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    model = write_family(tmp_path / "model", "mistral3", vocab_size=416)
+    write_splitting_tokenizer(model, "nemo", adds_bos=True)
+    wanted = load_tokenizer(model).encode(AWKWARD)
+    write_splitting_tokenizer(model, "llama3", adds_bos=True)  # as it is released
+    assert Tokenizer.from_file(str(model / "tokenizer.json")).encode(AWKWARD).ids[1:] != wanted
+    assert load_tokenizer(model).encode(AWKWARD) == wanted
+    folder = merged(write_adapter(tmp_path / "adapter", model))
+    assert transformers.AutoTokenizer.from_pretrained(folder).encode(AWKWARD)[1:] == wanted
+
+
+def test_mistral_smalls_head_is_its_own_though_its_config_does_not_say(tmp_path):
+    text = json.loads((write_model(tmp_path, "mistral") / "config.json").read_text())
+    del text["tie_word_embeddings"]
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral3", "text_config": text}))
+    assert not read_architecture(tmp_path).tied
+
+
 def test_shards_are_written_while_the_base_is_still_being_read(tmp_path, monkeypatch):
     _, adapter = stage(tmp_path, num_hidden_layers=4)
     events, read = [], Weights.__getitem__
     monkeypatch.setattr(Weights, "__getitem__", lambda self, name: (events.append(name), read(self, name))[1])
     monkeypatch.setattr(shards, "save_file", lambda *given: (events.append("save"), save_file(*given)))
-    folder = merged(adapter, max_shard_size="50KiB")
-    assert events.index("save") < events.index("model.layers.1.mlp.down_proj.weight")
+    folder = merged(adapter, max_shard_size="50KiB", dtype="bf16")
+    assert "model.layers.1.mlp.down_proj.weight" in events[events.index("save") :]
     for path in folder.glob("*.safetensors"):
         assert sum(tensor.nbytes for tensor in load_file(path).values()) <= 50 * 1024
         assert path.stat().st_mode == (folder / "config.json").stat().st_mode
@@ -218,6 +301,29 @@ def test_every_end_of_sequence_id_is_kept(tmp_path):
     (model / "generation_config.json").write_text('{"eos_token_id": 3, "do_sample": true}')
     settings = json.loads((merged(adapter) / "generation_config.json").read_text())
     assert settings == {"do_sample": True, "bos_token_id": 1, "eos_token_id": [2, 3, 4]}
+
+
+@pytest.mark.parametrize("kept_in", ["minirlhf.json", "config.yaml"])
+def test_a_runs_stops_reach_the_export_and_every_way_of_asking(tmp_path, capsys, kept_in):
+    stops = {"stop_strings": ["an"], "eos_token_ids": [77]}
+    _, adapter = stage(tmp_path, record=stops if kept_in == "minirlhf.json" else {})
+    if kept_in == "config.yaml":  # as earlier releases left a run
+        (adapter / "run.json").write_text('{"format_version": 1, "status": "finished"}')
+        (adapter / "config.yaml").write_text(json.dumps(stops))
+    folder = merged(adapter, dtype="f32")
+    settings = json.loads((folder / "generation_config.json").read_text())
+    assert settings["stop_strings"] == ["an"] and settings["eos_token_id"] == [2, 77]
+
+    asking = {"temperature": 0, "max_completion_length": 60, "kernels": "formula"}
+    (wanted,) = load(adapter, **asking, **stops).generate(QUESTION)
+    (endless,) = load(adapter, **asking, stop_strings=[], eos_token_ids=[]).generate(QUESTION)
+    assert len(wanted) < len(endless)
+    for name in (adapter, folder):
+        assert generate(GenerateConfig(model_name=name, prompt=QUESTION, **asking))[0]["completion"] == wanted
+        assert find_source(str(name), None).tokenizer.eos_ids == {2}
+    typed = [f"{key}={value}" for key, value in asking.items()] + ["stop_strings=[]", "eos_token_ids=[]"]
+    generate_main(["--model", str(folder), "--prompt", QUESTION, *typed])
+    assert len(capsys.readouterr().out) >= len(endless)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ class ExportConfig:
     sft_model_path: str = ""  # the adapter to merge
     output_dir: str = ""  # a new folder, or a new file whose name ends in .gguf
     model_name: str = ""  # unset: the base that the adapter names
-    dtype: Literal["bfloat16", "float16", "float32", "q8_0"] = "bfloat16"  # q8_0 is for GGUF alone
+    # Unset: the smallest that keeps the fine-tune. q8_0 is for GGUF alone.
+    dtype: Literal["bfloat16", "float16", "float32", "q8_0"] | None = None
     merge_into: Literal["auto", "original", "nf4"] = "auto"  # auto: the weights that training saw
     max_shard_size: str = "2GiB"
     prompt_template: str | None = None  # for an adapter that records none, such as PEFT's

@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from minirlhf.data.chat import ChatTemplate
-from minirlhf.data.image_tokens import PROCESSOR_FILES, processor_settings
 from minirlhf.data.prompts import PromptFormat
-from minirlhf.data.tokenizer import BASE_TEMPLATE_MARK, TOKENIZER_FILES, read_chat_template
+from minirlhf.data.tokenizer import BASE_TEMPLATE_MARK, read_chat_template, read_tokenizer_files
+from minirlhf.data.vocabulary import tokenizer_json
 from minirlhf.errors import UserError, warn
 from minirlhf.files import read_json
 
@@ -25,7 +25,9 @@ _PARTS_AS_TEXT = (
 
 
 def tokenizer_files(folder: Path, format: PromptFormat) -> dict[str, bytes]:
-    files = {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).is_file()}
+    files = read_tokenizer_files(folder)
+    if "tokenizer.json" in files:
+        files["tokenizer.json"] = tokenizer_json(folder / "tokenizer.json").encode()
     template = chat_template(format)
     if template == read_chat_template(folder):
         return files
@@ -37,19 +39,6 @@ def tokenizer_files(folder: Path, format: PromptFormat) -> dict[str, bytes]:
         settings["chat_template"] = template  # older programs look here alone
         files["chat_template.jinja"] = template.encode()
     return files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
-
-
-def processor_files(folder: Path, format: PromptFormat) -> dict[str, bytes]:
-    """A vision-language model's, set to resize images as training did."""
-    if (imaging := format.tokenizer.imaging) is None:
-        return {}
-    found = processor_settings(folder)
-    settings = (found[1] if found else {"image_processor_type": imaging.processor}) | imaging.processor_keys()
-    files = {name: read_json(folder / name) for name in PROCESSOR_FILES if (folder / name).is_file()}
-    files["preprocessor_config.json"] = settings
-    if "image_processor" in files.get("processor_config.json", {}):
-        files["processor_config.json"]["image_processor"] = settings
-    return {name: json.dumps(values, indent=2).encode() for name, values in files.items()}
 
 
 def template_body(format: PromptFormat) -> str:

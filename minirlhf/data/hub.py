@@ -16,7 +16,6 @@ _INDEX = "model.safetensors.index.json"
 _WEIGHTS = ("adapter_model.safetensors", "model.safetensors")
 _SETTINGS = (
     "minirlhf.json",
-    "generation_config.json",
     *PROCESSOR_FILES,
     *TOKENIZER_FILES,
     "config.json",

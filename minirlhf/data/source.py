@@ -1,7 +1,7 @@
 """What a stage starts from: a base model, perhaps an earlier adapter, and how that stage was prompted."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from minirlhf.config.defaults import usual_rate
 from minirlhf.data.digests import SEEN_KEY
 from minirlhf.data.hub import model_folder
 from minirlhf.data.imaging import read_imaging
-from minirlhf.data.tokenizer import Tokenizer, load_tokenizer
+from minirlhf.data.tokenizer import GENERATION_FILE, Tokenizer, load_tokenizer
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.files import read_json
 from minirlhf.plan.architecture import Architecture, read_architecture
@@ -30,6 +30,7 @@ class Source:
     adapter_rank: int  # 0 without one
     nf4: bool
     adapter_alpha: float = 0.0  # likewise
+    generation: dict[str, Any] = field(default_factory=dict)  # the base's GENERATION_FILE
 
     @property
     def handed_on(self) -> dict[str, Any]:
@@ -113,6 +114,9 @@ def find_source(model_name: str, earlier: str | None, use_4bit: bool | None = No
     inherited = read_json(stage / STAGE_FILE) if (stage / STAGE_FILE).exists() else {}
     if inherited.get("format_version", STAGE_VERSION) != STAGE_VERSION:
         raise UserError(f"{stage / STAGE_FILE} was written by a newer minirlhf. Upgrade to read it.")
+    # A run's own end tokens are in its generation config for other programs. Here they stay ordinary text.
+    ordinary = set(inherited.get("eos_token_ids", ())) - tokenizer.vocabulary.special_ids - {tokenizer.eos_id}
+    tokenizer = replace(tokenizer, eos_ids=tokenizer.eos_ids - ordinary)
     nf4 = (shape.stored_nf4 or bool(inherited.get("use_4bit"))) if use_4bit is None else use_4bit
     if shape.stored_nf4 and not nf4:
         notice(
@@ -129,7 +133,8 @@ def find_source(model_name: str, earlier: str | None, use_4bit: bool | None = No
             f"use_4bit quantises {base} after its adapter was merged in, which can round the fine-tune away. "
             "Start from the adapter instead, or set use_4bit: false."
         )
-    return Source(base, adapter, shape, tokenizer, tokenizer_folder, inherited, rank, nf4, alpha)
+    generation = read_json(folder / GENERATION_FILE) if (folder / GENERATION_FILE).is_file() else {}
+    return Source(base, adapter, shape, tokenizer, tokenizer_folder, inherited, rank, nf4, alpha, generation)
 
 
 def stage_settings(name: str) -> dict[str, Any]:

@@ -13,7 +13,9 @@ from minirlhf.data.vocabulary import JsonVocabulary, SentencePieceVocabulary
 from minirlhf.errors import UserError
 from minirlhf.files import read_json, read_text
 
+GENERATION_FILE = "generation_config.json"  # it lists end tokens too
 TOKENIZER_FILES = (
+    GENERATION_FILE,
     "chat_template.jinja",
     "chat_template.json",
     "special_tokens_map.json",
@@ -97,7 +99,7 @@ def load_tokenizer(folder: str | Path) -> Tokenizer:
     if bos_id is None and config.get("add_bos_token") is True:
         bos_id = ids.get("bos_token")
     ends = [ids.get("eos_token"), *_eos_ids(folder / "config.json")]
-    ends += _eos_ids(folder / "generation_config.json")
+    ends += _eos_ids(folder / GENERATION_FILE)
     eos_ids = [i for i in ends if i is not None and 0 <= i < vocabulary.size]
     if not eos_ids and vocabulary.eos_id is not None:
         eos_ids = [vocabulary.eos_id]
@@ -111,6 +113,12 @@ def load_tokenizer(folder: str | Path) -> Tokenizer:
             named.setdefault(key, vocabulary.decode([index]))
     template = _base_template(read_chat_template(folder))
     return Tokenizer(vocabulary, bos_id, eos_ids[0], frozenset(eos_ids), template, named)
+
+
+def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
+    """Returns the files that a result takes over. It writes a generation config of its own."""
+    paths = (folder / name for name in TOKENIZER_FILES if name != GENERATION_FILE)
+    return {path.name: path.read_bytes() for path in paths if path.is_file()}
 
 
 def _settings(path: Path) -> dict[str, Any]:

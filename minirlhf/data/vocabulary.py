@@ -1,12 +1,13 @@
 """The two vocabulary formats, `tokenizer.json` and SentencePiece, behind the same few calls."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from minirlhf.errors import UserError
-from minirlhf.files import read_text
+from minirlhf.files import read_json, read_text
 
 SPACE = "▁"  # SentencePiece's stand-in for a space
 # A model is a protobuf message, in which later fields override earlier ones. These bytes are
@@ -14,6 +15,23 @@ SPACE = "▁"  # SentencePiece's stand-in for a space
 # setter for them in every version. We add the leading space, as only the text's start should get one.
 _SPACES_AS_GIVEN = bytes([0x1A, 4, 0x18, 0, 0x20, 0])
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# Mistral Small 3.1's file splits text by a converter's default, and not as the model was trained.
+# transformers knows the fault as `fix_mistral_regex`.
+_NOT_MISTRALS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+TEKKEN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
+)
+
+
+def tokenizer_json(path: Path) -> str:
+    """Returns the text of a tokenizer.json, with Mistral's own pattern where it has the wrong one."""
+    text, config = read_text(path), path.with_name("config.json")
+    is_mistral3 = config.is_file() and read_json(config).get("model_type") == "mistral3"
+    if not (is_mistral3 or '"[INST]"' in text):
+        return text
+    return text.replace(json.dumps(_NOT_MISTRALS)[:-1], json.dumps(TEKKEN)[:-1])
 
 
 def _damaged(path: Path, error: Exception) -> UserError:
@@ -32,7 +50,7 @@ class JsonVocabulary:
                 f"tokenizers {tokenizers.__version__} has no Tokenizer.encode. "
                 "Run: pip install 'tokenizers>=0.21,<1'"
             )
-        text = read_text(path)
+        text = tokenizer_json(path)
         try:
             self._backend = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower

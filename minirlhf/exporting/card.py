@@ -1,11 +1,11 @@
 """The model card, `README.md`: what a result was trained from, on what and how, and how to use it.
 
-A card is made to be uploaded. It takes numbers, choices and bare names, and never a path or free text.
+A card is made to be uploaded. It takes numbers, choices and bare names, and never a path or a prompt.
 Each stage's record lies in minirlhf.json under `stages`, where the next stage finds it.
 """
 
+import json
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_origin
@@ -16,16 +16,13 @@ import yaml
 from minirlhf import __version__
 from minirlhf.config.types import FUNCTION_KEYS, as_settings, field_types
 from minirlhf.data.source import Source
+from minirlhf.exporting.serving import Served
 from minirlhf.records.folder import MARK
 
-VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that its --max-lora-rank takes
 # Shown even at their defaults. Every other setting is shown if it was changed.
 _ALWAYS_SHOWN = ("lora_r", "lora_alpha", "learning_rate", "batch_size", "loss_type", "beta", "seed")
 _NAME_LISTS = ("lora_target_modules", "active_verifiers", "hold_out_tissues", *FUNCTION_KEYS)
 _DATA_KEYS = ("dataset_path", "episodes_path", "fgsea_dir")
-_NF4 = (
-    'nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)'
-)
 _WITH_MINIRLHF = (
     "from minirlhf.generate import load",
     "",
@@ -81,69 +78,95 @@ def hub_name(base: str) -> str | None:
     return f"{cached[1]}/{cached[2]}" if cached else None
 
 
-def vllm_command(base: str, adapter: str, rank: int, nf4: bool, has_token_rows: bool) -> str:
-    """Returns the command that serves an adapter.
-
-    vLLM refuses a very large rank, and PEFT's trainable tokens. Such an adapter is merged first.
-    """
-    most = next((allowed for allowed in VLLM_RANKS if allowed >= rank), None)
-    if most is None or has_token_rows:
-        return shlex.join(["minirlhf", "export", adapter, "merged"]) + " && vllm serve merged"
-    words = ["vllm", "serve", base, "--enable-lora", "--max-lora-rank", str(most)]
-    words += ["--lora-modules", f"trained={adapter}", "--tokenizer", adapter]
-    return shlex.join([*words, "--quantization", "bitsandbytes"] if nf4 else words)
-
-
-def adapter_card(title: str, source: Source, stages: Sequence[Stage], rank: int, has_token_rows: bool) -> str:
+def adapter_card(title: str, served: Served, stages: Sequence[Stage], rank: int, has_token_rows: bool) -> str:
+    source = served.source
     base = hub_name(source.base)
     usage = ["`MODEL` is this folder, or its name on the hub."]
     if base is None:
         usage.append("The base is not on the hub: give its folder as `BASE`, or to minirlhf as `model_name`.")
-    quantised = ", quantization_config=nf4" if source.nf4 else ""
+    is_quantised = source.nf4 and not source.shape.stored_nf4
+    imported = [_model_class(source), "AutoTokenizer", *["BitsAndBytesConfig"] * is_quantised]
+    quantised = ", quantization_config=nf4" * is_quantised
     peft = [
         "from peft import PeftModel",
-        f"from transformers import {_model_class(source)}, AutoTokenizer"
-        + ", BitsAndBytesConfig" * source.nf4,
+        f"from transformers import {', '.join(imported)}, GenerationConfig",
         "",
-        *[_NF4] * source.nf4,
-        f'base = {_model_class(source)}.from_pretrained("{base or "BASE"}"{quantised})',
+        *(_nf4_lines(source) if is_quantised else ()),
+        f'base = {_model_class(source)}.from_pretrained("{base or "BASE"}", dtype="auto"{quantised})',
+        'base.generation_config = GenerationConfig.from_pretrained("MODEL")  # ends where training did',
         'model = PeftModel.from_pretrained(base, "MODEL")',
-        'tokenizer = AutoTokenizer.from_pretrained("MODEL")  # its chat template is that of training',
+        *_asking_lines(served),
     ]
     usage += [_code("python", *_WITH_MINIRLHF), _code("python", *peft)]
-    usage.append(_code("bash", vllm_command(base or "BASE", "MODEL", rank, source.nf4, has_token_rows)))
+    usage.append(_code("bash", served.adapter_command(base or "BASE", "MODEL", rank, has_token_rows)))
     what = f"A LoRA adapter of rank {rank} for {_base_words(source)}"
     return _card(title, what, source, stages, usage, library_name="peft", base_model_relation="adapter")
 
 
-def merged_card(title: str, source: Source, dtype: str) -> str:
+def merged_card(title: str, served: Served, dtype: str) -> str:
+    source = served.source
     transformers = [
         f"from transformers import {_model_class(source)}, AutoTokenizer",
         "",
-        f'model = {_model_class(source)}.from_pretrained("MODEL")',
-        'tokenizer = AutoTokenizer.from_pretrained("MODEL")  # its chat template is that of training',
+        f'model = {_model_class(source)}.from_pretrained("MODEL", dtype="{dtype}")',
+        *_asking_lines(served),
     ]
     usage = [
         "`MODEL` is this folder, or its name on the hub.",
         _code("python", *_WITH_MINIRLHF),
         _code("python", *transformers),
-        _code("bash", "vllm serve MODEL"),
+        _code("bash", served.merged_command("MODEL", dtype)),
     ]
     what = f"{_base_words(source)} with an adapter merged in, in {dtype}"
-    stages = source.stages
-    return _card(
-        title, what, source, stages, usage, library_name="transformers", base_model_relation="finetune"
-    )
+    metadata = {"library_name": "transformers", "base_model_relation": "finetune"}
+    return _card(title, what, source, source.stages, usage, **metadata)
 
 
-def gguf_card(title: str, source: Source, dtype: str, commands: Sequence[str]) -> str:
+def gguf_card(path: Path, served: Served, dtype: str) -> str:
+    source = served.source
     what = f"A GGUF file in {dtype}, made from {_base_words(source)}"
-    usage = [_code("bash", *commands)]
-    return _card(title, what, source, source.stages, usage, library_name="gguf")
+    usage = [_code("bash", *served.gguf_commands(path))]
+    return _card(path.stem, what, source, source.stages, usage, library_name="gguf")
 
 
 def _model_class(source: Source) -> str:
-    return "AutoModelForImageTextToText" if source.shape.vision else "AutoModelForCausalLM"
+    """An adapter's names follow the class of the whole model, even where its tower never runs."""
+    is_wrapped = source.shape.names.decoder != "model."
+    return "AutoModelForImageTextToText" if is_wrapped else "AutoModelForCausalLM"
+
+
+def _nf4_lines(source: Source) -> list[str]:
+    """Returns the settings that quantise the decoder's projections and nothing else, as training did."""
+    shape = source.shape
+    matrices = {name.removesuffix(".weight") for name, size in shape.tensors().items() if len(size) == 2}
+    others = (name for name in matrices - shape.modules().keys() if not name.startswith("visual."))
+    kept = {"lm_head", *(name.rpartition(".")[2] for name in others if "embed_tokens" not in name)}
+    towers = [*shape.names.unused, *(theirs for theirs, ours in shape.names.renamed if ours == "visual.")]
+    kept |= {prefix[:-1] for prefix in towers if re.fullmatch(r"model\.\w+\.", prefix)}
+    return [
+        "nf4 = BitsAndBytesConfig(",
+        '    load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True,',
+        f"    llm_int8_skip_modules={json.dumps(sorted(kept))},",
+        ")",
+    ]
+
+
+def _asking_lines(served: Served) -> list[str]:
+    text = "Your question"
+    question = json.dumps([{"type": "text", "text": text}] if served.source.shape.vision else text)
+    as_chat = [
+        f'chat = [{{"role": "user", "content": {question}}}]  # the chat template is that of training',
+        "inputs = tokenizer.apply_chat_template(",
+        '    chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"',
+        ")",
+    ]
+    has_template = served.format.tokenizer.chat_template or served.format.template
+    return [
+        'tokenizer = AutoTokenizer.from_pretrained("MODEL")',
+        *(as_chat if has_template else ['inputs = tokenizer("Your question", return_tensors="pt")']),
+        "ids = model.generate(**inputs.to(model.device), tokenizer=tokenizer, max_new_tokens=100)",
+        'print(tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :]))',
+    ]
 
 
 def _base_words(source: Source) -> str:
@@ -203,7 +226,9 @@ def _quoted(value: Any) -> str:
 
 
 def _code(language: str, *lines: str) -> str:
-    return "\n".join([f"```{language}", *lines, "```"])
+    # A stop string may be a fence itself.
+    fence = max(["```", *(run + "`" for run in re.findall("`+", "".join(lines)))], key=len)
+    return "\n".join([fence + language, *lines, fence])
 
 
 def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

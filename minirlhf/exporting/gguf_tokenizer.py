@@ -5,6 +5,7 @@ rules, which the file names. Its SentencePiece either adds a space after every c
 """
 
 import itertools
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,12 +19,12 @@ from minirlhf.data.chat import ChatTemplate, Message
 from minirlhf.data.handover import QUESTION, literal, template_body
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.tokenizer import Tokenizer
+from minirlhf.data.vocabulary import SPACE, TEKKEN, tokenizer_json
 from minirlhf.errors import UserError, warn
-from minirlhf.files import read_json
+from minirlhf.exporting.serving import Served, served_template
 
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
+_MARKED_WORDS = _ENDINGS.replace(r"\p{L}+", r"[\p{L}\p{M}]+")
 _SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 # llama.cpp's name for each way in which a tokenizer.json splits text before it merges. See `_split_rules`.
 SPLITS = {
@@ -31,7 +32,8 @@ SPLITS = {
     ("digits", "words"): "smollm",
     (_ENDINGS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES,): "llama-bpe",
     (_ENDINGS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES,): "qwen2",
-    (_CASED_WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES,): "tekken",
+    (_MARKED_WORDS + r"\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*" + _SPACES,): "qwen35",
+    (TEKKEN + _SPACES[1:],): "tekken",
 }
 # llama.cpp hands today's date to every template, but Llama 3.1's showed a fixed date of its own in training.
 # A name that nothing defines makes the variable undefined again. Any other date, a request's own, is kept.
@@ -39,6 +41,8 @@ _WITHOUT_TODAY = (
     "{% if date_string is defined and date_string == strftime_now('%d %b %Y') %}"
     "{% set date_string = no_date %}{% endif %}\n"
 )
+_ASKED: Message = {"role": "user", "content": QUESTION}
+_CHAT: list[Message] = [_ASKED, {"role": "assistant", "content": "Air scatters it."}, _ASKED]
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class Piece:
 class GgufTokenizer:
     tokenizer: Tokenizer
     pieces: list[Piece]  # one for each row of the embedding
+    end_ids: list[int]
     split: str | None = None  # of SPLITS; None for SentencePiece
     merges: tuple[str, ...] = ()
     adds_space: bool = False  # llama.cpp puts one before the text, and after every control token
@@ -75,27 +80,34 @@ class GgufTokenizer:
         writer.add_bos_token_id(tokenizer.eos_id if bos is None else bos)  # unset, it would be token 11
         writer.add_add_bos_token(tokenizer.bos_id is not None)
         writer.add_add_eos_token(False)
-        writer.add_eos_token_id(tokenizer.eos_id)
-        other_ends = sorted(tokenizer.eos_ids - {tokenizer.eos_id})
-        for add, index in zip((writer.add_eot_token_id, writer.add_eom_token_id), other_ends):
+        ways = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+        for add, index in zip(ways, self.end_ids):  # any others are in the printed command
             add(index)
-        if other_ends[2:]:
-            warn(f"GGUF names three end tokens, so llama.cpp may not stop at the ids {other_ends[2:]}.")
 
 
-def gguf_tokenizer(folder: Path, format: PromptFormat, vocab: int) -> GgufTokenizer:
-    """Reads the tokenizer in `folder`, for a model with `vocab` rows in its embedding."""
-    tokenizer = format.tokenizer
+def gguf_tokenizer(served: Served, trained_tokens: set[int]) -> GgufTokenizer:
+    format, tokenizer, folder = served.format, served.format.tokenizer, served.source.tokenizer_folder
     split, merges = None, []
     if (path := folder / "tokenizer.json").is_file():
-        stored = read_json(path)
+        stored = json.loads(tokenizer_json(path))
         split = _split_name(stored, path)
         merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in stored["model"]["merges"]]
         pieces = _json_pieces(stored, merges)
     else:
         pieces = _sentencepiece_pieces(folder / "tokenizer.model")
-    listed = [_finished_piece(index, pieces.get(index), tokenizer) for index in range(vocab)]
-    return _with_template(GgufTokenizer(tokenizer, listed, split, tuple(map(" ".join, merges))), format)
+    # llama.cpp hides control tokens from a reply. Rewards saw those that do not frame a chat's turns.
+    visible = trained_tokens | (tokenizer.added_ids - _framing_ids(tokenizer))
+    rows = range(served.source.shape.vocab)
+    listed = [_finished_piece(index, pieces.get(index), tokenizer, index in visible) for index in rows]
+    found = GgufTokenizer(tokenizer, listed, served.end_ids, split, tuple(map(" ".join, merges)))
+    return _with_template(found, format)
+
+
+def _framing_ids(tokenizer: Tokenizer) -> set[int]:
+    if not tokenizer.chat_template:
+        return set()
+    template = ChatTemplate(tokenizer.chat_template, tokenizer.special_tokens)
+    return set(tokenizer.encode(template.render(_CHAT, "a test chat")))
 
 
 def _split_name(stored: Mapping[str, Any], path: Path) -> str | None:
@@ -107,7 +119,7 @@ def _split_name(stored: Mapping[str, Any], path: Path) -> str | None:
         return SPLITS[rules]
     raise UserError(
         f"{path}: GGUF export does not know how this tokenizer splits text, so llama.cpp would give the "
-        "model other ids. It knows those of Mistral, Llama, Qwen, SmolLM and GPT-2. Export a folder instead."
+        "model other ids. It knows those of Mistral, Llama, Qwen, Gemma, SmolLM and GPT-2. Export a folder."
     )
 
 
@@ -123,6 +135,8 @@ def _split_rules(step: Mapping[str, Any] | None) -> tuple[str, ...]:
         return ("words",) if step.get("use_regex", True) else ()
     if step["type"] == "Digits" and step.get("individual_digits"):
         return ("digits",)
+    if step["type"] == "Split" and step["pattern"] == {"String": " "}:  # Gemma's, once no space is left
+        return ()
     if step["type"] == "Split" and "Regex" in step["pattern"]:
         return (step["pattern"]["Regex"],)
     return (step["type"],)
@@ -139,7 +153,8 @@ def _json_pieces(stored: Mapping[str, Any], merges: list[list[str]]) -> dict[int
         kind = TokenType.BYTE if is_byte else TokenType.NORMAL
         pieces[index] = Piece(text, kind, -float(ranks.get(text, len(merges))))
     for token in stored.get("added_tokens") or []:
-        pieces[token["id"]] = Piece(token["content"], TokenType.USER_DEFINED)
+        if SPACE not in token["content"] or token["id"] not in pieces:  # Gemma lists its runs of spaces too
+            pieces[token["id"]] = Piece(token["content"], TokenType.USER_DEFINED)
     return pieces
 
 
@@ -154,14 +169,15 @@ def _sentencepiece_pieces(path: Path) -> dict[int, Piece]:
     return pieces
 
 
-def _finished_piece(index: int, piece: Piece | None, tokenizer: Tokenizer) -> Piece:
+def _finished_piece(index: int, piece: Piece | None, tokenizer: Tokenizer, is_visible: bool) -> Piece:
     """Adds what the other files say: which tokens are special, and which were added later."""
     if piece and not tokenizer.is_special(index):
         return piece
     text = tokenizer.decode([index], skip_special=False)
     if not text:  # an embedding is often padded to a round size
         return Piece(f"[PAD{index}]", TokenType.UNUSED)
-    return Piece(text, TokenType.CONTROL if tokenizer.is_special(index) else TokenType.USER_DEFINED)
+    is_control = tokenizer.is_special(index) and not is_visible
+    return Piece(text, TokenType.CONTROL if is_control else TokenType.USER_DEFINED)
 
 
 def _with_template(found: GgufTokenizer, format: PromptFormat) -> GgufTokenizer:
@@ -170,12 +186,10 @@ def _with_template(found: GgufTokenizer, format: PromptFormat) -> GgufTokenizer:
     body = template_body(format)
     if "date_string" in body:
         body = _WITHOUT_TODAY + body
-    template = ChatTemplate(body, tokenizer.special_tokens)
-    question: list[Message] = [{"role": "user", "content": QUESTION}]
-    wanted = {template.prompt(question, "a test question"): format.encode(QUESTION, "a test question")}
+    template = served_template(body, format)
+    wanted = {template.prompt(_CHAT[:1], "a test question"): format.encode(QUESTION, "a test question")}
     if format.sends_chat:
-        chat = [*question, {"role": "assistant", "content": "Air scatters it."}, *question]
-        wanted[template.prompt(chat, "a test chat")] = format.encode(chat, "a test chat")
+        wanted[template.prompt(_CHAT, "a test chat")] = format.encode(_CHAT, "a test chat")
 
     bos = "" if tokenizer.bos_id is None else tokenizer.special_tokens["bos_token"]
     # Where both rules fit, the added space is better: a raw prompt, which no template wraps, needs it too.

@@ -1,11 +1,11 @@
 """A merged model as one GGUF file: its shape and its tensors, as llama.cpp names and orders them.
 
-The header lists every tensor's size, so it is written first, and the tensors follow as they are merged.
+The header gives every tensor's place, so it is written first, and each tensor goes there once it is merged.
 """
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+import os
 from contextlib import closing
 from pathlib import Path
 
@@ -15,100 +15,125 @@ import torch
 from torch import Tensor
 
 from minirlhf.exporting.gguf_tokenizer import GgufTokenizer
+from minirlhf.exporting.merge import Gap, Merge
 from minirlhf.exporting.rounding import Q8_BLOCK, rounded
 from minirlhf.model.rotary import rope_frequencies
-from minirlhf.plan.architecture import HEAD, Architecture
+from minirlhf.plan.architecture import Architecture
+from minirlhf.plan.gguf_form import GgufForm, Setting
+from minirlhf.plan.rope import Llama3, Yarn
 
-ARCHITECTURES = {
-    "mistral": gguf.MODEL_ARCH.LLAMA,
-    "llama": gguf.MODEL_ARCH.LLAMA,
-    "qwen2": gguf.MODEL_ARCH.QWEN2,
-    "qwen3": gguf.MODEL_ARCH.QWEN3,
-}
 TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0"}
+DIVISORS = "rope_freqs.weight"  # llama.cpp divides each of RoPE's plain frequencies by its entry here
 
 
-def stored_dtype(size: Sequence[int], dtype: str) -> str:
-    """Returns the dtype of a tensor of this size, in a file of `dtype`."""
-    if len(size) == 1:
-        return "float32"  # llama.cpp takes norms and biases in nothing else
-    if dtype == "q8_0" and size[1] % Q8_BLOCK:
-        return "float16"
-    return dtype
-
-
-def round_for_gguf(name: str, tensor: Tensor, dtype: str) -> Tensor:
-    return rounded(name, tensor, stored_dtype(tensor.shape, dtype))
-
-
-def write_gguf(
-    path: Path,
-    title: str,
-    shape: Architecture,
-    tokenizer: GgufTokenizer,
-    dtype: str,
-    names: Sequence[str],
-    tensors: Iterable[tuple[str, Tensor]],
-) -> None:
-    """`tensors` come from `round_for_gguf`, in the order of `names`."""
-    architecture = ARCHITECTURES[shape.family]
+def write_gguf(path: Path, merge: Merge, form: GgufForm, tokenizer: GgufTokenizer, dtype: str) -> Gap | None:
+    shape = merge.shape
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == form.architecture)
     their_names = gguf.get_tensor_name_map(architecture, shape.layers)
-    sizes = shape.tensors() | {HEAD: (shape.vocab, shape.width)}
-    with closing(gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])) as writer:
-        writer.add_name(title)
+
+    def converted(name: str, tensor: Tensor) -> dict[str, Tensor]:
+        parts = {} if name.startswith("visual.") else form.convert(shape, name, tensor)
+        return {their_names.get_name(key, (".weight", ".bias")) or key: part for key, part in parts.items()}
+
+    def dtype_of(name: str, tensor: Tensor) -> str:
+        if tensor.dim() == 1 or name.endswith(form.in_fp32):
+            return "float32"  # llama.cpp takes norms and biases in nothing else
+        return "float16" if dtype == "q8_0" and tensor.shape[-1] % Q8_BLOCK else dtype
+
+    divisors = _rope_divisors(shape, form)
+    listed = dict(divisors)
+    for name, size in merge.sizes.items():
+        listed |= converted(name, torch.empty(size, device="meta"))
+    starts: dict[str, int] = {}  # after the header
+    end = 0
+    with closing(gguf.GGUFWriter(path, form.architecture)) as writer:
+        writer.add_name(path.stem)
         writer.add_file_type(
             gguf.LlamaFileType["ALL_F32" if dtype == "float32" else f"MOSTLY_{TYPES[dtype]}"]
         )
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        _add_shape(writer, shape)
+        for key, value in (_settings(shape, form) | dict(form.settings)).items():
+            _add_setting(writer, f"{form.architecture}.{key}", value)
         tokenizer.add_to(writer)
-        for name in names:
-            their_name = their_names.get_name(name, try_suffixes=(".weight", ".bias"))
-            assert their_name, name
-            _announce(writer, their_name, sizes[name], stored_dtype(sizes[name], dtype))
-        if shape.rope_scaling:
-            _announce(writer, "rope_freqs.weight", (shape.head_size // 2,), "float32")
+        for name, tensor in listed.items():
+            kind = gguf.GGMLQuantizationType[TYPES[dtype_of(name, tensor)]]
+            in_bytes = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
+            writer.add_tensor_info(name, in_bytes, np.dtype(np.uint8), math.prod(in_bytes), raw_dtype=kind)
+            starts[name] = end
+            end += _aligned(math.prod(in_bytes))
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+    header = _aligned(path.stat().st_size)
 
-        for name, tensor in tensors:
-            if architecture == gguf.MODEL_ARCH.LLAMA and (".q_proj." in name or ".k_proj." in name):
-                tensor = _with_neighbouring_pairs(tensor, shape.head_size)
-            writer.write_tensor_data(tensor.view(torch.uint8).numpy())
-        if shape.rope_scaling:  # llama.cpp divides each plain frequency by its entry here
-            plain = rope_frequencies(dataclasses.replace(shape, rope_scaling=None))
-            writer.write_tensor_data((plain / rope_frequencies(shape)).numpy())
+    # Not the library's own writing of tensors, which does not notice when a disk takes only a part.
+    with open(path, "r+b") as file:
 
+        def put(name: str, tensor: Tensor) -> Tensor:
+            stored = rounded(name, tensor, dtype_of(name, tensor))
+            file.seek(header + starts.pop(name))
+            file.write(stored.view(torch.uint8).numpy().data)
+            file.write(bytes(-stored.nbytes % gguf.GGUF_DEFAULT_ALIGNMENT))
+            return stored
 
-def context_length(shape: Architecture) -> int:
-    """Returns the longest text on which llama.cpp agrees with us: it gives these families no window."""
-    return min([shape.max_positions, *filter(None, shape.windows)])
+        def store(name: str, tensor: Tensor) -> Tensor:
+            stored, kept = tensor, "float32"
+            for their_name, part in converted(name, tensor).items():
+                stored, kept = put(their_name, part), dtype_of(their_name, part)
+                if part is not tensor:  # the measuring pass needs it in our own order
+                    stored = rounded(name, tensor, kept)
+            return stored
 
-
-def _add_shape(writer: gguf.GGUFWriter, shape: Architecture) -> None:
-    writer.add_vocab_size(shape.vocab)
-    writer.add_context_length(context_length(shape))
-    writer.add_embedding_length(shape.width)
-    writer.add_feed_forward_length(shape.mlp_width)
-    writer.add_block_count(shape.layers)
-    writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_key_length(shape.head_size)
-    writer.add_value_length(shape.head_size)
-    writer.add_rope_dimension_count(shape.head_size)
-    writer.add_rope_freq_base(shape.rope_theta)
-    writer.add_layer_norm_rms_eps(shape.norm_eps)
+        gap = merge.write(store)
+        for name, tensor in divisors.items():
+            put(name, tensor)
+    if starts or os.path.getsize(path) != header + end:
+        raise OSError(f"{os.path.getsize(path):,} of its {header + end:,} bytes were written")
+    return gap
 
 
-def _announce(writer: gguf.GGUFWriter, name: str, size: Sequence[int], dtype: str) -> None:
-    kind = gguf.GGMLQuantizationType[TYPES[dtype]]
-    size_in_bytes = gguf.quant_shape_to_byte_shape(size, kind)
-
-    writer.add_tensor_info(name, size_in_bytes, np.dtype(np.uint8), math.prod(size_in_bytes), raw_dtype=kind)
+def context_length(shape: Architecture, form: GgufForm) -> int:
+    """Returns the longest text on which llama.cpp agrees with us. It gives most families no window."""
+    return min([shape.max_positions, *([] if form.has_windows else filter(None, shape.windows))])
 
 
-def _with_neighbouring_pairs(rows: Tensor, head_size: int) -> Tensor:
-    """Reorders each head's rows: our RoPE turns i with i + D/2, and llama.cpp's Llama 2i with 2i + 1."""
-    halves = rows.unflatten(0, (-1, 2, head_size // 2))  # [H, 2, D/2, ...]
-    return halves.transpose(1, 2).flatten(0, 2).contiguous()
+def _settings(shape: Architecture, form: GgufForm) -> dict[str, Setting]:
+    settings: dict[str, Setting] = {
+        "vocab_size": shape.vocab,
+        "context_length": context_length(shape, form),
+        "embedding_length": shape.width,
+        "feed_forward_length": shape.mlp_width,
+        "block_count": shape.layers,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.kv_heads,
+        "attention.key_length": shape.head_size,
+        "attention.value_length": shape.head_size,
+        "attention.layer_norm_rms_epsilon": float(shape.norm_eps),
+        "rope.dimension_count": shape.head_size - shape.unrotated_size,
+        "rope.freq_base": float(shape.rope_theta),
+    }
+    if isinstance(yarn := shape.rope_scaling, Yarn):
+        usual = 1 + 0.1 * math.log(max(yarn.factor, 1))  # which llama.cpp applies by itself
+        settings["rope.scaling.type"] = "yarn"
+        settings["rope.scaling.factor"] = float(yarn.factor)
+        settings["rope.scaling.original_context_length"] = int(yarn.context)
+        settings["rope.scaling.attn_factor"] = yarn.magnitude / usual
+    return settings
+
+
+def _add_setting(writer: gguf.GGUFWriter, key: str, value: Setting) -> None:
+    if type(value) is int:
+        writer.add_uint32(key, value)
+    else:
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+
+def _rope_divisors(shape: Architecture, form: GgufForm) -> dict[str, Tensor]:
+    if isinstance(shape.rope_scaling, Llama3):
+        plain = rope_frequencies(dataclasses.replace(shape, rope_scaling=None))
+        return {DIVISORS: plain / rope_frequencies(shape)}
+    return {DIVISORS: torch.tensor(form.rope_divisors, dtype=torch.float32)} if form.rope_divisors else {}
+
+
+def _aligned(size: int) -> int:
+    return size + -size % gguf.GGUF_DEFAULT_ALIGNMENT

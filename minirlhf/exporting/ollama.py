@@ -7,10 +7,10 @@ placeholders with the Jinja template, and write the text that stands between the
 import re
 from dataclasses import dataclass, replace
 
-from minirlhf.data.chat import ChatTemplate
 from minirlhf.data.handover import template_body
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.errors import UserError, warn
+from minirlhf.exporting.serving import Served, served_template
 
 _ROLES = {"S": "system", "U": "user", "A": "assistant"}
 _PLACEHOLDER = "MINIRLHF0{}0TURN"
@@ -22,19 +22,22 @@ class _Rendered:
     around: list[str]  # the text before each, and after the last
 
 
-def modelfile(gguf_name: str, format: PromptFormat, opening: str) -> str:
+def modelfile(gguf_name: str, served: Served, opening: str) -> str:
     """`opening` is what the GGUF file's own chat template has in front."""
-    tokenizer = format.tokenizer
-    lines = [f'FROM "./{gguf_name}"', f'TEMPLATE """{go_template(format, opening)}"""']
-    for index in sorted(tokenizer.eos_ids):
-        lines.append(f'PARAMETER stop "{tokenizer.decode([index], skip_special=False)}"')
+    lines = [f'FROM "./{gguf_name}"', f'TEMPLATE """{go_template(served.format, opening)}"""']
+    for text in [*served.texts_of(served.end_ids), *served.stops.get("stop_strings", ())]:
+        if '"""' in text or text.startswith('"') or text.endswith('"'):  # its syntax has no escapes
+            warn(f"a Modelfile cannot hold the stop string {text!r}. Give it to Ollama with each request.")
+        else:
+            quote = '"""' if set(text) & set('"\r\n') else '"'
+            lines.append(f"PARAMETER stop {quote}{text}{quote}")
     lines += ["# Training had no penalty, and one changes even greedy text.", "PARAMETER repeat_penalty 1"]
     return "\n".join(lines) + "\n"
 
 
 def go_template(format: PromptFormat, opening: str) -> str:
     tokenizer = format.tokenizer
-    jinja = ChatTemplate(template_body(replace(format, system_prompt=None)), tokenizer.special_tokens)
+    jinja = served_template(template_body(replace(format, system_prompt=None)), format)
     bos = "" if tokenizer.bos_id is None else tokenizer.special_tokens["bos_token"]  # Ollama adds it
 
     def render(turns: str, padding: str = "") -> _Rendered:

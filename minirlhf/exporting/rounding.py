@@ -9,6 +9,10 @@ Q8_BLOCK = 32  # q8_0 stores this many neighbours in a row as int8, with one fp1
 ROWS_AT_ONCE = 512  # bounds the temporary copies of a large matrix
 
 
+class TooLarge(UserError):
+    """A value overflows the dtype."""
+
+
 def rounded(name: str, tensor: Tensor, dtype: str) -> Tensor:
     """Returns a copy of the tensor in `dtype`. For q8_0 that is uint8, with a row of bytes for each row."""
     if dtype == "q8_0":
@@ -35,4 +39,4 @@ def _require_finite(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
     if not extremes.isfinite().all():
         raise UserError(f"the base model's {name} holds NaN or infinity. Fetch the model again.")
     if not extremes.to(dtype).isfinite().all():
-        raise UserError(f"{name} has values too large for {dtype}. Use --dtype bfloat16 or float32.")
+        raise TooLarge(f"{name} has values too large for {dtype}. Use --dtype bfloat16 or float32.")

@@ -54,6 +54,7 @@ def load_adapter(name: str, shape: Architecture, device: torch.device | str = "c
         ) from None
 
     keys: dict[tuple[str, str], str] = {}
+    sizes = shape.modules()
     for key, (found, _) in read_header(path).items():
         match = _KEY.fullmatch(key)
         if key.endswith(_ROWS) and settings.get("trainable_token_indices"):
@@ -68,7 +69,7 @@ def load_adapter(name: str, shape: Architecture, device: torch.device | str = "c
                 f"{path}: {key} has no place in this model under {SETTINGS}. Check that the adapter was "
                 "made for it. If it changes more than the layers' projections, merge it with PEFT first."
             )
-        rank, (out, into) = wanted[module][0], shape.projections()[module.rpartition(".")[2]]
+        rank, (out, into) = wanted[module][0], sizes[module]
         if found != (fitting := (rank, into) if match[2] == "A" else (out, rank)):
             raise UserError(
                 f"{path}: {key} is {list(found)}, but this model and {SETTINGS} call for {list(fitting)}. "

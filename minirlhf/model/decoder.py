@@ -7,7 +7,7 @@ Shapes, here and everywhere: T tokens, N scored tokens, G group size, H query he
 D head size, V vocabulary.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from minirlhf.kernels.backend import Backend
+from minirlhf.kernels.head import Head
 from minirlhf.kernels.linear import Recompute
 from minirlhf.kernels.rowwise import Rotation
 from minirlhf.model.projection import LayerWeights, Products, Projection
@@ -107,6 +108,7 @@ class Decoder:
     images: ImageFeatures | None = None  # the embeddings of image tokens
     rows: TokenRows = field(default_factory=dict)  # an adapter's, in place of some rows of the two matrices
     products: Products = field(default_factory=Products)
+    more_weights: Mapping[str, Tensor] = field(default_factory=dict)  # a family's own, outside the layers
 
     def __post_init__(self) -> None:
         self.device = self.norm.device
@@ -174,7 +176,15 @@ class Decoder:
         self.ops.logits(hidden, self.lm_head, logits)
         if trained := self.rows.get(HEAD):
             logits.index_copy_(1, trained.ids, trained.logits(hidden))
+        return self.cap(logits)
+
+    def cap(self, logits: Tensor) -> Tensor:
+        """Returns the logits as they are. A family may bound them."""
         return logits
+
+    def capped(self, head: Head) -> Head:
+        """Returns a head whose logits, and their gradient, pass through `cap`."""
+        return head
 
     def with_rows(self, rows: TokenRows) -> "Decoder":
         """Returns the model under an adapter's token rows. No weight is copied."""

@@ -70,12 +70,13 @@ def choose_device(config: ModelConfig) -> torch.device:
     return torch.device("cuda", _local_rank())
 
 
-def choose_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
+def choose_dtype(config: ModelConfig, device: torch.device, overflows_fp16: bool = False) -> torch.dtype:
     """Never an emulated bf16, which V100, T4 and most CPUs offer but run slower than the alternative."""
     if config.bf16 is False:
         return torch.float32
     if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+        without_bf16 = torch.float32 if overflows_fp16 else torch.float16
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else without_bf16
     if build.has_bf16_instructions():
         return torch.bfloat16
     if config.bf16:
@@ -110,6 +111,11 @@ def choose_backend(
         backend = _with_fla(backend)
     sizes = trial_shape(shape, device)._replace(double_nf4=nf4 and not backend.reads_nf4)
     backend, failures = verified(backend, device, dtype, sizes)
+    for kv_heads, size in {shape.cached(layer) for layer in range(shape.layers)}:
+        other = sizes._replace(kv_heads=kv_heads, head_size=size)
+        if kv_heads and other != sizes:  # some layers have other heads
+            backend, more = verified(backend, device, dtype, other)
+            failures += more
     for failure in failures:
         warn(f"a kernel failed its self-check, so its formula runs instead. {failure}")
     slow: list[str] = []

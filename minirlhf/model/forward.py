@@ -112,7 +112,7 @@ class ForwardPass:
         )
         if HEAD in model.rows:  # trainable tokens
             hidden, head = model.rows[HEAD].in_head(hidden, head)
-        return token_logprobs(hidden, head, model.tensor(packed.targets), with_entropies)
+        return token_logprobs(hidden, model.capped(head), model.tensor(packed.targets), with_entropies)
 
     def hidden(self, packed: Packed, indices: list[int]) -> Tensor:
         """Returns the decoder's output at these of a pass's tokens."""

@@ -2,6 +2,8 @@
 
 import importlib
 from collections.abc import Callable
+from dataclasses import replace
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -10,7 +12,9 @@ from minirlhf.kernels.backend import Backend
 from minirlhf.model.decoder import Decoder, Layer
 from minirlhf.model.projection import LayerWeights, Projection, kept_dtype, load_projection, norm_weight
 from minirlhf.model.weights import Weights
-from minirlhf.plan.architecture import EMBEDDING, HEAD, Architecture, fused_parts, module_name
+from minirlhf.plan.architecture import EMBEDDING, HEAD, Architecture, fused_parts
+
+NORM = "model.norm.weight"
 
 
 def load_decoder(
@@ -30,7 +34,7 @@ def load_decoder(
         return stored.to(device, kept_dtype(stored, ops, dtype), copy=True)
 
     def projection(layer: int, kind: str) -> Projection:
-        modules = [module_name(layer, part) for part in fused_parts(kind)]
+        modules = shape.fused(layer, kind)
         bias = None
         if fused_parts(kind)[0] in shape.biased:
             bias = torch.cat([read(f"{module}.bias") for module in modules]).to(dtype)
@@ -43,14 +47,28 @@ def load_decoder(
     if HEAD in weights.files:  # a tied model may store its head too, and may have untied it
         stored = matrix(HEAD)
         head = embedding if shape.tied and torch.equal(stored, embedding) else stored
+    return build_decoder(LayerWeights(shape, 0, ops, dtype, read, projection), embedding, head, poll)
+
+
+def build_decoder(
+    weights: LayerWeights, embedding: Tensor, head: Tensor, poll: Callable[[], None] = lambda: None
+) -> Decoder:
+    """Returns the family's decoder. It takes every layer from where `weights` takes the first."""
+    shape, read = weights.shape, weights.read
     layers = []
     for index in range(shape.layers):
         poll()
-        layers.append(build_layer(LayerWeights(shape, index, ops, dtype, read, projection)))
-    return Decoder(shape, ops, embedding, layers, norm_weight(shape, read("model.norm.weight"), dtype), head)
+        layers.append(build_layer(replace(weights, index=index, projections=[])))
+    elsewhere = (EMBEDDING, HEAD, NORM, "model.layers.", "visual.")
+    more = {name: read(name) for name in shape.tensors() if not name.startswith(elsewhere)}
+    norm = norm_weight(shape, read(NORM), weights.dtype)
+    build = getattr(_family(shape), "build_decoder", Decoder)
+    return build(shape, weights.ops, embedding, layers, norm, head, more_weights=more)
 
 
 def build_layer(weights: LayerWeights) -> Layer:
-    if not weights.shape.layer:
-        return Layer(weights)
-    return importlib.import_module(f"minirlhf.model.families.{weights.shape.layer}").build(weights)
+    return getattr(_family(weights.shape), "build", Layer)(weights)
+
+
+def _family(shape: Architecture) -> ModuleType | None:
+    return importlib.import_module(f"minirlhf.model.families.{shape.layer}") if shape.layer else None

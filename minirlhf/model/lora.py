@@ -15,7 +15,7 @@ from minirlhf.kernels.linear import Linear, Recompute, Update
 from minirlhf.model.decoder import Decoder
 from minirlhf.model.projection import Projection
 from minirlhf.model.token_rows import Rows, TokenRows, overlay
-from minirlhf.plan.architecture import EMBEDDING, HEAD, Architecture, fused_parts, module_name
+from minirlhf.plan.architecture import EMBEDDING, HEAD, Architecture
 
 
 class Factors(NamedTuple):
@@ -96,19 +96,13 @@ def concatenate(adapters: Sequence[Adapter]) -> Adapter:
     return AdapterWithRows(joined, rows) if rows else joined
 
 
-def modules(model: Decoder, projection: Projection) -> dict[str, int]:
-    """Returns the name of each module that a projection fuses, with its number of outputs."""
-    sizes = model.shape.projections()
-    return {module_name(projection.layer, name): sizes[name][0] for name in fused_parts(projection.kind)}
-
-
 def updates_of(
     model: Decoder, projection: Projection, adapters: Sequence[Adapter], boost: float = 1.0
 ) -> list[Update]:
     """Returns what the adapters add to a projection, with their scales multiplied by `boost`."""
     updates = []
     start = 0
-    for name, outputs in modules(model, projection).items():
+    for name, (outputs, _) in model.shape.fused(projection.layer, projection.kind).items():
         for adapter in adapters:
             if name in adapter:
                 a, b, scale = adapter[name]

@@ -57,7 +57,7 @@ class Runtime:
         self.is_work_known = work is not None
         self.shortages = 0  # calls in which sampling ran out of memory
         shape, device = source.shape, machine.choose_device(config)
-        dtype = machine.choose_dtype(config, device)
+        dtype = machine.choose_dtype(config, device, shape.overflows_fp16)
         work = work or Workload(
             source.nf4, prompt_tokens=1, answer_tokens=1, group_size=config.num_generations
         )

@@ -87,7 +87,8 @@ class Weights:
 
     def fingerprint(self) -> str:
         """Of the first row of every matrix: tells one model from another wherever its folder lies."""
-        rows = (self.first_row(name).float().numpy().tobytes() for name in sorted(self.files))
+        names = (name for name in sorted(self.files) if self._entries[self.stored_names[name]].size)
+        rows = (self.first_row(name).float().numpy().tobytes() for name in names)  # a lone number has none
         return hashlib.sha256(b"".join(rows)).hexdigest()
 
     def first_row(self, name: str) -> Tensor:

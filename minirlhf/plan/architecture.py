@@ -134,6 +134,7 @@ class Architecture:
     query_growth: QueryGrowth | None = None
     gated_attention: bool = False  # q_proj also gives a gate for each value of attention's output
     delta: DeltaShape | None = None
+    overflows_fp16: bool = False  # its activations exceed 65,504
 
     @property
     def parameters(self) -> int:
@@ -142,8 +143,29 @@ class Architecture:
     def is_recurrent(self, layer: int) -> bool:
         return self.delta is not None and layer in self.delta.layers
 
+    def cached(self, layer: int) -> tuple[int, int]:
+        """Returns the number and the size of the key heads that this layer keeps of a token."""
+        return 0 if self.is_recurrent(layer) else self.kv_heads, self.head_size
+
+    @property
+    def cached_values(self) -> int:
+        """The size of a token's keys and values in all layers."""
+        return 2 * sum(math.prod(self.cached(layer)) for layer in range(self.layers))
+
+    def more_kept(self, layer: int) -> int:
+        """Returns how many more values of a token this layer keeps for the backward pass than Mistral's."""
+        if self.delta and self.is_recurrent(layer):  # the gate after its SiLU; the output around its norm
+            return 3 * self.delta.value_heads * self.delta.value_size
+        # The gate after its sigmoid, the gated output, and the norms' inputs.
+        return (3 * self.heads + self.kv_heads) * self.head_size if self.gated_attention else 0
+
+    def fused(self, layer: int, kind: str) -> dict[str, tuple[int, int]]:
+        """Returns the (out, in) of each module that a layer's projection of this kind fuses, by its name."""
+        sizes = self.projections(layer)
+        return {module_name(layer, part): sizes[part] for part in fused_parts(kind) if part in sizes}
+
     def projections(self, layer: int | None = None) -> dict[str, tuple[int, int]]:
-        """Returns the (out, in) of each projection in this layer, or by default in any layer."""
+        """Returns the (out, in) of each projection in this layer, or by default the largest in any."""
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         attention = {
             "q_proj": (2 * queries if self.gated_attention else queries, self.width),
@@ -175,13 +197,13 @@ class Architecture:
         """Returns the name and shape of everything that a checkpoint must hold."""
         shapes: Shapes = {EMBEDDING: (self.vocab, self.width)}
         for layer in range(self.layers):
-            shapes |= self._layer_tensors(layer)
+            shapes |= self.layer_tensors(layer)
         shapes["model.norm.weight"] = (self.width,)
         if not self.tied:
             shapes[HEAD] = (self.vocab, self.width)
         return shapes | (self.vision.tensors() if self.vision else {})
 
-    def _layer_tensors(self, layer: int) -> Shapes:
+    def layer_tensors(self, layer: int) -> Shapes:
         shapes: Shapes = {}
         prefix = f"model.layers.{layer}"
         for projection, size in self.projections(layer).items():

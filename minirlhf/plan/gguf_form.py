@@ -4,7 +4,7 @@ exporting/gguf_weights.py writes what every decoder has. A family's form holds o
 """
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ class GgufForm:
     in_fp32: tuple[str, ...] = ()  # how the names end of matrices that llama.cpp takes in nothing else
     has_windows: bool = False  # llama.cpp follows the layers' sliding windows
     has_llama3_rope: bool = False
+    rope_divisors: Sequence[float] = ()  # one for each of RoPE's frequencies
 
 
 def read_gguf_form(folder: Path, shape: Architecture) -> GgufForm:

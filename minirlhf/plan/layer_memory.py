@@ -22,22 +22,20 @@ def projection_weights(shape: Architecture) -> tuple[int, int]:
     return total, unquantised
 
 
-def attention_layers(shape: Architecture) -> int:
-    return shape.layers - (len(shape.delta.layers) if shape.delta else 0)
+def other_weights(shape: Architecture) -> int:
+    """Returns the number of the decoder's weights outside its projections, mostly in the embeddings."""
+    tower = shape.vision.tensors() if shape.vision else {}
+    return shape.parameters - sum(map(math.prod, tower.values())) - projection_weights(shape)[0]
 
 
-def mixing_values(shape: Architecture) -> float:
-    """Returns how many values of a token the average layer keeps between its `qkv` and its `o`."""
-    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    attention = 2 * queries + 2 * keys  # q, k, v and attention's output
-    if shape.gated_attention:
-        # It also keeps the gate before and after its sigmoid, the gated output, and the norms' inputs.
-        attention += 4 * queries + keys
-    if not shape.delta:
-        return attention
-    # Queries, keys and values; the gate before and after its SiLU; the output before and after norm and gate.
-    recurrent = shape.delta.channels + 5 * shape.delta.value_heads * shape.delta.value_size
-    return (attention * attention_layers(shape) + recurrent * len(shape.delta.layers)) / shape.layers
+def kept_values(shape: Architecture) -> float:
+    """Returns how many values of a token the average layer keeps for the backward pass."""
+    total = 0
+    for layer in range(shape.layers):
+        sizes = shape.projections(layer)
+        mixed = (sizes.get("o_proj") or sizes["out_proj"])[1]
+        total += sum(outputs for outputs, _ in sizes.values()) + mixed + shape.more_kept(layer)
+    return total / shape.layers
 
 
 def state_bytes(shape: Architecture, value_bytes: int) -> int:

@@ -110,12 +110,15 @@ class Planner:
     def _weights(self, plan: Plan) -> float:
         shape, hardware = self.shape, self.hardware
         stored = 2 if shape.bf16_weights and not hardware.expands else hardware.value_bytes
-        embeddings = shape.vocab * shape.width * (1 if shape.tied else 2)
-        linear, unquantised = layer_memory.projection_weights(shape)
+        embeddings, linear, unquantised = self._weight_counts
         if not self.work.nf4:
             return stored * (embeddings + linear)
         expanded = linear if plan.hold_expanded else unquantised
         return stored * (embeddings + expanded) + hardware.nf4_bytes * (linear - unquantised)
+
+    @cached_property
+    def _weight_counts(self) -> tuple[int, int, int]:
+        return layer_memory.other_weights(self.shape), *layer_memory.projection_weights(self.shape)
 
     def _sampling(self, plan: Plan) -> float:
         shape, work = self.shape, self.work
@@ -169,7 +172,7 @@ class Planner:
     def _layer_bytes(self) -> float:
         """What a layer keeps of a token: two norms' inputs, q, k, v, attention's output, gate, up, x A^T."""
         shape, value = self.shape, self.hardware.value_bytes
-        values = 2 * shape.width + layer_memory.mixing_values(shape) + 2 * shape.mlp_width
+        values = layer_memory.kept_values(shape)
         if self.hardware.formulas:
             # They also keep silu(gate), and the norms' inputs in fp32 or attention's output again.
             values += shape.mlp_width + (4 * shape.width if value == 2 else shape.heads * shape.head_size)
@@ -181,9 +184,9 @@ class Planner:
         """The bytes of a token's keys and values in one layer."""
         return 2 * self.shape.kv_heads * self.shape.head_size * self.hardware.value_bytes
 
-    @property
+    @cached_property
     def _keys(self) -> int:
-        return self._layer_keys * layer_memory.attention_layers(self.shape)
+        return self.shape.cached_values * self.hardware.value_bytes
 
     @property
     def _cast_adapters(self) -> int:

@@ -145,6 +145,4 @@ class Speed:
     @cached_property
     def _cache_bytes(self) -> int:
         """Of one token's keys and values."""
-        shape = self.planner.shape
-        layers = sum(not shape.is_recurrent(layer) for layer in range(shape.layers))
-        return 2 * layers * shape.kv_heads * shape.head_size * self._value_bytes
+        return self.planner.shape.cached_values * self._value_bytes

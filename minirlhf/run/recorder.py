@@ -17,12 +17,14 @@ from typing import Any
 from minirlhf import saving
 from minirlhf.config.loading import dump_config
 from minirlhf.config.types import as_settings
+from minirlhf.data.generation import stops_of
 from minirlhf.data.handover import tokenizer_files
 from minirlhf.data.hub import model_folder
 from minirlhf.data.source import STAGE_FILE, portable_name
-from minirlhf.data.tokenizer import TOKENIZER_FILES
+from minirlhf.data.tokenizer import GENERATION_FILE, read_tokenizer_files
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.exporting import card
+from minirlhf.exporting.serving import Served
 from minirlhf.files import file_digest, read_json
 from minirlhf.model.device import device_name, peak_memory
 from minirlhf.model.lora import rows_of
@@ -67,8 +69,9 @@ class Recorder:
         self.total = total  # steps
         self.on_log = on_log
         self._source = dataclasses.replace(job.source, base=portable_name(job.source.base))
+        self._served = Served(self._source, policy.format, stops_of(policy.config))
         self._served_tokenizer = tokenizer_files(job.source.tokenizer_folder, policy.format)
-        self._base_tokenizer = _tokenizer_files(model_folder(job.source.base, weights=False))
+        self._base_tokenizer = read_tokenizer_files(model_folder(job.source.base, weights=False))
         self._held_out = job.held_out_checksum()
         self._config = job.config if hasattr(job.config, "lora_r") else policy.config  # for the card
         self._identity = copy.deepcopy(progress.identity)
@@ -144,7 +147,7 @@ class Recorder:
         source, path = self._source, str(self.folder.path)
         if verdict := reward_verdict(read_curves(self.folder.path), source.usual_rate(self.policy.config)):
             notice(verdict)
-        command = card.vllm_command(source.base, path, self._rank(), source.nf4, self._has_token_rows())
+        command = self._served.adapter_command(source.base, path, self._rank(), self._has_token_rows())
         notice(f"To serve it: {command}")
 
     def _metrics(self, progress: Progress) -> dict[str, Any]:
@@ -195,7 +198,8 @@ class Recorder:
         notice(f"{ending}The result is the best adapter, of step {best_step}.")
         if best_step == 0:
             warn("no evaluation beat the model from before training, so the result changes nothing.")
-        names = sorted(ADAPTER_FILES, key=SETTINGS.__eq__)  # with its settings, an adapter counts as whole
+        # With its settings, an adapter counts as whole.
+        names = sorted((GENERATION_FILE, *ADAPTER_FILES), key=SETTINGS.__eq__)
         return self._served_tokenizer | {
             name: (best / name).read_bytes() for name in names if (best / name).exists()
         }
@@ -234,7 +238,7 @@ class Recorder:
             notice(f"{path} is your own, so no model card is written over it.")
             return
         title = self.folder.path.resolve().name
-        text = card.adapter_card(title, self._source, stages, self._rank(), self._has_token_rows())
+        text = card.adapter_card(title, self._served, stages, self._rank(), self._has_token_rows())
         self.folder.write({CARD: text.encode()}, inside)
 
     def _rank(self) -> int:
@@ -261,7 +265,3 @@ class Recorder:
             usual_rate=self._source.usual_rate(self.policy.config),
             **{"sha256": {}, "ended_early": False} | more,
         )
-
-
-def _tokenizer_files(folder: Path) -> dict[str, bytes]:
-    return {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).is_file()}

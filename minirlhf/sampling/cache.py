@@ -140,6 +140,5 @@ class Cache:
         self.capacity = capacity
 
     def _zeros(self, layer: int, kv_slots: int) -> Tensor:
-        shape = self.model.shape
-        heads = 0 if shape.is_recurrent(layer) else shape.kv_heads
-        return self.model.norm.new_zeros(heads, kv_slots, shape.head_size)
+        heads, size = self.model.shape.cached(layer)
+        return self.model.norm.new_zeros(heads, kv_slots, size)

@@ -2,8 +2,11 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import socket
+import string
 import subprocess
 import time
 import urllib.error
@@ -12,11 +15,23 @@ from contextlib import contextmanager, suppress
 
 import pytest
 from safetensors.torch import load_file, save_file
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
 from minirlhf.data.tokenizer import load_tokenizer
 from minirlhf.export import ExportConfig, export
-from tests import tiny
+from tests import tiny, tiny_vision
+from tests.tiny_families import FAMILIES, write_family
+from tests.tiny_smolvlm import write_smolvlm
 from tests.tiny_tokenizer import SPECIAL
 
 AWKWARD = (
@@ -29,6 +44,8 @@ _END = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 PATTERNS = {
     "llama3": _START + r"\p{N}{1,3}" + _END,
     "qwen": _START + r"\p{N}" + _END,
+    "qwen3.5": r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     "nemo": r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
@@ -48,9 +65,28 @@ def write_splitting_tokenizer(folder, pattern, adds_bos):
     tokenizer.train_from_iterator(pieces, trainer)
     split = pre_tokenizers.Split(Regex(PATTERNS.get(pattern, pattern)), "isolated")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, as_bytes])
-    tokenizer.model.ignore_merges = pattern != "qwen"
+    tokenizer.model.ignore_merges = not pattern.startswith("qwen")
     if adds_bos:
         tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def write_gemma_tokenizer(folder):
+    """In the form of Gemma's: SentencePiece as merges, no space in front, and runs of spaces added too."""
+    pieces = [*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "\n", *string.ascii_letters]
+    merges = [
+        tuple(pair.split(" ")) for pair in ["▁ ▁", "▁▁ ▁▁", "\n \n", "▁ a", "e r", "n d", "▁a nd", "▁ s"]
+    ]
+    vocab = {piece: index for index, piece in enumerate([*pieces, *map("".join, merges)])}
+    tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("▁▁", "▁▁▁▁", "\n", "\n\n")])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
@@ -58,9 +94,18 @@ def tiny_run(folder, family, tokenizer=None, record=None, **overrides):
     """An adapter on a tiny model. `tokenizer` is one of PATTERNS, or a list of real files."""
     if tokenizer:
         overrides["vocab_size"] = 416 if isinstance(tokenizer, str) else 32768
-    model = tiny.write_model(folder / "model", family, **overrides)
-    if isinstance(tokenizer, str):
-        write_splitting_tokenizer(model, tokenizer, adds_bos=tokenizer != "qwen")
+    if family in tiny_vision.FAMILIES:
+        model = tiny_vision.write_vision_model(folder / "model", family)
+    elif family == "idefics3":
+        model = write_smolvlm(folder / "model")
+    else:
+        model = (write_family if family in FAMILIES else tiny.write_model)(
+            folder / "model", family, **overrides
+        )
+    if tokenizer == "gemma":
+        write_gemma_tokenizer(model)
+    elif isinstance(tokenizer, str):
+        write_splitting_tokenizer(model, tokenizer, adds_bos=not tokenizer.startswith("qwen"))
     elif tokenizer:
         (model / "tokenizer.json").unlink()
         for path in tokenizer:
@@ -74,7 +119,8 @@ def tiny_run(folder, family, tokenizer=None, record=None, **overrides):
 def _keep_to_text(model):
     """A server fails on output that is no UTF-8, so tokens of stray bytes get logits near zero."""
     tokenizer, tensors = load_tokenizer(model), load_file(model / "model.safetensors")
-    head = tensors.get("lm_head.weight", tensors["model.embed_tokens.weight"])
+    head = tensors[max(name for name in tensors if name.endswith("embed_tokens.weight"))]
+    head = next((tensor for name, tensor in tensors.items() if name.endswith("lm_head.weight")), head)
     texts = [tokenizer.decode([index]) for index in range(len(head))]
     head[[index for index, text in enumerate(texts) if not text or {"\ufffd", "\0"} & set(text)]] /= 10
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, model / "model.safetensors")
@@ -125,19 +171,13 @@ def serving(command, port, ready, log, environment=None):
 
 
 def llama_server(path):
-    """With fp32 keys and values, so that only the file can make it differ from us."""
-    port = free_port()
-    command = [
-        program("llama-server"),
-        "--jinja",
-        "--model",
-        path,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-    ]
-    command += "-t 1 -c 1024 -np 1 -ctk f32 -ctv f32 -fa off --no-warmup".split()  # noqa: SIM905
+    """Runs the card's command, with fp32 keys and values, so that only the file can differ from us."""
+    port, card = free_port(), path.with_suffix(".README.md").read_text()
+    _, *words = shlex.split(re.search("^llama-server .*", card, re.MULTILINE)[0])
+    command = [program("llama-server"), *(path if word == path.name else word for word in words)]
+    command += (
+        f"--host 127.0.0.1 --port {port} -t 1 -c 1024 -np 1 -ctk f32 -ctv f32 -fa off --no-warmup".split()
+    )
     return serving(command, port, "/health", path.with_suffix(".log"))
 
 

@@ -10,14 +10,14 @@ from safetensors.torch import load_file
 from minirlhf.config import ModelConfig
 from minirlhf.data.chat import ChatTemplate
 from minirlhf.data.prompts import ALPACA_TEMPLATE, choose_format
-from minirlhf.data.tokenizer import load_tokenizer
+from minirlhf.data.source import find_source
 from minirlhf.errors import UserError
 from minirlhf.export import ExportConfig, export, main
 from minirlhf.exporting.gguf_tokenizer import gguf_tokenizer
+from minirlhf.exporting.serving import Served
 from minirlhf.model.weights import Weights
 from tests import tiny
 from tests.exporting.servers import tiny_run, to_gguf
-from tests.tiny_vision import write_vision_model
 
 
 def read(path):
@@ -58,15 +58,24 @@ def test_llamas_queries_and_keys_pair_their_neighbours(tmp_path):
 
 
 def test_tensors_are_written_while_the_base_is_still_being_read(tmp_path, monkeypatch):
-    adapter, events = tiny_run(tmp_path, "llama"), []
-    get, write = Weights.__getitem__, gguf.GGUFWriter.write_tensor_data
-    monkeypatch.setattr(Weights, "__getitem__", lambda *given: (events.append(given[1]), get(*given))[1])
-    monkeypatch.setattr(
-        gguf.GGUFWriter, "write_tensor_data", lambda *given: (events.append(0), write(*given))
-    )
-    to_gguf(adapter)
-    first_of_layer_1 = next(at for at, event in enumerate(events) if "layers.1." in str(event))
-    assert events[:first_of_layer_1].count(0) == 1 + 9  # the embedding, and layer 0
+    adapter, sizes, get = tiny_run(tmp_path, "llama"), {}, Weights.__getitem__
+
+    def noting_size(weights, name):
+        sizes[name] = sum(path.stat().st_size for path in tmp_path.rglob("*.gguf"))
+        return get(weights, name)
+
+    monkeypatch.setattr(Weights, "__getitem__", noting_size)
+    whole = to_gguf(adapter).stat().st_size
+    assert whole / 3 < sizes["model.layers.1.mlp.down_proj.weight"] < whole
+
+
+@pytest.mark.parametrize(("alpha", "stored"), [(16, "Q8_0"), (0.2, "F16"), (0.001, "F32")])
+def test_without_a_dtype_the_smallest_that_keeps_the_update_is_taken(tmp_path, alpha, stored):
+    adapter = tiny_run(tmp_path, "llama")
+    tiny.edit_json(adapter / "adapter_config.json", lora_alpha=alpha)
+    assert read(to_gguf(adapter, None))[2]["blk.0.ffn_up.weight"] == stored
+    # A merged folder has no adapter to measure against, so it keeps its own dtype.
+    assert read(to_gguf(merged(adapter)[0], None, "again.gguf"))[2]["blk.0.ffn_up.weight"] == "F32"
 
 
 @pytest.mark.parametrize(("pattern", "name"), [(None, "gpt-2"), ("llama3", "llama-bpe"), ("qwen", "qwen2")])
@@ -88,7 +97,8 @@ def test_the_tokenizer_is_named_padded_and_ended(tmp_path, pattern, name, capsys
 def test_mistral_gains_no_space(shared, record, adds_space, capsys):
     """`[INST] x` holds its own space, and `### Instruction:` gets llama.cpp's."""
     folder = shared / "mistral-7b-v0.3"
-    served = gguf_tokenizer(folder, choose_format(load_tokenizer(folder), ModelConfig(), record), 32768)
+    source = find_source(str(folder), None)
+    served = gguf_tokenizer(Served(source, choose_format(source.tokenizer, ModelConfig(), record), {}), set())
     assert served.adds_space == adds_space
     assert "<s> " not in served.template and "warning" not in capsys.readouterr().err
 
@@ -107,15 +117,13 @@ def test_a_merged_folder_gives_the_same_file_as_its_adapter(tmp_path):
     direct = to_gguf(adapter, "q8_0")
     main([str(merged(adapter)[0]), str(tmp_path / "new/model.gguf"), "--dtype", "Q8_0"])
     assert (tmp_path / "new/model.gguf").read_bytes() == direct.read_bytes()
-    assert len(list((tmp_path / "new").iterdir())) == 3
+    assert len(list((tmp_path / "new").glob("[!.]*"))) == 3
 
 
 def test_what_llama_cpp_would_get_wrong_is_refused_by_name(tmp_path):
-    yarn = {"rope_type": "yarn", "factor": 2.0}
+    yarn = {"rope_type": "yarn", "factor": 2.0, "beta_fast": 8}
     adapters = {
-        "qwen2_5_vl|qwen3_vl": tiny.write_adapter(
-            tmp_path / "0/adapter", write_vision_model(tmp_path / "0/model")
-        ),
+        "no_rope_layers": tiny_run(tmp_path / "0", "smollm3"),
         "how this tokenizer splits": tiny_run(tmp_path / "1", "llama", r"\w+"),
         "attention_bias": tiny_run(tmp_path / "2", "qwen3", attention_bias=True),
         "YaRN": tiny_run(tmp_path / "3", "qwen2", rope_scaling=yarn),
@@ -129,7 +137,7 @@ def test_what_llama_cpp_would_get_wrong_is_refused_by_name(tmp_path):
 @pytest.mark.parametrize("taken", ["model.gguf", "model.Modelfile", "model.README.md"])
 def test_nothing_is_written_over(tmp_path, taken):
     (tmp_path / taken).write_text("mine")
-    with pytest.raises(UserError, match="never written over"):
+    with pytest.raises(UserError, match=r"never written over|is not replaced"):
         to_gguf(tiny_run(tmp_path, "llama"))
     assert (tmp_path / taken).read_text() == "mine"
 

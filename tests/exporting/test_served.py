@@ -48,6 +48,29 @@ CASES = {
     },
     "mistral plain": {"family": "mistral", "tokenizer": JSON, "record": {"use_chat_template": False}},
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+MSCALE = YARN | {"rope_theta": 100.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
+# llama.cpp alone is given these.
+NEWER = {
+    "yarn": {"family": "qwen2", "tokenizer": "qwen", "rope_scaling": YARN},
+    "ministral": {"family": "ministral", "sliding_window": 512},
+    "ministral3": {"family": "ministral3", "tokenizer": "nemo"},
+    "mistral3": {"family": "mistral3", "rope_parameters": MSCALE},
+    "smollm3": {"family": "smollm3", "num_hidden_layers": 4, "no_rope_layer_interval": 4},
+    "qwen3_5": {"family": "qwen3_5", "tokenizer": "qwen3.5", "linear_key_head_dim": 16},
+    "qwen2_5_vl": {"family": "qwen2_5_vl"},
+    "qwen3_vl": {"family": "qwen3_vl"},
+    "idefics3": {"family": "idefics3"},
+    "gemma3": {"family": "gemma3", "tokenizer": "gemma"},
+    "gemma4 small": {
+        "family": "gemma4_text",
+        "tokenizer": "gemma",
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+    },
+    "gemma4 large": {"family": "gemma4", "tokenizer": "gemma"},
+}
 NEW_TOKENS = 12
 
 
@@ -71,7 +94,7 @@ CALLED = [
 
 class Case:
     def __init__(self, name, folder, request):
-        self.name, options = name, dict(CASES[name])
+        self.name, options = name, dict((CASES | NEWER)[name])
         if isinstance(options.get("tokenizer"), list):
             real = request.getfixturevalue("shared") / "mistral-7b-v0.3"
             options["tokenizer"] = [real / file for file in options["tokenizer"]]
@@ -106,7 +129,7 @@ class Case:
         return tokens, logprobs
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASES | NEWER)
 def test_llama_cpp(name, tmp_path, request, capsys):
     program("llama-server")
     case = Case(name, tmp_path, request)

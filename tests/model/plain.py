@@ -80,7 +80,7 @@ def logits(model, ids, adapters=()):
 
     tokens, positions = torch.tensor(ids, device=model.device), torch.arange(len(ids), device=model.device)
     hidden = model(tokens, positions, attend, with_adapters(model, adapters), recur=recur)
-    return (hidden.float() @ model.lm_head.float().T).cpu()
+    return model.cap(hidden.float() @ model.lm_head.float().T).cpu()
 
 
 def logprobs(model, prompt, answer, adapters=(), temperature=1.0):

@@ -66,9 +66,9 @@ def unshared(folder, tmp_path_factory):
     adapter = tiny.write_adapter(tmp_path_factory.mktemp("adapter"), folder)
     theirs = PeftModel.from_pretrained(their_model(folder), adapter, is_trainable=True)
     for sample in SAMPLES:
-        for answer in sample.answers:
-            logits = their_logits(theirs, sample.prompt + answer)[len(sample.prompt) - 1 : -1]
-            logits.log_softmax(-1)[range(len(answer)), answer].sum().backward()
+        prompt, answer = sample.prompt_ids, sample.completion_ids
+        logits = their_logits(theirs, prompt + answer)[len(prompt) - 1 : -1]
+        logits.log_softmax(-1)[range(len(answer)), answer].sum().backward()
     return theirs
 
 
@@ -95,7 +95,7 @@ def test_gradients_through_shared_prompts_are_those_of_separate_sequences(folder
 
 def test_pefts_adapter_loads(folder, tmp_path):
     torch.manual_seed(0)
-    tower = r".*(visual|vision_tower|multi_modal_projector).*"
+    tower = r".*(visual|vision_tower|multi_modal_projector|embed_vision|per_layer).*"
     settings = LoraConfig(
         r=2, lora_alpha=1, target_modules="all-linear", exclude_modules=tower, init_lora_weights=False
     )

@@ -18,7 +18,8 @@ NAMES = Names(
 def read(config: ConfigFile) -> Architecture:
     text = config.part("text_config")
     shape = TEXT_MODELS[text.choice("model_type", *TEXT_MODELS)](text)
-    tied = config.get("tie_word_embeddings", text.get("tie_word_embeddings", True))
+    # Mistral Small 3.1's file does not say, and its head is its own.
+    tied = config.get("tie_word_embeddings", text.get("tie_word_embeddings", shape.family == "ministral3"))
     return replace(shape, names=NAMES, tied=bool(tied))
 
 

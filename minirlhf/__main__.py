@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from minirlhf import __version__
 from minirlhf.errors import EXIT_STOPPED, STOP_SIGNALS, UserError, run_command, suggest
-from minirlhf.rewards.watchdog import exit_despite_leftovers
+from minirlhf.rewards.isolation import exit_despite_leftovers
 
 COMMANDS = {
     "quickstart": ("cli.quickstart", "train a small model with GRPO, in minutes, on a CPU"),
@@ -71,7 +71,7 @@ def main(*command: str) -> NoReturn:
         code = ending.code if isinstance(ending.code, int) else int(bool(ending.code))
         raise
     finally:
-        exit_despite_leftovers(code)
+        exit_despite_leftovers(code, is_exiting=True)
     sys.exit(0)
 
 

@@ -8,6 +8,7 @@ from minirlhf.data.chat import Message
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.rows import Row, as_rows
 from minirlhf.data.source import Source
+from minirlhf.data.turn import as_turn, read_turn
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.jobs.answering import typed_settings
 from minirlhf.jobs.tasks import trained_task
@@ -30,7 +31,7 @@ def as_response(format: PromptFormat, sample: "Sample") -> Response:
     if sample.episode:
         return Response(sample.text, sample.episode.transcript.messages, sample.truncated)
     text = format.decode_completion(sample.prompt_ids, sample.completion_ids)
-    return Response(text, [{"role": "assistant", "content": text}], sample.truncated)
+    return Response(text, [read_turn(text, as_turn(sample.text).opened).as_message()], sample.truncated)
 
 
 class LoadedModel:

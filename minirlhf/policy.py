@@ -134,7 +134,7 @@ class Policy:
             sampling = Sampling.of(config, spec.source.tokenizer)
             request = Request(spec.format, sampling, processes.mine(asked), processes.mine(later))
             if spec.turns:
-                spec.turns.runner.poll = processes.poll
+                spec.turns.guard.poll = processes.poll
                 request.start_episodes(spec.turns, replace_result)
             if ahead is not None:
                 request.go_on_from(self.begun)

@@ -8,10 +8,11 @@ that follows its own prompt, up to the end of its turn.
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from minirlhf.data.habits import habits_of
+from minirlhf.data.call_forms import Call
+from minirlhf.data.habits import Habits, habits_of
 from minirlhf.data.messages import (
     END_THINK,
     THINK,
@@ -21,12 +22,13 @@ from minirlhf.data.messages import (
     with_inline_thinking,
 )
 from minirlhf.data.sandbox import run_template
+from minirlhf.data.turn import TAGS, Thought, open_thought, split_at
 from minirlhf.errors import UserError
 
-__all__ = ["ChatTemplate", "Message", "as_messages"]
+__all__ = ["QUESTION", "ChatTemplate", "Message", "as_messages"]
 
 _SEAM = "MINIRLHF0SEAM0OF0A0TURN"  # marks a place in a turn, to find it again in the rendered text
-_QUESTION = {"role": "user", "content": "?"}
+QUESTION = {"role": "user", "content": "?"}
 _SEAM_ANSWER = {"role": "assistant", "content": _SEAM}
 _DEEPSEEK_CALLS, _DEEPSEEK_CALLS_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 
@@ -38,8 +40,12 @@ class ChatTemplate:
     continues: bool = True  # whether a prompt's final assistant turn is still open
     as_turn: Callable[[Message], Message] = dict  # returns a turn as this model's template takes it
 
+    @property
+    def habits(self) -> Habits:
+        return habits_of(self.source)
+
     def render(self, messages: Sequence[Message], where: str, add_generation_prompt: bool = False) -> str:
-        adapted = [*map(self.as_turn, habits_of(self.source).adapt(messages))]
+        adapted = [*map(self.as_turn, self.habits.adapt(messages))]
         variables = {**self.variables, "messages": adapted, "add_generation_prompt": add_generation_prompt}
         return run_template(self.source, variables, where)
 
@@ -70,14 +76,26 @@ class ChatTemplate:
             raise UserError(f"{where}: a tool call cannot follow a begun answer. Make them one turn.")
         return prompt, answer["content"] + self._turn_end
 
-    def between(self, messages: Sequence[Message], count: int, where: str) -> tuple[str, str]:
-        """Returns the end of an answer's turn, and the text from there to where the next answer starts.
+    def between(self, turns: Sequence[Message], where: str) -> tuple[str, str]:
+        """Returns the end of an answer's turn, and the text from there over these turns to the next."""
+        answers: list[Message] = [_SEAM_ANSWER]
+        if (
+            turns and turns[0]["role"] == "tool"
+        ):  # Gemma 4's shows a result only after a call, in the same turn
+            call = Call(turns[0].get("name", "tool"), {_SEAM: 0}, turns[0].get("tool_call_id"))
+            answers.insert(0, {"role": "assistant", "content": "", "tool_calls": [call.as_entry()]})
+        for answer in answers:
+            end = self._ended(self.render([QUESTION, answer], where).partition(_SEAM)[2])
+            text = self.render([QUESTION, answer, *turns], where, add_generation_prompt=True).partition(
+                _SEAM
+            )[2]
+            if text.startswith(end):
+                break
+        return end, text.removeprefix(end)
 
-        That answer is the one before the last `count` messages.
-        """
-        turns = habits_of(self.source).adapt(messages)[len(messages) - count :]  # results get their ids
-        text = self.render([_QUESTION, _SEAM_ANSWER, *turns], where, add_generation_prompt=True)
-        return self._turn_end, text.partition(_SEAM)[2].removeprefix(self._turn_end)
+    @property
+    def _thought(self) -> Thought:
+        return self.habits.thought or TAGS
 
     def _is_open(self, last: Message) -> bool:
         return self.continues and last["role"] == "assistant" and "tool_calls" not in last
@@ -85,23 +103,42 @@ class ChatTemplate:
     def _prefill(self, history: Sequence[Message], prompt: str, begun: Message, where: str) -> str:
         """Returns a begun answer as it follows `prompt`."""
         content: str = with_inline_thinking(begun)["content"]
-        is_thinking = THINK in content and END_THINK not in content
+        is_thinking = open_thought(content, content)
         shown = None if is_thinking else self._shown(history, prompt, _extended(begun, _SEAM + " "), where)
         if shown is None:
-            return _without_opener(content) if _opener(prompt) else content
+            opened = open_thought(prompt)
+            is_opened_twice = opened and content.startswith(opened.opener)
+            return content.removeprefix(self._thought.opener).lstrip("\n") if is_opened_twice else content
         text, _, rest = shown.partition(_SEAM)
         template_trims = not rest.startswith(" ")
         return text.rstrip() if template_trims else text
 
     def _turn(self, history: Sequence[Message], prompt: str, answer: Message, where: str) -> str:
         """Returns a whole answer as it follows `prompt`, with the end of its turn."""
-        _check_thinking(prompt, answer, where)
-        turn = self._shown(history, prompt, answer, where)
-        if turn is None:
-            turn = self._as_written(prompt, answer, where)
-        if turn.count(THINK) > max(with_inline_thinking(answer)["content"].count(THINK), 1):
-            turn = self._as_written(prompt, answer, where)  # the template added a think block of its own
+        self._check_thinking(history, prompt, answer, where)
+        turn, opener = self._shown(history, prompt, answer, where), self._thought.opener
+        # Some templates put an empty think block in front of the answer's own.
+        if turn is None or turn.lstrip().startswith(self._thought.form.format("") + opener):
+            return self._as_written(prompt, answer, where)
         return turn
+
+    def _check_thinking(self, history: Sequence[Message], prompt: str, answer: Message, where: str) -> None:
+        """Refuses an answer after which a think block would be open, or opened twice."""
+        content, closer = answer["content"], self._thought.closer
+        if content.lstrip().startswith(THINK) and not split_at(END_THINK, content)[1]:
+            raise UserError(
+                f"{where}: the answer opens {THINK} and never closes it. Finish or remove the row."
+            )
+        if not (prompt.rstrip().endswith(closer) and split_thinking(answer)[0].strip()):
+            return
+        switched = replace(self, variables={**self.variables, "enable_thinking": True})
+        if switched.render(history, where, add_generation_prompt=True).rstrip().endswith(closer):
+            remedy = "Remove the thinking, or name another template with chat_template_path."
+        else:
+            remedy = "Set enable_thinking: true in chat_template_kwargs, the row's own if it has any."
+        raise UserError(
+            f"{where}: the answer has thinking, but the prompt has closed the think block already. {remedy}"
+        )
 
     def _shown(self, history: Sequence[Message], prompt: str, answer: Message, where: str) -> str | None:
         """Returns what the template writes after `prompt`, or None if it does not show all of the answer."""
@@ -109,45 +146,48 @@ class ChatTemplate:
         if not whole.startswith(prompt):
             # Mistral's template drops the system prompt once an answer follows, so the two texts of the
             # real chat have no common start. An answer reads the same after a stand-in question.
-            prompt = self.render([_QUESTION], where, add_generation_prompt=True)
-            whole = self.render([_QUESTION, answer], where)
+            prompt = self.render([QUESTION], where, add_generation_prompt=True)
+            whole = self.render([QUESTION, answer], where)
         if not whole.startswith(prompt):
             return None
         turn = whole[len(prompt) :]
-        names = [call["function"]["name"] for call in answer.get("tool_calls", ())]
-        if not all(_holds(turn, text) for text in (*split_thinking(answer), *names)):
+        if not _shows(turn, answer):
             return None
-        if _opener(prompt) and (END_THINK not in turn or turn.lstrip().startswith(THINK)):
+        opened = open_thought(prompt)
+        if opened and (opened.closer not in turn or turn.lstrip().startswith(opened.opener)):
             return None
         return self._ended(turn)
 
     def _as_written(self, prompt: str, answer: Message, where: str) -> str:
         """Returns an answer whose thinking the template strips from finished turns, as DeepSeek's does."""
-        content: str = with_inline_thinking(answer)["content"]
-        reasoning, reply = split_thinking(answer)
-        if opener := _opener(prompt):
-            if content.startswith(opener):
-                content = content.removeprefix(opener)
-            else:
-                content = reasoning.strip("\n") + f"\n{END_THINK}\n\n" + reply.lstrip("\n")
+        thought, (reasoning, reply) = self._thought, split_thinking(answer)
+        opened, block = open_thought(prompt), ""
+        opening = prompt[prompt.rindex(opened.opener) :] if opened else ""
+        inline = answer["content"].removesuffix(reply)
+        if thought is TAGS and reasoning.strip() and inline and inline.startswith(opening):
+            block = inline.removeprefix(opening)  # spaced as the row has it
+        elif opened or reasoning.strip():
+            form = "{}" + opened.form.partition("{}")[2] if opened else thought.form
+            block, reply = form.format(reasoning.strip("\n")), reply.lstrip("\n")
         if "tool_calls" not in answer:
-            return content + self._turn_end
+            return block + reply + self._turn_end
 
-        calls = {"role": "assistant", "content": "", "tool_calls": answer["tool_calls"]}
-        start = self.render([_QUESTION], where, add_generation_prompt=True)
-        start = start.removesuffix(_opener(start))
-        whole = self.render([_QUESTION, calls], where)
-        if reply.strip() or not whole.startswith(start) or THINK in whole[len(start) :]:
-            raise UserError(
-                f"{where}: the chat template drops the text or the thinking beside a tool call, or the call. "
-                "Remove the text, or name another template with chat_template_path."
-            )
-        if content and habits_of(self.source).reasoning_key is None and THINK not in self.source:
+        if block and not self.habits.thought:
             raise UserError(
                 f"{where}: the chat template drops the thinking before a tool call. "
                 "Remove it, or name another template with chat_template_path."
             )
-        return content + self._ended(whole[len(start) :])
+        calling = {"role": "assistant", "content": reply, "tool_calls": answer["tool_calls"]}
+        start = self.render([QUESTION], where, add_generation_prompt=True)
+        start = start.rpartition(thought.opener)[0] if thought.opener in start[-40:] else start
+        whole = self.render([QUESTION, calling], where)
+        turn = whole[len(start) :].removeprefix(thought.form.format(""))
+        if not (whole.startswith(start) and _shows(turn, calling)):
+            raise UserError(
+                f"{where}: the chat template drops the text beside a tool call, or the call. "
+                "Remove the text, or name another template with chat_template_path."
+            )
+        return block + self._ended(turn)
 
     def _ended(self, turn: str) -> str:
         """Returns the turn with nothing after its end."""
@@ -173,7 +213,7 @@ def _turn_ends(
 ) -> tuple[str, str]:
     """Returns what a template writes after a last answer, and the part of that which ends the turn."""
     template = ChatTemplate(source, dict(variables), as_turn=as_turn)
-    _, seam, written = template.render([_QUESTION, _SEAM_ANSWER], "A test chat").partition(_SEAM)
+    _, seam, written = template.render([QUESTION, _SEAM_ANSWER], "A test chat").partition(_SEAM)
     if not seam:
         raise UserError(
             "The chat template drops the assistant's turns. Name another with chat_template_path."
@@ -187,32 +227,11 @@ def _turn_ends(
     return written, end.rstrip() or end
 
 
-def _check_thinking(prompt: str, answer: Message, where: str) -> None:
-    """Refuses an answer after which a think block would be open, or opened twice."""
-    content = answer["content"]
-    if content.lstrip().startswith(THINK) and END_THINK not in content:
-        raise UserError(f"{where}: the answer opens {THINK} and never closes it. Finish or remove the row.")
-    if prompt[-50:].rstrip().endswith(END_THINK) and split_thinking(answer)[0].strip():
-        raise UserError(
-            f"{where}: the answer has thinking, but the prompt has closed the think block already. "
-            "Remove the thinking, or enable_thinking: false."
-        )
-
-
-def _opener(prompt: str) -> str:
-    """Returns the <think> that a prompt ends with and the space after it, or nothing."""
-    _, tag, rest = prompt.rpartition(THINK)
-    return tag + rest if tag and not rest.strip() else ""
-
-
-def _without_opener(content: str) -> str:
-    return content.removeprefix(THINK).lstrip("\n") if content.startswith(THINK) else content
-
-
 def _extended(message: Message, text: str) -> Message:
     return message | {"content": message["content"] + text}
 
 
-def _holds(text: str, part: str) -> bool:
-    """Whether `part` is in `text`, but for its white space, which templates trim."""
-    return part.strip() in text or "".join(part.split()) in "".join(text.split())
+def _shows(turn: str, answer: Message) -> bool:
+    """Whether a turn holds an answer's texts and calls, but for white space, which templates trim."""
+    parts = [*split_thinking(answer), *(call["function"]["name"] for call in answer.get("tool_calls", ()))]
+    return all(part.strip() in turn or "".join(part.split()) in "".join(turn.split()) for part in parts)

@@ -4,12 +4,12 @@ Other programs know nothing of `prompt_template` or `system_prompt`, but they al
 """
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 from minirlhf.data.chat import ChatTemplate
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.tokenizer import BASE_TEMPLATE_MARK, read_chat_template, read_tokenizer_files
+from minirlhf.data.tool_format import tool_template, with_tools
 from minirlhf.data.vocabulary import tokenizer_json
 from minirlhf.errors import UserError, warn
 from minirlhf.files import read_json
@@ -41,22 +41,38 @@ def tokenizer_files(folder: Path, format: PromptFormat) -> dict[str, bytes]:
     return files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
 
 
-def template_body(format: PromptFormat) -> str:
-    """Returns a chat template under which a user turn gets the text that a text prompt had in training."""
-    tokenizer = format.tokenizer
-    if not format.sends_chat:
-        eos = tokenizer.special_tokens["eos_token"]
-        return _wrapping(format.template or "{prompt}", eos, bool(tokenizer.imaging))
-    system_turn = _system_turn(format.system_prompt) if format.system_prompt else ""
-    return system_turn + (tokenizer.chat_template or "")
+def template_body(format: PromptFormat, yields_to_requests: bool = False) -> str:
+    """Returns a chat template that gives the text of training, with its variables and its form of tools.
+
+    llama.cpp sets enable_thinking in every request, so by default a variable holds whatever a request says.
+    """
+    tokenizer, variables = format.tokenizer, ""
+    for name, value in format.variables.items():
+        if name.isidentifier():
+            setting = f"{{% set {name} = {literal(value)} %}}"
+            is_unset = f"{name} is not defined or {name} is none"
+            variables += (
+                f"{{% if {is_unset} %}}{setting}{{% endif %}}\n" if yields_to_requests else f"{setting}\n"
+            )
+    chat = _system_turn(format.system_prompt) if format.system_prompt else ""
+    chat += tool_template(tokenizer.chat_template) if format.used_for else tokenizer.chat_template or ""
+    if format.sends_chat or "episodes" in format.used_for:
+        return variables + chat
+    wrapped = _wrapping(
+        format.template or "{prompt}", tokenizer.special_tokens["eos_token"], bool(tokenizer.imaging)
+    )
+    if not format.used_for:
+        return wrapped
+    has_tools = "tools or messages | selectattr('role', 'equalto', 'tool') | list"
+    return f"{variables}{{% if {has_tools} %}}\n{chat}{{% else %}}\n{wrapped}{{% endif %}}"
 
 
 def chat_template(format: PromptFormat) -> str | None:
     """Returns one under which it also gets the same ids. Plain text on a model with none needs none."""
     tokenizer, base = format.tokenizer, format.tokenizer.chat_template
-    if not (base or format.template):
+    if not (base or format.template or format.used_for):
         return None
-    body = template_body(format)
+    body = template_body(format, yields_to_requests=True)
 
     # A rendered chat is tokenized with nothing added, so the template must supply the BOS. After it,
     # SentencePiece leaves out the space that it gives to the start of a text.
@@ -64,7 +80,7 @@ def chat_template(format: PromptFormat) -> str | None:
     chat = [{"role": "user", "content": QUESTION}]
     try:
         text = ChatTemplate(body, tokenizer.special_tokens).prompt(chat, "a test question")
-        wanted = replace(format, variables={}).encode(QUESTION, "a test question")
+        wanted = for_questions(format).encode(QUESTION, "a test question")
     except UserError as error:
         warn(f"{error} The chat template is saved unchanged.")
         return base
@@ -78,6 +94,11 @@ def chat_template(format: PromptFormat) -> str | None:
         return base
     kept = json.dumps(base).replace("#", "\\u0023")  # nothing in it may end the comment
     return f"{BASE_TEMPLATE_MARK}{kept} #}}{{{{ {literal(opening)} }}}}{body}"
+
+
+def for_questions(format: PromptFormat) -> PromptFormat:
+    """Returns the format in which training would have shown a question that comes with no tools."""
+    return with_tools(format) if "episodes" in format.used_for else format
 
 
 def _wrapping(template: str, eos: str, sees: bool) -> str:
@@ -106,6 +127,10 @@ def _system_turn(text: str) -> str:
     )
 
 
-def literal(text: str) -> str:
-    """A Jinja string, so that braces in a user's text stay text. Jinja does not join escaped surrogates."""
-    return json.dumps(text, ensure_ascii=False)
+def literal(value: object) -> str:
+    """A JSON value in Jinja, so that braces in a user's text stay text. It joins no escaped surrogates."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(literal, value))}]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False, default=str)

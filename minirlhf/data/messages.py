@@ -15,12 +15,13 @@ import re
 from typing import Any
 
 from minirlhf.data.tool_calls import CALL_KEYS, as_calls
+from minirlhf.data.turn import BRACKETS, TAGS, Thought, split_at
 from minirlhf.errors import UserError
 
 Message = dict[str, Any]
 
 KEYS = frozenset(("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "weight"))
-THINK, END_THINK = "<think>", "</think>"
+THINK, END_THINK = TAGS.opener, TAGS.closer  # how a row marks thinking in its text, whatever the model
 
 _CALL = "call"  # stands for a role whose content is tool calls, which join the assistant's turn
 _ROLES = {
@@ -52,6 +53,10 @@ _OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
 _TAGGED_RESULT = re.compile(r"<tool_response>(.*?)</tool_response>", re.DOTALL)
 _SPEAKER = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](?:system|user|human|assistant|gpt)["']""")
 _SPEECH = re.compile(r"""["'](?:content|value)["']\s*:""")
+
+
+class JsonText(str):
+    """A tool's result that the row gave as an object."""
 
 
 def as_messages(value: Any, where: str) -> list[Message]:
@@ -114,20 +119,28 @@ def split_thinking(message: Message) -> tuple[str, str]:
     """Returns an answer's reasoning and its reply, whether or not the row gave them apart."""
     if "reasoning_content" in message:
         return message["reasoning_content"], message["content"]
-    reasoning, closed, reply = message["content"].partition(END_THINK)
+    reasoning, closed, reply = split_at(END_THINK, message["content"])
     if not closed:
         return "", message["content"]
     return reasoning.lstrip().removeprefix(THINK), reply
 
 
-def with_inline_thinking(message: Message) -> Message:
+def with_inline_thinking(message: Message, thought: Thought = TAGS) -> Message:
     """Returns the message with its reasoning as a think block at the start of its content."""
     if "reasoning_content" not in message:
         return message
     inline = dict(message)
     reasoning = inline.pop("reasoning_content").strip("\n")
-    inline["content"] = f"{THINK}\n{reasoning}\n{END_THINK}\n\n" + message["content"].lstrip("\n")
+    inline["content"] = thought.form.format(reasoning) + message["content"].lstrip("\n")
     return inline
+
+
+def with_thinking_apart(message: Message) -> Message:
+    """Returns the message with the think block of its content, if it has one, as its reasoning."""
+    reasoning, reply = split_thinking(message)
+    if reply == message["content"]:
+        return message
+    return message | {"content": reply.lstrip("\n"), "reasoning_content": reasoning.strip("\n")}
 
 
 def _is_plain(item: Any) -> bool:
@@ -222,10 +235,12 @@ def _drop_marks(values: dict[str, Any]) -> bool:
 
 
 def _as_text(content: Any, role: str, where: str) -> str:
-    if isinstance(content, str) or (type(content) in (int, float) and content == content):  # NaN is blank
+    if isinstance(content, str):
+        return content
+    if type(content) in (int, float) and content == content:  # NaN is blank
         return str(content)
     if role == "tool" and isinstance(content, dict | list | bool):
-        return json.dumps(content, ensure_ascii=False, default=str)
+        return JsonText(json.dumps(content, ensure_ascii=False, default=str))
     raise UserError(f"{where}: content must be text, but is {content!r:.80}.")
 
 
@@ -274,6 +289,8 @@ def _read_parts(parts: list[Any], message: Message, where: str) -> list[Message]
                 raise UserError(f"{where}: a {kind} part needs the key text, but has {keys}.")
             if kind == "text":
                 shown.append({"type": "text", "text": _as_text(text, "", where)})
+            elif message["role"] == "system":  # Mistral's reasoning models are shown so where to think
+                shown.append({"type": "text", "text": BRACKETS.form.format(text)})
             else:
                 message["reasoning_content"] += _as_text(text, "", where)
             message.update({f"content.{key}": value for key, value in part.items()})  # named as unused

@@ -10,13 +10,13 @@ import json
 import os
 import re
 import textwrap
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from minirlhf.config import ModelConfig
 from minirlhf.data.alpaca import ALPACA_TEMPLATE, template_of
+from minirlhf.data.call_forms import CallForm
 from minirlhf.data.chat import ChatTemplate, Message, as_messages
 from minirlhf.data.dropped import require_shown
 from minirlhf.data.forms import INSTRUCTION, RESPONSE, as_turns, template_variables
@@ -26,13 +26,15 @@ from minirlhf.data.images import Picture, image_columns, pictures
 from minirlhf.data.messages import is_trained, with_inline_thinking
 from minirlhf.data.rows import Row
 from minirlhf.data.tokenizer import Tokenizer, read_chat_template
+from minirlhf.data.turn import THOUGHTS, Turn, open_thought, read_turn
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.files import check_value, read_text
 
 __all__ = ["ALPACA_TEMPLATE", "PromptFormat", "choose_format"]
 
 MAX_TEMPLATE_BYTES = 1 << 20
-_announced: weakref.WeakSet[object] = weakref.WeakSet()  # vocabularies whose added tokens a reward has seen
+_VARIABLE_COLUMNS = ("chat_template_kwargs", "enable_thinking")
+CUE_TOKENS = 32  # at a prompt's end: enough to hold the marker that opens a thought
 # The chat template of text columns with a `system` or a `history`: each question in the prompt_template.
 _WRAPPED_TURNS = (
     "{% for message in messages %}"
@@ -55,6 +57,9 @@ class PromptFormat:
     images_lead: bool = False  # nothing says where they go, so they open the first user turn
     wraps_turns: bool = False  # one row's messages were text columns, and are shown as text prompts are
     own_template: str | None = None  # the chat template that took the place of the model's
+    # "tools" once a row has had any, and "episodes" once all prompts have been chats for their sake. All
+    # copies of a format share this set, from which the saved template learns what it must show.
+    used_for: set[str] = field(default_factory=set, compare=False)
 
     @property
     def sends_chat(self) -> bool:
@@ -67,11 +72,11 @@ class PromptFormat:
 
     def render(self, prompt: str | list[Message], where: str) -> str:
         shown = self._shown(prompt, where)
-        return shown if isinstance(shown, str) else self._chat.prompt(shown, where)
+        return shown if isinstance(shown, str) else self.chat.prompt(shown, where)
 
     def render_finished(self, chat: list[Message], where: str) -> str:
         """A whole chat as the template shows it."""
-        return self._chat.render(as_turns(self._shown(chat, where), "user"), where)
+        return self.chat.render(as_turns(self._shown(chat, where), "user"), where)
 
     def encode_exchange(
         self, prompt: str | list[Message], answer: Message, where: str
@@ -79,7 +84,7 @@ class PromptFormat:
         """The ids of `encode(prompt)`, and those that follow when the model gives this answer."""
         shown = self._shown(prompt, where)
         if not isinstance(shown, str):
-            before, after = self._chat.exchange(shown, answer, where)
+            before, after = self.chat.exchange(shown, answer, where)
         elif answer.get("tool_calls"):
             raise UserError(f"{where}: a tool call needs a chat template, but this prompt is plain text.")
         else:
@@ -92,8 +97,8 @@ class PromptFormat:
             raise UserError(
                 f"{where}: an image stands between the turns of an answer. Move it to the prompt."
             )
-        turn_end, text = self._chat.between(as_turns(self._shown(messages, where), "user"), count, where)
-        return self.tokenizer.encode_after(turn_end, text)
+        chat = self.chat.habits.adapt(as_turns(self._shown(messages, where), "user"))  # results get their ids
+        return self.tokenizer.encode_after(*self.chat.between(chat[len(chat) - count :], where))
 
     def require_shown(self, prompt: str | list[Message], turns: list[Message], where: str) -> None:
         """Refuses a prompt, with the turns that follow it, of which the chat template drops anything."""
@@ -113,7 +118,7 @@ class PromptFormat:
         chat = self._shown(history + turns, where)
         if not isinstance(chat, str):
             start = len(chat) - len(turns)
-            require_shown(self._chat, chat, [start + position for position in trained], where)
+            require_shown(self.chat, chat, [start + position for position in trained], where)
 
     def encode_text(self, text: str, where: str) -> list[int]:
         """The ids of rendered text that starts a sequence: exactly one BOS where the model has one."""
@@ -145,25 +150,38 @@ class PromptFormat:
         return [*ids, self.tokenizer.eos_id] if end is None else ids[: end + 1]
 
     def decode_completion(self, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> str:
-        """A completion's text. It keeps a leading space where it goes on from the prompt's text."""
-        if not prompt_ids or self.tokenizer.is_special(prompt_ids[-1]):
-            return self.tokenizer.decode(completion_ids)
-        return self.tokenizer.decode_after(completion_ids)
+        """A completion's text for people. Of its special tokens, only those that mark thinking stay."""
+        return self._decode(prompt_ids, completion_ids, self._thought_ids)
 
-    def decode_for_rewards(self, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> str:
-        """A completion's text with its added special tokens, such as <answer>, for rewards to find."""
+    def read(
+        self,
+        before: Sequence[int],
+        ids: Sequence[int],
+        eos_ids: Iterable[int] = (),
+        prompt: object = "",
+        call_form: CallForm | None = None,
+    ) -> Turn:
+        """The turn that `ids` are after the ids `before`, with its added special tokens, such as <answer>.
+
+        `prompt` is the row's, which may have begun the answer.
+        """
+        last = prompt[-1] if isinstance(prompt, list) else {}
+        begun = with_inline_thinking(last)["content"] if last.get("role") == "assistant" else ""
+        cue = self.tokenizer.decode(before[-CUE_TOKENS - len(begun.encode()) :], skip_special=False)
+        text = self._decode(before, ids, self.tokenizer.added_ids.difference(eos_ids))
+        return read_turn(text, open_thought(cue, begun), call_form)
+
+    def _decode(self, before: Sequence[int], ids: Sequence[int], kept: frozenset[int]) -> str:
+        """It keeps a leading space where it goes on from the prompt's text."""
         tokenizer = self.tokenizer
-        plain = self.decode_completion(prompt_ids, completion_ids)
-        if tokenizer.added_ids.isdisjoint(completion_ids):
-            return plain
-        _announce_added_tokens(tokenizer)
-        ids = [
-            index
-            for index in completion_ids
-            if index in tokenizer.added_ids or not tokenizer.is_special(index)
-        ]
-        follows_text = bool(prompt_ids) and not tokenizer.is_special(prompt_ids[-1])
-        return (tokenizer.decode_after if follows_text else tokenizer.decode)(ids, skip_special=False)
+        shown = [index for index in ids if index in kept or not tokenizer.is_special(index)]
+        follows_text = before and not tokenizer.is_special(before[-1])
+        return (tokenizer.decode_after if follows_text else tokenizer.decode)(shown, skip_special=False)
+
+    @functools.cached_property
+    def _thought_ids(self) -> frozenset[int]:
+        marked = "".join(thought.opener + thought.closer for thought in THOUGHTS)
+        return self.tokenizer.added_ids.intersection(self.tokenizer.encode(marked))
 
     def for_row(self, row: Row) -> "PromptFormat":
         """This format with the row's `tools` and `chat_template_kwargs` handed to the chat template."""
@@ -220,6 +238,7 @@ class PromptFormat:
             "use_chat_template": self.use_chat_template,
             "system_prompt": self.system_prompt,
             "chat_template_kwargs": dict(self.variables) or None,
+            **({"used_for": sorted(self.used_for)} if self.used_for else {}),
             **({} if self.own_template is None else {"chat_template": self.own_template}),
         }
 
@@ -239,7 +258,7 @@ class PromptFormat:
         return question in text and (self.system_prompt or "").strip() in text
 
     @functools.cached_property
-    def _chat(self) -> ChatTemplate:
+    def chat(self) -> ChatTemplate:
         variables = {**self.tokenizer.special_tokens, **self.variables}
         if self.wraps_turns:
             head, tail = self._ends
@@ -304,17 +323,11 @@ class PromptFormat:
         openings = []
         for roles in (["user"], ["system", "user"]):
             try:
-                text = self._chat.render([{"role": role, "content": "?"} for role in roles], "", True)
+                text = self.chat.render([{"role": role, "content": "?"} for role in roles], "", True)
             except UserError:  # no system turns; a broken template shows when a row is rendered
                 continue
             openings += re.findall(r"\A(?:<[^>\s]+>|\[[^\]\s]+\])", self._without_bos(text))
         return tuple(openings)
-
-
-def _announce_added_tokens(tokenizer: Tokenizer) -> None:
-    if tokenizer.vocabulary not in _announced:
-        _announced.add(tokenizer.vocabulary)
-        notice("A completion holds an added special token. Rewards see it as text; `generate` leaves it out.")
 
 
 def choose_format(
@@ -359,8 +372,24 @@ def choose_format(
     elif config.min_pixels or config.max_pixels:
         warn("min_pixels and max_pixels have no effect, as this model reads text alone.")
     system_prompt = setting("system_prompt", str)
-    variables = setting("chat_template_kwargs", dict) or {}
-    return PromptFormat(tokenizer, template, use_chat, system_prompt, variables, own_template=own_template)
+    variables = (setting("chat_template_kwargs", dict) or {}) | _shared_variables(rows)
+    used_for = {use for use in ("tools", "episodes") if use in str(inherited.get("used_for"))}
+    return PromptFormat(
+        tokenizer, template, use_chat, system_prompt, variables, own_template=own_template, used_for=used_for
+    )
+
+
+def _shared_variables(rows: Sequence[Row]) -> dict[str, Any]:
+    """Returns the template variables on which all rows agree, to be saved as if the config had set them."""
+    shared: dict[str, Any] = {}
+    for number, row in enumerate(rows):
+        own = template_variables(
+            Row({key: row.get(key) for key in _VARIABLE_COLUMNS}, row.source, row.position)
+        )
+        shared = {key: value for key, value in own.items() if not number or shared.get(key) == value}
+        if not shared:
+            break
+    return {key: value for key, value in shared.items() if key != "tools"}
 
 
 def _read_template(path: str | None) -> str | None:

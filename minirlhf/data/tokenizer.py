@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -31,6 +32,8 @@ BASE_TEMPLATE_MARK = "{# minirlhf 1: prompts as in training. The base model's te
 # Text put in front of other text to take the space that SentencePiece gives to whatever comes first.
 # No text merges with both a digit and a newline.
 _ANCHORS = ("0", "\n")
+_BREAK = "MINIRLHF0BREAK"  # a place in a text that no token may span. It is not encoded itself
+_STRUCTURAL = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
 # One object for each id. Otherwise every token of every row holds an int of its own, at 32 bytes.
 _shared_ids: dict[int, int] = {}
 
@@ -52,7 +55,7 @@ class Tokenizer:
     @functools.cached_property
     def added_ids(self) -> frozenset[int]:
         """The special tokens that carry meaning in a completion: all but BOS, EOS, padding and the like."""
-        named = {self.vocabulary.find(token) for token in self.special_tokens.values()}
+        named = {self.vocabulary.find(self.special_tokens.get(f"{kind}_token", "")) for kind in _STRUCTURAL}
         return frozenset(self.vocabulary.special_ids - self.eos_ids - named)
 
     def is_special(self, index: int) -> bool:
@@ -60,7 +63,20 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with nothing added. Control tokens such as [INST] become their ids."""
-        return list(_encoded(self.vocabulary, text))
+        first, *others = text.split(_BREAK)
+        ids = list(_encoded(self.vocabulary, first))
+        for piece in others:
+            ids += self.encode_after(_ANCHORS[0], piece)
+        return ids
+
+    def as_text(self, text: str) -> str:
+        """Returns outside text in a form in which `encode` spells its control tokens out."""
+        for index in set(self.encode(text)):
+            piece = self.decode([index], skip_special=False)
+            # Some, such as Qwen's <tool_call>, are not marked special.
+            if piece and (self.is_special(index) or re.fullmatch(r"[<\[].*\w.*[>\]]", piece)):
+                text = text.replace(piece, _BREAK.join(piece))
+        return text
 
     def encode_after(self, before: str, text: str) -> list[int]:
         """The ids that `text` has in `before + text`. No token spans the boundary: `before` keeps its ids."""

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from minirlhf.data.habits import habits_of
 from minirlhf.data.prompts import PromptFormat
 
 Schema = dict[str, Any]  # {"type": "function", "function": {"name": ..., "parameters": ...}}
@@ -36,26 +37,33 @@ PLAIN_FORMAT = r"""
 {%- endmacro %}
 {%- set plain = namespace(messages=[], menu=plain_menu() if tools else '', after_result=false) %}
 {%- for message in messages %}
-    {%- set turn = namespace(role=message.role, content=message.content or '') %}
+    {%- set turn = namespace(role=message.role, content=message.content or '', before='', after='') %}
     {%- set is_result = message.role in ('tool', 'tool_results', 'ipython') %}
-    {%- if message.role == 'user' and plain.menu %}
-        {%- set menu = plain.menu if turn.content is string else [{'type': 'text', 'text': plain.menu}] %}
-        {%- set turn.content = menu + turn.content %}
+    {%- if message.role == 'user' %}
+        {%- set turn.before = plain.menu %}
         {%- set plain.menu = '' %}
     {%- endif %}
+    {%- set has_text = turn.content if turn.content is string else turn.content[0].text %}
     {%- for call in message.tool_calls or [] %}
         {%- set called = call.function or call %}
         {%- set arguments = called.arguments or {} %}
-        {%- set turn.content = turn.content + ('\n' if turn.content else '')
+        {%- set turn.after = turn.after + ('\n' if has_text or turn.after else '')
             + '<tool_call>{"name": ' + called.name | tojson + ', "arguments": '
             + (arguments if arguments is string else arguments | tojson) + '}</tool_call>' %}
     {%- endfor %}
     {%- if is_result %}
         {%- set turn.role = 'user' %}
-        {%- set turn.content = '<tool_response>' + turn.content + '</tool_response>' %}
+        {%- set turn.before = ('\n' if plain.after_result else '') + '<tool_response>' %}
+        {%- set turn.after = '</tool_response>' %}
+    {%- endif %}
+    {%- if turn.content is string %}
+        {%- set turn.content = turn.before + turn.content + turn.after %}
+    {%- else %}
+        {%- set turn.content = ([{'type': 'text', 'text': turn.before}] if turn.before else []) + turn.content
+            + ([{'type': 'text', 'text': turn.after}] if turn.after else []) %}
     {%- endif %}
     {%- if is_result and plain.after_result %}
-        {%- set turn.content = plain.messages[-1].content + '\n' + turn.content %}
+        {%- set turn.content = plain.messages[-1].content + turn.content %}
         {%- set plain.messages = plain.messages[:-1] %}
     {%- endif %}
     {%- set plain.messages = plain.messages + [{'role': turn.role, 'content': turn.content}] %}
@@ -63,6 +71,22 @@ PLAIN_FORMAT = r"""
 {%- endfor %}
 {%- set messages = plain.messages %}
 {%- set tools = none %}
+""".lstrip()
+
+# For a template that lists tools and shows results, but expects calls in the text, as SmolLM3's does.
+CALLS_IN_TEXT = r"""
+{%- set plain = namespace(messages=[]) %}
+{%- for message in messages %}
+    {%- set turn = namespace(content=message.content or '') %}
+    {%- for call in message.tool_calls or [] %}
+        {%- set arguments = call.function.arguments or {} %}
+        {%- set turn.content = turn.content + ('\n' if turn.content else '')
+            + '<tool_call>\n{"name": ' + call.function.name | tojson + ', "arguments": '
+            + (arguments if arguments is string else arguments | tojson) + '}\n</tool_call>' %}
+    {%- endfor %}
+    {%- set plain.messages = plain.messages + [{'role': message.role, 'content': turn.content}] %}
+{%- endfor %}
+{%- set messages = plain.messages %}
 """.lstrip()
 
 # For a base model, which has no template to put the plain format in front of.
@@ -80,9 +104,11 @@ BASE_MODEL_CHAT = r"""
 
 def tool_template(template: str | None) -> str:
     """Returns a chat template that shows tools, calls and results: this one, if it already does."""
-    if template and "tool_calls" in template:
+    template = template or BASE_MODEL_CHAT
+    habits = habits_of(template)
+    if habits.shows_calls:
         return template
-    return PLAIN_FORMAT + (template or BASE_MODEL_CHAT)
+    return (CALLS_IN_TEXT if habits.lists_tools and habits.shows_results else PLAIN_FORMAT) + template
 
 
 def with_tools(format: PromptFormat, schemas: Sequence[Schema] = ()) -> PromptFormat:

@@ -17,6 +17,7 @@ from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.row import Row
 from minirlhf.data.source import Source
 from minirlhf.data.split import Split
+from minirlhf.data.turn import as_turn
 from minirlhf.errors import UserError
 from minirlhf.evaluation.candidates import Candidate
 from minirlhf.evaluation.markup import Html, note, tag
@@ -34,7 +35,7 @@ def _action_reward(config: TaskConfig, splits: Splits) -> Judge:
     use_som = bool(config.use_som)
 
     def judge(row: Row, text: str, ids: Sequence[int]) -> Score:
-        verdict = scoring.judge(row, text, use_som)
+        verdict = scoring.judge(row, as_turn(text).reply, use_som)
         label = actions.format_action(verdict.true, use_som)
         return Score(
             verdict.reward,

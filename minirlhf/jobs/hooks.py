@@ -10,7 +10,8 @@ from typing import Any
 
 from minirlhf.config import TrainConfig
 from minirlhf.errors import Stopped, UserError, suggest, warn
-from minirlhf.rewards.function import describe, load_function, user_line
+from minirlhf.rewards.function import load_function
+from minirlhf.rewards.guard import describe, user_line
 from minirlhf.rewards.isolation import Isolation
 
 ADVANTAGE_ARGUMENTS = ("rewards", "lengths")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -9,14 +10,13 @@ from typing import Any
 
 from minirlhf.config import TaskConfig
 from minirlhf.data.rows import Row
-from minirlhf.errors import UserError, suggest, warn
+from minirlhf.errors import UserError, suggest
 from minirlhf.rewards.builtin import BUILT_IN, OURS
 from minirlhf.rewards.combined import Reward, Rewards, ScoreBatch, one_by_one
 from minirlhf.rewards.function import UserFunction, function_name, import_function, load_function
 from minirlhf.rewards.isolation import Isolation
 from minirlhf.rewards.recipes import TRL_REWARDS
 from minirlhf.rewards.trainer_state import TrainerState
-from minirlhf.rewards.watchdog import can_interrupt
 from minirlhf.task import Task
 from minirlhf.turns.episodes import Turns
 
@@ -49,20 +49,18 @@ def load_rewards(
         name, scorer = _scorer(entry, config, task, splits, user_function, modules)
         taken = [function.name for function in functions] + ["verifiers"]
         names = (f"{name}_{number}" if number > 1 else name for number in range(1, len(taken) + 2))
-        isolation = Isolation.of(scorer.function if isinstance(scorer, UserFunction) else scorer)
+        isolation = Isolation.of(scorer.function) if isinstance(scorer, UserFunction) else nullcontext()
         functions.append(Reward(next(n for n in names if n not in taken), weight, scorer, isolation))
 
     own = task.own_rewards(config, splits, alone=not entries)
     functions += own
     for name, function in turns.reward_functions().items() if turns else ():
-        functions.append(Reward(name, 1.0, user_function(name, function)))
+        functions.append(Reward(name, 1.0, user_function(name, function), Isolation()))
     constants = task.constant_answers() if own else []
     if not functions:
         raise UserError(f"No reward is set. Set reward_funcs to {_CHOICES}.")
     if not any(function.weight for function in functions):
         raise UserError("reward_weights are all 0, so every completion would score the same.")
-    if not can_interrupt():
-        warn("reward_timeout has no effect outside the main thread of a Unix process.")
     return Rewards(functions, config.reward_timeout, state, config.answer_column, constants)
 
 

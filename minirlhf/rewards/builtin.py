@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from minirlhf.config import TaskConfig
 from minirlhf.data.rows import Row
+from minirlhf.data.turn import as_turn
 from minirlhf.errors import UserError, warn
 from minirlhf.rewards.answers import (
     Judge,
@@ -18,7 +19,7 @@ from minirlhf.rewards.answers import (
 )
 from minirlhf.rewards.maths import math_answer
 from minirlhf.rewards.numbers import read_final_number, read_label
-from minirlhf.rewards.recipes import OPEN_R1_REWARDS, TRL_REWARDS
+from minirlhf.rewards.recipes import OPEN_R1_REWARDS, TRL_REWARDS, of_reply
 from minirlhf.rewards.score import Score
 
 __all__ = ["BUILT_IN", "OURS", "Judge", "MakeJudge", "Splits", "read_final_number"]
@@ -26,6 +27,7 @@ __all__ = ["BUILT_IN", "OURS", "Judge", "MakeJudge", "Splits", "read_final_numbe
 _COMMA_NUMBER = re.compile(r"[-+−]?(?:\d{1,3}(?:\.\d{3})+|\d+)(?:,\d+)?")
 _THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2},\d{3}")
 _POINT_OR_LATEX = re.compile(r"\d\.\d|\\")
+_THOUGHT_MARKER = re.compile(r"[</]think|think>|THINK\\?\]|channel\\?\|?>")  # in a pattern
 _IN_TABLE = re.compile(r"\.(csv|tsv|txt)(\.gz)? line$", re.IGNORECASE)  # of a row's source
 
 
@@ -104,8 +106,11 @@ def regex(config: TaskConfig, splits: Splits) -> Judge:
     except (re.error, OverflowError, RecursionError) as error:
         raise UserError(f"reward_pattern is not a valid regular expression: {error}.") from None
 
+    is_about_thinking = _THOUGHT_MARKER.search(config.reward_pattern)
+
     def judge(row: Row, text: str, ids: Sequence[int]) -> Score:
-        found = pattern.search(text) is not None
+        turn = as_turn(text)
+        found = any(map(pattern.search, (turn, turn.in_tags()) if is_about_thinking else (turn.reply,)))
         return Score(float(found), reasons={"regex": "matches" if found else "does not match"})
 
     return judge
@@ -123,5 +128,6 @@ def length(config: TaskConfig, splits: Splits) -> Judge:
     return judge
 
 
-OURS = {make.__name__: make for make in (final_number, math_answer, exact_match, regex, length)}
+OURS = {make.__name__: of_reply(make) for make in (final_number, math_answer, exact_match)}
+OURS |= {"regex": regex, "length": length}
 BUILT_IN: dict[str, MakeJudge] = {**OURS, **TRL_REWARDS, **OPEN_R1_REWARDS}

@@ -1,23 +1,23 @@
 """Several rewards as one weighted sum. A failure is traced to its function and its row."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 
 from minirlhf.data.examples import Prompt, places
-from minirlhf.errors import Stopped, UserError
-from minirlhf.rewards.builtin import Judge
-from minirlhf.rewards.function import BadResult, describe, user_line
-from minirlhf.rewards.isolation import Isolation
+from minirlhf.errors import UserError
+from minirlhf.rewards.answers import Judge
+from minirlhf.rewards.function import BadResult
+from minirlhf.rewards.guard import Failure, Guard
+from minirlhf.rewards.played import is_lost
 from minirlhf.rewards.score import Score
 from minirlhf.rewards.trainer_state import TrainerState
-from minirlhf.rewards.watchdog import PollRaised, TimedOut, watched
 
-ScoreBatch = Callable[[Sequence[Prompt], Sequence[str], Sequence[Sequence[int]]], list[Score]]
+Scores = list[Score] | Awaitable[list[Score]]
+ScoreBatch = Callable[[Sequence[Prompt], Sequence[str], Sequence[Sequence[int]]], Scores]
 Batch = Sequence[tuple[Prompt, str, Sequence[int]]]
-Poll = Callable[[], None]
-SEARCH_SECONDS = 60.0  # the most that finding the row at fault may add to a failure
+SEARCH_SECONDS = 30.0  # for finding the row at fault; its last call may take as long again
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,13 @@ class Reward:
     name: str
     weight: float
     scorer: ScoreBatch
-    isolation: Isolation = field(default_factory=Isolation)
+    isolation: AbstractContextManager[None] = field(default_factory=nullcontext)  # for the user's code
+
+    def call(self, batch: Batch, guard: Guard) -> list[Score]:
+        guard.poll()
+        with self.isolation:  # outside the guard, whose interruption must not cut its clean-up short
+            scores: list[Score] = guard.call(lambda: self.scorer(*zip(*batch)))
+        return scores
 
 
 @dataclass(frozen=True)
@@ -45,83 +51,37 @@ class Rewards:
         prompts: Sequence[Prompt],
         texts: Sequence[str],
         ids: Sequence[Sequence[int]],
-        poll: Poll = lambda: None,
+        poll: Callable[[], None] = lambda: None,
     ) -> list[Score]:
         """Each argument has one entry a completion.
 
         `poll` may raise to stop. It is called a varying number of times, also from a signal handler,
         so it must not wait for other processes.
         """
-        if not (batch := list(zip(prompts, texts, ids, strict=True))):
-            return []
-        try:
-            columns = [self._call(function, batch, poll) for function in self.functions]
-        except PollRaised as raised:
-            raise (raised.__cause__ or raised) from None
-        return [self._combine(prompt, scores) for prompt, scores in zip(prompts, zip(*columns))]
+        guard = Guard("reward_timeout", self.timeout, poll)
+        kept = [at for at, prompt in enumerate(prompts) if not is_lost(prompt)]
+        batch = [(prompts[at], texts[at], ids[at]) for at in kept]
+        columns = [dict(zip(kept, _scores(function, batch, guard))) for function in self.functions if batch]
+        return [
+            Score(None) if is_lost(prompt) else self._combine(prompt, [column[at] for column in columns])
+            for at, prompt in enumerate(prompts)
+        ]
 
     def _combine(self, prompt: Prompt, scores: Sequence[Score]) -> Score:
+        """The first function that judges right and wrong gives the verdict."""
         pairs = list(zip(self.functions, scores))
         weighted = [function.weight * score.reward for function, score in pairs if score.reward is not None]
-        parts: dict[str, float | None] = {}
-        for function, score in pairs:
-            parts |= {function.name: score.reward, **score.parts}
-
-        def first(name: str) -> Any:
-            return next((value for score in scores if (value := getattr(score, name)) is not None), None)
-
-        judge = next((score for score in scores if score.correct is not None), Score(None))
-        return Score(
-            reward=sum(weighted) if weighted else None,
-            parts=parts,
-            reasons={name: reason for score in scores for name, reason in score.reasons.items()},
-            confidence=first("confidence"),
-            correct=judge.correct,
-            answer=judge.answer,
-            label=judge.label,
-            kind=first("kind") or str(prompt.row.get("question_type") or "") or None,
-            metrics={name: value for score in scores for name, value in score.metrics.items()},
+        parts = {key: part for one, s in pairs for key, part in ((one.name, s.reward), *s.parts.items())}
+        reasons = {name: reason for score in scores for name, reason in score.reasons.items()}
+        metrics = {name: value for score in scores for name, value in score.metrics.items()}
+        verdict = next((score for score in scores if score.correct is not None), Score(None))
+        confidence = next((score.confidence for score in scores if score.confidence is not None), None)
+        kind = next(
+            (score.kind for score in scores if score.kind), str(prompt.row.get("question_type") or "")
         )
-
-    def _call(self, function: Reward, batch: Batch, poll: Poll) -> list[Score]:
-        poll()
-        named = f"Reward '{function.name}'"
-        try:
-            return _run(function, batch, self.timeout, poll)
-        except Stopped:
-            raise
-        except BadResult as bad:
-            rows = batch if bad.index is None else [batch[bad.index]]
-            raise UserError(f"{named} {bad} on {_rows(rows)}.") from None
-        except TimedOut as error:
-            raise UserError(
-                f"{named} was still running{user_line(error)} after reward_timeout={self.timeout:g} seconds, "
-                f"{self._culprit(function, batch, error, poll)} Fix it, or raise reward_timeout."
-            ) from None
-        except (Exception, SystemExit) as error:
-            culprit = self._culprit(function, batch, error, poll)
-            raise UserError(f"{named} raised {describe(error)}{user_line(error)}, {culprit}") from error
-
-    def _culprit(self, function: Reward, batch: Batch, failure: BaseException, poll: Poll) -> str:
-        """Call the function on one completion at a time, until it fails in the same way."""
-        if len(batch) == 1:
-            return _blame(batch[0])
-        patience = min(self.timeout, SEARCH_SECONDS / 2)
-        deadline = time.monotonic() + SEARCH_SECONDS / 2
-        for item in batch:
-            poll()
-            try:
-                _run(function, [item], patience, poll)
-            except TimedOut:
-                if isinstance(failure, TimedOut):
-                    return _blame(item)
-            except (Exception, SystemExit) as error:
-                # A function that needs whole groups fails on any lone completion, but at another line.
-                if type(error) is type(failure) and user_line(error) == user_line(failure):
-                    return _blame(item)
-            if time.monotonic() > deadline:
-                break
-        return f"on {_rows(batch)}. No completion that was tried alone did the same."
+        reward = sum(weighted) if weighted else None
+        judged = verdict.correct, verdict.answer, verdict.label
+        return Score(reward, parts, reasons, confidence, *judged, kind or None, metrics)
 
 
 def one_by_one(judge: Judge) -> ScoreBatch:
@@ -129,16 +89,35 @@ def one_by_one(judge: Judge) -> ScoreBatch:
     return lambda prompts, texts, ids: [judge(p.row, text, i) for p, text, i in zip(prompts, texts, ids)]
 
 
-def _run(function: Reward, batch: Batch, seconds: float, poll: Poll) -> list[Score]:
-    prompts, texts, ids = zip(*batch)
-    with function.isolation:  # outside the watch, whose interruption must not cut its clean-up short
-        return watched(lambda: function.scorer(prompts, texts, ids), seconds, poll)
+def _scores(function: Reward, batch: Batch, guard: Guard) -> list[Score]:
+    try:
+        return function.call(batch, guard)
+    except Failure as failure:
+        named, error = f"Reward '{function.name}'", failure.error
+        if isinstance(error, BadResult):
+            rows = batch if error.index is None else [batch[error.index]]
+            raise UserError(f"{named} {error} on {_rows(rows)}.") from None
+        remedy = " Fix it, or raise reward_timeout." if error is None else ""
+        raise UserError(f"{named} {failure}, {_culprit(function, batch, failure, guard)}{remedy}") from error
+
+
+def _culprit(function: Reward, batch: Batch, failure: Failure, guard: Guard) -> str:
+    """Calls the function on one completion at a time, until it fails in the same way."""
+    guard, deadline = (
+        replace(guard, seconds=min(guard.seconds, SEARCH_SECONDS)),
+        time.monotonic() + SEARCH_SECONDS,
+    )
+    for prompt, text, ids in batch:
+        is_culprit = len(batch) == 1
+        try:
+            if not is_culprit and time.monotonic() < deadline:
+                function.call([(prompt, text, ids)], guard)
+        except Failure as alone:
+            is_culprit = alone.kind == failure.kind  # one that needs whole groups fails too, but elsewhere
+        if is_culprit:
+            return f"on {prompt.row.where} with the completion {text[:200]!r}{'...' * (len(text) > 200)}."
+    return f"on {_rows(batch)}. No completion that was tried alone did the same."
 
 
 def _rows(batch: Batch) -> str:
     return places(list({id(prompt.row): prompt.row for prompt, _, _ in batch}.values()))
-
-
-def _blame(item: tuple[Prompt, str, Sequence[int]]) -> str:
-    prompt, text, _ = item
-    return f"on {prompt.row.where} with the completion {text[:200]!r}{'...' if len(text) > 200 else ''}."

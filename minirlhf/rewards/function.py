@@ -1,7 +1,5 @@
 """The user's reward functions: loaded from a file, called as TRL calls them, and their results checked."""
 
-import asyncio
-import copy
 import functools
 import hashlib
 import importlib.util
@@ -10,9 +8,6 @@ import math
 import numbers
 import re
 import sys
-import sysconfig
-import threading
-import traceback
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -23,12 +18,21 @@ from minirlhf.data.images import with_full_paths
 from minirlhf.data.rows import Row, column
 from minirlhf.errors import UserError, suggest, warn
 from minirlhf.files import read_text
+from minirlhf.rewards.guard import describe, user_line
 from minirlhf.rewards.isolation import MODULE_ATTRIBUTE, Isolation
-from minirlhf.rewards.played import Played, completion_of
+from minirlhf.rewards.played import Played, completion_of, parts_of
 from minirlhf.rewards.score import Score
 from minirlhf.rewards.trainer_state import TrainerState
 
 _ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+# A completion's entries. They are copies, so that editing them changes no row and no training token.
+_EACH: dict[str, Callable[[Prompt, str, Sequence[int]], Any]] = {
+    "prompts": lambda prompt, text, ids: _copied(prompt.prompt),
+    "completions": lambda prompt, text, ids: completion_of(prompt, text),
+    "completion_parts": lambda prompt, text, ids: parts_of(prompt, text),
+    "completion_ids": lambda prompt, text, ids: list(getattr(prompt, "completion_ids", ids)),
+    "environments": lambda prompt, text, ids: getattr(prompt, "environment", None),
+}
 _WITHHELD = ("prompt", "completion")  # columns that TRL does not pass
 
 
@@ -102,18 +106,6 @@ def _run_file(path: Path, key: str) -> ModuleType:
     return module
 
 
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".rstrip(": .")
-
-
-def user_line(error: BaseException) -> str:
-    """The deepest place in the traceback that is neither ours nor a library's, as words to append."""
-    theirs = (str(Path(__file__).parents[1]) + "/", sysconfig.get_path("stdlib"), "<frozen")
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(theirs)]
-    frames = [f for f in frames if "-packages" not in f.filename] or frames[:1]
-    return f" at {frames[-1].filename} line {frames[-1].lineno}" if frames else ""
-
-
 def function_name(function: Callable[..., Any]) -> str:
     while isinstance(function, functools.partial):
         function = function.func
@@ -129,9 +121,9 @@ class UserFunction:
         state: TrainerState,
         has_environments: bool = False,
     ) -> None:
-        self.offered = (*_ARGUMENTS, "environments") if has_environments else _ARGUMENTS
+        for_all = (*_ARGUMENTS, "environments") if has_environments else _ARGUMENTS  # what ** gets, as in TRL
+        self.offered = (*for_all, "completion_parts")
         self.name, self.function, self.state = name, function, state
-        self.loop: asyncio.AbstractEventLoop | None = None
         if inspect.isclass(function):
             raise UserError(f"Reward '{name}' is a class. Give a function, or an instance of the class.")
         try:
@@ -147,7 +139,7 @@ class UserFunction:
         present = Row(dict.fromkeys(key for rows in splits for row in rows for key in row))
         wanted = [p.name for p in named]
         if any(p.kind is p.VAR_KEYWORD for p in parameters):
-            wanted += [*self.offered, *present]
+            wanted += [*for_all, *present]
         bound = function.keywords if isinstance(function, functools.partial) else {}
         self.arguments = [key for key in self.offered if key in wanted]
         self.columns = [
@@ -171,59 +163,39 @@ class UserFunction:
 
     def __call__(
         self, prompts: Sequence[Prompt], texts: Sequence[str], ids: Sequence[Sequence[int]]
-    ) -> list[Score]:
+    ) -> list[Score] | Awaitable[list[Score]]:
         if self.needs_episodes and not isinstance(prompts[0], Played):
             return [Score(None)] * len(texts)  # a constant answer, which was never played
         extras: dict[str, list[Any]] = {}
         metrics: dict[str, list[float]] = {}
-        # Copies, so that a function which edits its arguments changes no row and no training token.
-        ours = {
-            "prompts": [copy.deepcopy(prompt.prompt) for prompt in prompts],
-            "completions": [completion_of(prompt, text) for prompt, text in zip(prompts, texts)],
-            "completion_ids": [list(getattr(p, "completion_ids", tokens)) for p, tokens in zip(prompts, ids)],
-            "environments": [getattr(prompt, "environment", None) for prompt in prompts],
+        whole = {
             "trainer_state": self.state,
             "log_extra": lambda column, values: extras.setdefault(str(column), []).extend(values),
             "log_metric": lambda name, value: metrics.setdefault(str(name), []).append(float(value)),
         }
-        result = self.function(
-            **{key: ours[key] for key in self.arguments},
-            **{
-                key: [_copied(with_full_paths(prompt.row, key)) for prompt in prompts] for key in self.columns
-            },
-        )
-        values = _as_list(self._wait(result) if inspect.isawaitable(result) else result, len(texts))
-        for key, logged in extras.items():
-            if len(logged) != len(texts):
-                raise BadResult(
-                    f"gave log_extra {len(logged)} values of '{key}' for {len(texts)} completions"
-                )
-        means = {key: mean for key, seen in metrics.items() if math.isfinite(mean := sum(seen) / len(seen))}
-        return [
-            _score(
-                _reward(value, index), {key: _python(logged[index]) for key, logged in extras.items()}, means
-            )
-            for index, value in enumerate(values)
-        ]
+        arguments: dict[str, Any] = {
+            key: [_copied(with_full_paths(p.row, key)) for p in prompts] for key in self.columns
+        }
+        for key in self.arguments:
+            arguments[key] = [*map(_EACH[key], prompts, texts, ids)] if key in _EACH else whole[key]
+        result = self.function(**arguments)
 
-    def _wait(self, result: Awaitable[Any]) -> Any:
-        """One loop for all calls, since HTTP clients and semaphores bind to the first that they meet."""
+        async def when_done() -> list[Score]:
+            return _scores(await result, len(texts), extras, metrics)
 
-        async def outcome() -> Any:
-            try:
-                return await result
-            except (SystemExit, asyncio.CancelledError) as error:  # these would end the loop, or go unseen
-                raise RuntimeError(describe(error)).with_traceback(error.__traceback__) from None
+        return when_done() if inspect.isawaitable(result) else _scores(result, len(texts), extras, metrics)
 
-        if self.loop is None:
-            self.loop = asyncio.new_event_loop()
-            threading.Thread(target=self.loop.run_forever, daemon=True).start()
-        future = asyncio.run_coroutine_threadsafe(outcome(), self.loop)
-        try:
-            return future.result()
-        finally:
-            if future.cancel():  # it was interrupted, and may be blocking its loop for good
-                self.loop = None
+
+def _scores(
+    result: Any, count: int, extras: dict[str, list[Any]], metrics: dict[str, list[float]]
+) -> list[Score]:
+    values = _as_list(result, count)
+    for key, logged in extras.items():
+        if len(logged) != count:
+            raise BadResult(f"gave log_extra {len(logged)} values of '{key}' for {count} completions")
+    means = {key: mean for key, seen in metrics.items() if math.isfinite(mean := sum(seen) / len(seen))}
+    columns = [{key: _python(logged[index]) for key, logged in extras.items()} for index in range(count)]
+    return [_score(_reward(value, index), columns[index], means) for index, value in enumerate(values)]
 
 
 def _copied(value: Any) -> Any:

@@ -5,18 +5,22 @@ code keeps its own: a file that changes the folder when it is loaded finds that 
 """
 
 import inspect
+import multiprocessing
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from minirlhf.errors import STOP_SIGNALS
 
 MODULE_ATTRIBUTE = "__isolation__"  # where a user's file keeps the isolation that it was loaded in
+EXIT_SECONDS = 5.0  # for leftover threads and processes to end by themselves
 
 
 class Setting(NamedTuple):
@@ -33,8 +37,8 @@ class Isolation:
     """
 
     def __init__(self) -> None:
-        self._theirs: dict[str, Any] = {}  # the settings that the user's code has changed
-        self._ours: list[dict[str, Any]] = []  # one for each `with` that is open
+        self._theirs: dict[Setting, Any] = {}  # the settings that the user's code has changed
+        self._ours: list[dict[Setting, Any]] = []  # one for each `with` that is open
 
     @staticmethod
     def of(function: object) -> "Isolation":
@@ -44,28 +48,26 @@ class Isolation:
         return getattr(inspect.getmodule(function), MODULE_ATTRIBUTE, None) or Isolation()
 
     def __enter__(self) -> None:
-        settings = _settings()
-        self._ours.append({name: _read(setting) for name, setting in settings.items()})
-        for name, value in self._theirs.items():
-            _write(settings[name], value)
+        is_main = threading.current_thread() is threading.main_thread()
+        self._ours.append(
+            {setting: _read(setting) for setting in _settings(is_main, sys.modules.get("torch"))}
+        )
+        for setting, value in self._theirs.items():
+            _write(setting, value)
 
     def __exit__(self, *_: object) -> None:
-        settings = _settings()
         self._theirs = {}
-        for name, ours in self._ours.pop().items():
-            theirs = _read(settings[name])
-            if theirs != ours:
-                _write(settings[name], ours)
-                if settings[name].lasts:
-                    self._theirs[name] = theirs
+        for setting, ours in self._ours.pop().items():
+            if (theirs := _read(setting)) != ours:
+                _write(setting, ours)
+                if setting.lasts:
+                    self._theirs[setting] = theirs
 
 
 def _read(setting: Setting) -> Any:
     """Returns None for a setting that cannot be read, such as a folder that has been deleted."""
-    try:
+    with suppress(OSError, RuntimeError, AssertionError):  # torch asserts on a device that it lacks
         return setting.read()
-    except (OSError, RuntimeError, AssertionError):  # torch asserts on a device that it was built without
-        return None
 
 
 def _write(setting: Setting, value: Any) -> None:
@@ -74,35 +76,22 @@ def _write(setting: Setting, value: Any) -> None:
             setting.write(value)
 
 
-def _settings() -> dict[str, Setting]:
-    settings = {"folder": Setting(os.getcwd, os.chdir)}
+@cache
+def _settings(has_signals: bool, torch: Any) -> list[Setting]:
+    """`torch` is None in `minirlhf check` and the launchers, which never load it."""
+    settings = [Setting(os.getcwd, os.chdir)]
     for name in ("stdout", "stderr"):
-        settings[name] = Setting(partial(getattr, sys, name), partial(setattr, sys, name))
-    if threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGALRM"):
-        settings |= _signal_settings()
-    if torch := sys.modules.get("torch"):  # `minirlhf check` and the launchers never load it
-        settings |= _torch_settings(torch)
-    return settings
+        settings.append(Setting(partial(getattr, sys, name), partial(setattr, sys, name)))
+    if has_signals and hasattr(signal, "SIGALRM"):
+        for number in (*STOP_SIGNALS, signal.SIGHUP, signal.SIGPIPE):
+            settings.append(Setting(partial(signal.getsignal, number), partial(signal.signal, number), False))
+        # SIGALRM's handler stays the user's, but an alarm that they forgot would go off in our code.
+        alarm = partial(signal.getitimer, signal.ITIMER_REAL)
+        settings.append(Setting(lambda: alarm()[0] > 0, lambda was_set: was_set or signal.alarm(0), False))
+    return settings + _torch_settings(torch) if torch else settings
 
 
-def _signal_settings() -> dict[str, Setting]:
-    settings = {
-        number.name: Setting(partial(signal.getsignal, number), partial(signal.signal, number), lasts=False)
-        for number in (*STOP_SIGNALS, signal.SIGHUP, signal.SIGPIPE)
-    }
-
-    def alarm_is_set() -> bool:
-        return signal.getitimer(signal.ITIMER_REAL)[0] > 0
-
-    def cancel_alarm(was_set: bool) -> None:
-        """SIGALRM's handler stays the user's, but an alarm that they forgot would go off in our code."""
-        if not was_set:
-            signal.alarm(0)
-
-    return settings | {"alarm": Setting(alarm_is_set, cancel_alarm, lasts=False)}
-
-
-def _torch_settings(torch: Any) -> dict[str, Setting]:
+def _torch_settings(torch: Any) -> list[Setting]:
     def default_device() -> Any:
         return torch.empty(0).device  # torch 2.5's get_default_device fails once the default has been unset
 
@@ -112,14 +101,42 @@ def _torch_settings(torch: Any) -> dict[str, Setting]:
     def current_gpu() -> int:
         return int(torch.cuda.current_device()) if torch.cuda.is_initialized() else 0
 
-    return {
-        "dtype": Setting(torch.get_default_dtype, torch.set_default_dtype),
-        "device": Setting(default_device, set_default_device),
-        "gpu": Setting(current_gpu, torch.cuda.set_device),
-        "gradients": Setting(torch.is_grad_enabled, torch.set_grad_enabled, lasts=False),
-        "threads": Setting(torch.get_num_threads, torch.set_num_threads),
-        "matmul precision": Setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-        "deterministic": Setting(
-            torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms
-        ),
-    }
+    return [
+        Setting(torch.get_default_dtype, torch.set_default_dtype),
+        Setting(default_device, set_default_device),
+        Setting(current_gpu, torch.cuda.set_device),
+        Setting(torch.is_grad_enabled, torch.set_grad_enabled, lasts=False),
+        Setting(torch.get_num_threads, torch.set_num_threads),
+        Setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        Setting(torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+    ]
+
+
+def exit_despite_leftovers(code: int, is_exiting: bool = False) -> None:
+    """Makes sure that the threads and processes which are running now cannot keep this process alive.
+
+    Python waits for them when it exits, so a judge's client that hangs in a pool would hold the GPU for
+    ever. Nothing happens before then. If they do hold up the exit, the process ends with `code`.
+    """
+    threads = [t for t in threading.enumerate() if not t.daemon and t is not threading.main_thread()]
+    leftovers: list[Any] = [
+        *threads,
+        *(child for child in multiprocessing.active_children() if not child.daemon),
+    ]
+
+    def end() -> None:
+        if not is_exiting:  # as Python begins to exit, it dismisses each pool's idle workers
+            pool = ThreadPoolExecutor(1)
+            pool.submit(threading.current_thread).result().join()
+            time.sleep(1)  # so that a command's own code comes first
+        time.sleep(EXIT_SECONDS)
+        if any(leftover.is_alive() for leftover in leftovers):
+            for child in multiprocessing.active_children():
+                child.kill()
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(OSError, ValueError):  # it may be closed
+                    stream.flush()
+            os._exit(code)
+
+    if leftovers:
+        threading.Thread(target=end, daemon=True).start()

@@ -38,16 +38,6 @@ def accuracy_reward(config: TaskConfig, splits: Splits) -> Judge:
     return _judge("accuracy_reward", _solution_column(config, splits), splits, _compare_as_trl)
 
 
-def reasoning_accuracy_reward(config: TaskConfig, splits: Splits) -> Judge:
-    """TRL's: only what follows the thinking counts, so unfinished thinking scores 0."""
-
-    def compare(label: str, text: str) -> tuple[str | None, bool]:
-        _, closed, reply = text.rpartition("</think>")
-        return _compare_as_trl(label, reply if closed else "")
-
-    return _judge("reasoning_accuracy_reward", _solution_column(config, splits), splits, compare)
-
-
 def _solution_column(config: TaskConfig, splits: Splits) -> str:
     is_unset = config.answer_column == TaskConfig.answer_column
     return "solution" if is_unset and "solution" in splits[0][0] else config.answer_column

@@ -2,10 +2,11 @@
 
 import copy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from minirlhf.data.chat import Message
 from minirlhf.data.examples import Prompt
+from minirlhf.data.turn import Turn, as_turn
 
 
 @dataclass
@@ -16,6 +17,7 @@ class Transcript:
     replies: int = 0  # how many of the model's turns were answered
     results: list[str] = field(default_factory=list)  # the text that each call gave, in order
     failures: list[str | None] = field(default_factory=list)  # how each call failed; None if it did not
+    cue: list[int] = field(default_factory=list)  # the latest reply's last ids, which may open a thought
 
     def summary(self) -> str:
         """Returns the turns on one line, with each call as `name(arguments)`."""
@@ -27,21 +29,47 @@ class Transcript:
         return " | ".join(turns)
 
 
+class Playing(Protocol):
+    instance: Any  # the user's, in its final state until the next rollout starts
+    is_lost: bool  # it hung, or failed outside a tool
+
+
 @dataclass(frozen=True)
 class Played(Prompt):
     """A prompt as one episode met it, with the environment's observation, and what came of it."""
 
     transcript: Transcript
     completion_ids: list[int]  # of all turns, sampled or not
-    environment: Any = None  # in its final state until the next rollout starts
+    turns: list[Turn]  # the model's
+    playing: Playing | None = None
+
+    @property
+    def environment(self) -> Any:
+        return self.playing.instance if self.playing else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """An environment stays in the process that it runs in."""
-        return Played, (self.row, self.prompt, self.ids, self.transcript, self.completion_ids)
+        return Played, (self.row, self.prompt, self.ids, self.transcript, self.completion_ids, self.turns)
+
+
+def is_lost(prompt: Prompt) -> bool:
+    """Whether it is an episode whose environment failed, so that there is nothing to reward."""
+    return isinstance(prompt, Played) and prompt.playing is not None and prompt.playing.is_lost
 
 
 def completion_of(prompt: Prompt, text: str) -> str | list[Message]:
     """Returns a completion as TRL hands it to a reward: text after text, and messages after a chat."""
-    if isinstance(prompt, Played):
-        return copy.deepcopy(prompt.transcript.messages)
-    return text if isinstance(prompt.prompt, str) else [{"role": "assistant", "content": text}]
+    if not isinstance(prompt, Played):
+        return str(text) if isinstance(prompt.prompt, str) else [{"role": "assistant", "content": str(text)}]
+    messages = copy.deepcopy(prompt.transcript.messages)
+    for message, turn in zip((one for one in messages if one["role"] == "assistant"), prompt.turns):
+        message["content"] = str(turn)  # with its thinking, as it is without tools
+    return messages
+
+
+def parts_of(prompt: Prompt, text: str) -> dict[str, Any]:
+    """Returns the last turn's thinking and reply, and the calls of all turns."""
+    turn = as_turn(text)
+    messages = prompt.transcript.messages if isinstance(prompt, Played) else []
+    calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
+    return {"thinking": turn.thinking or "", "reply": turn.reply, "calls": copy.deepcopy(calls)}

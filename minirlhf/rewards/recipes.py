@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from minirlhf.rewards.answers import MakeJudge
-from minirlhf.rewards.maths import accuracy_reward, reasoning_accuracy_reward
+from minirlhf.config import TaskConfig
+from minirlhf.data.turn import Turn, as_turn
+from minirlhf.rewards.answers import Judge, MakeJudge, Splits
+from minirlhf.rewards.maths import accuracy_reward
 from minirlhf.rewards.score import Score
 
 _TAGS = ("<think>\n", "\n</think>\n", "\n<answer>\n", "\n</answer>")
@@ -35,17 +37,30 @@ def _overlong(text: str, ids: Sequence[int]) -> float:
 
 
 def _of_text(score: Callable[[str, Sequence[int]], float]) -> MakeJudge:
-    return lambda config, splits: lambda row, text, ids: Score(score(text, ids))
+    return lambda config, splits: lambda row, text, ids: Score(score(as_turn(text).in_tags(), ids))
+
+
+def of_reply(make: MakeJudge, needs_thought: bool = False) -> MakeJudge:
+    """Returns the reward that judges a turn's reply alone, and so takes no answer from its thinking."""
+
+    def reply(turn: Turn) -> str:
+        return "" if needs_thought and turn.thinking is None else turn.reply
+
+    def make_judge(config: TaskConfig, splits: Splits) -> Judge:
+        judge = make(config, splits)
+        return lambda row, text, ids: judge(row, reply(as_turn(text)), ids)
+
+    return make_judge
 
 
 TRL_REWARDS: dict[str, MakeJudge] = {
-    "accuracy_reward": accuracy_reward,
-    "reasoning_accuracy_reward": reasoning_accuracy_reward,
+    "accuracy_reward": of_reply(accuracy_reward),
+    "reasoning_accuracy_reward": of_reply(accuracy_reward, needs_thought=True),
     "think_format_reward": _of_text(_think_format),
     "get_soft_overlong_punishment": _of_text(_overlong),
 }
 OPEN_R1_REWARDS: dict[str, MakeJudge] = {
-    "accuracy": accuracy_reward,
+    "accuracy": of_reply(accuracy_reward),
     "format": _of_text(_think_then_answer),
     "tag_count": _of_text(_tag_count),
 }

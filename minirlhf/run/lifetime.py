@@ -17,7 +17,7 @@ from minirlhf.policy import Policy
 from minirlhf.records import checkpoints
 from minirlhf.records.folder import RunFolder
 from minirlhf.records.unnamed import link_latest
-from minirlhf.rewards.watchdog import exit_despite_leftovers
+from minirlhf.rewards.isolation import exit_despite_leftovers
 from minirlhf.run.guards import GpuMeter
 from minirlhf.run.recorder import OnLog, Recorder
 from minirlhf.run.start import Start, find_start, start_afresh

@@ -125,7 +125,7 @@ class Request:
         if self.conversations:
             episode, text = self.conversations[index].finish(completion.ids, completion.sampled)
         else:
-            text = self.format.decode_for_rewards(prompt.ids, completion.ids)
+            text = self.format.read(prompt.ids, completion.ids, self.sampling.eos_ids, prompt.prompt)
         return Sample(
             list((episode or prompt).ids),
             completion.ids,

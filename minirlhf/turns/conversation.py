@@ -7,22 +7,25 @@ Only the sampled turns are trained on. An episode ends at a turn that gets no re
 
 import concurrent.futures
 import copy
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from minirlhf.data.call_forms import Call
 from minirlhf.data.chat import Message
 from minirlhf.data.examples import Prompt
+from minirlhf.data.prompts import CUE_TOKENS
+from minirlhf.data.turn import Turn
+from minirlhf.rewards.guard import Guard, in_a_thread
 from minirlhf.rewards.played import Played, Transcript
-from minirlhf.turns.calls import Call
 from minirlhf.turns.dialect import Dialect
-from minirlhf.turns.environments import blaming
-from minirlhf.turns.runner import Runner
-from minirlhf.turns.tools import Result, Tool, make_calls, result_of
-
-LONGEST_TOKEN = 256  # characters; a result of more than this for each token of room is not even encoded
+from minirlhf.turns.environments import Environment
+from minirlhf.turns.tools import Result, Tool, make_call, result_of, with_types
 
 
 class Reply(NamedTuple):
@@ -34,16 +37,15 @@ class Conversation:
     prompt: Prompt  # with the environment's observation
     dialect: Dialect
     tools: Mapping[str, Tool]
-    runner: Runner
+    guard: Guard
+    slots: threading.Semaphore | None  # one for each episode whose tools may run; None: on the main thread
     most_replies: int | None
-    environment: Any = None
-    reset: Callable[[], object] = lambda: None  # takes the environment back to this episode's start
+    environment: Environment | None = None
     replace_result: Callable[[int, str], str] | None = None  # of a call's number and result; for controls
 
     def __post_init__(self) -> None:
         self.transcript = Transcript()
         self._at_start = Transcript()  # of the scheduler's attempt
-        self.has_timed_out = False  # then a call may still be running in the environment
         self._answering: Future[Reply] | None = None
 
     @property
@@ -52,38 +54,45 @@ class Conversation:
 
     def respond(self, turn_ids: Sequence[int], room: int) -> Future[Reply] | None:
         """Starts on the reply to a turn, after which `room` tokens are left. None ends the episode."""
-        message, calls = self.dialect.read(turn_ids, len(self.transcript.results))
-        self.messages.append(message)
-        if self.transcript.replies == self.most_replies:
+        turn = self._read(self.transcript.cue, turn_ids)
+        self.messages.append(turn.as_message())
+        environment = self.environment
+        if self.transcript.replies == self.most_replies or (environment and environment.is_lost):
             return None
-        if not calls and not hasattr(self.environment, "on_message"):
+        if not (turn.calls or (environment and environment.has("on_message"))):
             return None
-        has_ended = turn_ids[-1] in self.dialect.eos_ids
-        self._answering = self.runner.submit(partial(self._reply, calls, has_ended, room))
+        reply = partial(self._reply, turn, turn_ids[-1] in self.dialect.eos_ids, room)
+        if self.slots is None:
+            self._answering = Future()
+            self._answering.set_result(reply())
+            return self._answering
+
+        def in_a_slot(slots: threading.Semaphore = self.slots) -> Reply:
+            with slots:  # no call's clock runs while it waits for one
+                return reply()
+
+        self._answering = in_a_thread(in_a_slot)
         return self._answering
 
-    def finish(self, ids: list[int], sampled: list[bool] | None) -> tuple[Played, str]:
-        """Returns the episode that ends in these ids, and the text of the model's last turn.
-
-        That text has no calls and no results, so no reward takes a tool's words for the model's.
-        """
-        mask = sampled or [True] * len(ids)
-        turn_starts = [at for at, sampled in enumerate(mask) if sampled and (at == 0 or not mask[at - 1])]
-        turns = [message for message in self.messages if message["role"] == "assistant"]
-        if len(turn_starts) > len(turns):  # the length limit cut the last turn off, so `respond` never saw it
-            last_turn = ids[turn_starts[-1] :]
-            turns.append(self.dialect.read(last_turn, len(self.transcript.results))[0])
-            self.messages.append(turns[-1])
+    def finish(self, ids: list[int], sampled: list[bool] | None) -> tuple[Played, Turn]:
+        """Returns the episode that ends in these ids, and the model's last turn."""
+        runs = itertools.groupby(zip(ids, sampled or itertools.repeat(True)), key=lambda pair: pair[1])
+        parts = [[], *([token for token, _ in run] for _, run in runs)]  # a turn follows each reply
+        turns = [self._read(reply, turn_ids) for reply, turn_ids in zip(parts[::2], parts[1::2])]
+        if len(turns) > sum(message["role"] == "assistant" for message in self.messages):
+            self.messages.append(turns[-1].as_message())  # the length limit cut it off before `respond`
         prompt = self.prompt
-        played = Played(prompt.row, prompt.prompt, prompt.ids, self.transcript, ids, self.environment)
-        return played, turns[-1]["content"]
+        return Played(
+            prompt.row, prompt.prompt, prompt.ids, self.transcript, ids, turns, self.environment
+        ), turns[-1]
 
     def restart(self) -> None:
         """Forgets an attempt that the scheduler gave up, as it does when memory runs out."""
         if self._answering:
             concurrent.futures.wait([self._answering])
             self._answering = None
-            self.reset()
+            if self.environment:
+                self.environment.reset()
         self.transcript = copy.deepcopy(self._at_start)
 
     def state(self) -> dict[str, Any]:
@@ -94,61 +103,53 @@ class Conversation:
         self._at_start = Transcript(**state)
         self.restart()
 
-    def _reply(self, calls: list[Call], has_ended: bool, room: int) -> Reply:
-        replies = self._tool_messages(calls) if calls else self._environment_message()
-        if replies:
-            self.transcript.replies += 1
-        if not replies or self._is_done():
+    def _read(self, reply_ids: Sequence[int], turn_ids: Sequence[int]) -> Turn:
+        """`reply_ids` are those before the turn; the first turn has none."""
+        before, prompt = (reply_ids, "") if reply_ids else (self.prompt.ids, self.prompt.prompt)
+        turn = self.dialect.read(before, turn_ids, prompt, len(self.transcript.results))
+        turn.calls = [with_types(call, self.tools) for call in turn.calls]
+        return turn
+
+    def _reply(self, turn: Turn, has_ended: bool, room: int) -> Reply:
+        transcript, environment = self.transcript, self.environment
+        replies, is_over = [], False
+        for message, result in self._calls_made(turn.calls) if turn.calls else self._message_answered(turn):
+            text = result.text if result else ""
+            if result and not result.failure and self.replace_result:
+                text = self.replace_result(len(transcript.results), text)
+            is_over = result is None or (environment is not None and environment.is_over())
+            if not is_over:
+                text = self.dialect.cut(text, room)
+            transcript.results.append(text)
+            transcript.failures.append(result.failure if result else None)
+            replies += [message | {"content": text}] if result else []
+            if is_over:  # the turn's other calls are not made, or one turn could hold many guesses
+                break
+        transcript.replies += bool(replies)
+        ids = [] if is_over else self.dialect.reply_ids(replies, has_ended)
+        if len(ids) < room or is_over:  # or else the scheduler cuts the episode off, and the model sees none
             self.messages.extend(replies)
-            return Reply([])
-        shown = [reply | {"content": reply["content"][: LONGEST_TOKEN * (room + 1)]} for reply in replies]
-        ids = self.dialect.reply_ids(shown, has_ended)
-        if (
-            len(ids) < room
-        ):  # otherwise the scheduler cuts the episode off here, and the model never sees them
-            self.messages.extend(replies)
+        transcript.cue = ids[-CUE_TOKENS:]
         return Reply(ids)
 
-    def _tool_messages(self, calls: list[Call]) -> list[Message]:
-        messages = []
-        for call, result in zip(calls, make_calls(calls, self.tools, self.runner)):
-            result = self._replaced(result)
-            self._count(result)
+    def _calls_made(self, calls: Sequence[Call]) -> Iterator[tuple[Message, Result | None]]:
+        """Yields each call's result. Async functions run together, and the others when their turn comes."""
+        may_end = self.environment and self.environment.has("is_done")
+        pending: list[Callable[[], Result]] = []
+        for call in calls:
+            make, tool = partial(make_call, call, self.tools, self.guard), self.tools.get(call.name)
+            is_async = tool and not tool.is_method and inspect.iscoroutinefunction(tool.function)
+            pending.append(in_a_thread(make).result if is_async and not may_end else make)
+        for call, get_result in zip(calls, pending):
+            result = get_result()
+            if self.environment and result.failure == "timed_out" and self.tools[call.name].is_method:
+                self.environment.close()
             name = call.name if call.name.isidentifier() else "unknown"  # a template may show it
-            message = {"role": "tool", "name": name, "content": result.text}
-            messages.append(message | {"tool_call_id": call.id} if call.id else message)
-        return messages
+            yield {"role": "tool", "name": name, **({"tool_call_id": call.id} if call.id else {})}, result
 
-    def _environment_message(self) -> list[Message]:
-        """Returns the environment's answer to a turn without calls; nothing if that answer is None."""
-        answers = []
-
-        def ask() -> Any:
-            answers.append(
-                self.runner.call(partial(self.environment.on_message, self.messages[-1]["content"]))
-            )
-            return answers[0]
-
-        result = result_of(ask, self.runner)
-        if answers and answers[0] is None:
-            self._count(Result(""))
-            return []
-        result = self._replaced(result)
-        self._count(result)
-        return [{"role": "user", "content": result.text}]
-
-    def _replaced(self, result: Result) -> Result:
-        if self.replace_result is None or result.failure:
-            return result
-        return Result(self.replace_result(len(self.transcript.results), result.text))
-
-    def _count(self, result: Result) -> None:
-        self.transcript.results.append(result.text)
-        self.transcript.failures.append(result.failure)
-        self.has_timed_out |= result.failure == "timed_out"
-
-    def _is_done(self) -> bool:
-        if not hasattr(self.environment, "is_done"):
-            return False
-        with blaming(f"{self.prompt.row.where}: {type(self.environment).__name__}.is_done", self.runner):
-            return bool(self.runner.call(self.environment.is_done))
+    def _message_answered(self, turn: Turn) -> Iterator[tuple[Message, Result | None]]:
+        assert self.environment is not None
+        result = result_of(partial(self.environment.instance.on_message, turn.reply), self.guard)
+        if result and result.failure == "timed_out":
+            self.environment.close()
+        yield {"role": "user"}, result

@@ -1,6 +1,7 @@
 """Environments in TRL's form: an object for each episode, with `reset`, whose public methods are tools.
 
-Instances are made when they are first needed, and used again in later rollouts.
+Instances are made when they are first needed, and used again in later rollouts. One that hangs, or fails
+outside a tool, is closed and never called again, and its episode gets no reward.
 """
 
 import copy
@@ -8,6 +9,7 @@ import inspect
 import random
 import sys
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -17,92 +19,133 @@ import numpy
 
 from minirlhf.data.images import with_full_paths
 from minirlhf.data.rows import Row
-from minirlhf.errors import Stopped, UserError, warn
-from minirlhf.rewards.function import describe, function_name, user_line
+from minirlhf.errors import UserError
+from minirlhf.rewards.function import function_name
+from minirlhf.rewards.guard import Failure, Guard, in_a_thread
 from minirlhf.rewards.isolation import Isolation
-from minirlhf.turns.runner import Runner, TookTooLong
-from minirlhf.turns.schemas import tool_schema
+from minirlhf.turns.metrics import Streak, Warnings
 from minirlhf.turns.tools import Tool, as_text
 
 NOT_TOOLS = ("reset", "get_reward", "on_message", "is_done")
 
 
+class Environment:
+    """One of the user's instances, and every call of it that is not a tool's."""
+
+    def __init__(self, instance: Any, guard: Guard, streaks: dict[str, Streak], warnings: Warnings) -> None:
+        """All instances of a class share the last two."""
+        self.instance, self.guard, self.streaks, self.warnings = instance, guard, streaks, warnings
+        self.is_lost = False
+        self.where = ""  # the row of its episode
+        self.reset: Callable[[], str | None] = str  # takes it to that episode's start
+
+    def has(self, method: str) -> bool:
+        return hasattr(self.instance, method)
+
+    def is_over(self) -> bool:
+        is_done = self.has("is_done") and self.call("is_done", then=bool)
+        return is_done or self.is_lost
+
+    def call(
+        self, method: str, then: Callable[[Any], Any] = lambda result: result, arguments: Any = None
+    ) -> Any:
+        """Returns `then` of a method's result, or None if the instance is lost."""
+        if self.is_lost:
+            return None
+        streak = self.streaks[method]
+        try:
+            result = self.guard.call(partial(getattr(self.instance, method), **arguments or {}))
+            result = self.guard.call(partial(then, result))
+        except Failure as failure:
+            self.close()
+            message = f"{self.where}: {type(self.instance).__name__}.{method} {failure}."
+            is_trial = method == "reset" and not streak.has_worked  # before any weight loads
+            if is_trial:
+                raise UserError(message) from failure.error
+            if streak.is_hopeless_after(["raised"]):
+                raise UserError(f"{message} It has failed {len(streak.failures)} times in a row.") from None
+            self.warnings.give(method, f"{message} That episode gets no reward.")
+            return None
+        streak.is_hopeless_after([None])
+        return result
+
+    def close(self) -> None:
+        was_lost, self.is_lost = self.is_lost, True
+        if not was_lost and _can_close(self.instance):
+            try:
+                Guard(self.guard.key, self.guard.seconds).call(self.instance.close)  # in a stopped run too
+            except Failure as failure:
+                self.warnings.give("close", f"{type(self.instance).__name__}.close {failure}.")
+
+
 class Pool:
     """The instances of one environment."""
 
-    def __init__(self, factory: Callable[[], Any], runner: Runner) -> None:
-        self.factory = factory
-        self.runner = runner
+    def __init__(self, factory: Callable[[], Any], guard: Guard) -> None:
+        self.factory, self.guard = factory, guard
         self.isolation = Isolation.of(factory)
-        self.instances: list[Any] = []
+        self.environments: list[Environment] = []
         self.taken = 0  # by the rollout in hand
-        weakref.finalize(self, _close_all, self.instances, runner)
-        first = self.take()
+        self._streaks: dict[str, Streak] = defaultdict(Streak)  # by method
+        self._warnings = Warnings()
+        weakref.finalize(self, _close_all, self.environments)
+        first = self.take().instance
         self.type = type(first)
         if not callable(getattr(first, "reset", None)):
             raise UserError(f"environment_factory: {self.type.__name__} has no method reset(self, **row).")
-        self.schemas = {name: tool_schema(getattr(first, name)) for name in _tool_names(first)}
+        self.methods = {name: Tool.of(getattr(first, name), is_method=True) for name in _tool_names(first)}
 
-    def take(self) -> Any:
+    def take(self) -> Environment:
         """Returns an instance that no other episode of this rollout has."""
-        if self.taken == len(self.instances):
-            with self.isolation, blaming(f"environment_factory ({function_name(self.factory)})", self.runner):
-                instance = self.factory()
-            if any(instance is other for other in self.instances):
+        if self.taken == len(self.environments):
+            try:
+                with self.isolation:
+                    instance = self.guard.call(self.factory)
+            except Failure as failure:  # no episode is at fault, and none can be played without an instance
+                name = function_name(self.factory)
+                raise UserError(f"environment_factory ({name}) {failure}.") from failure.error
+            if any(instance is other.instance for other in self.environments):
                 raise UserError(
                     "environment_factory returned the same object twice. Make a new one each time."
                 )
-            self.instances.append(instance)
+            self.environments.append(Environment(instance, self.guard, self._streaks, self._warnings))
         self.taken += 1
-        return self.instances[self.taken - 1]
+        return self.environments[self.taken - 1]
 
-    def release_all(self, spoiled: list[Any]) -> None:
-        """Frees the instances for the next rollout, but for those in which a call may still be running."""
-        self.instances[:] = [one for one in self.instances if all(one is not other for other in spoiled)]
+    def release_all(self) -> None:
+        """Frees the instances for the next rollout."""
+        self.environments[:] = [one for one in self.environments if not one.is_lost]
         self.taken = 0
 
     def tools(self, instance: Any) -> dict[str, Tool]:
-        return {name: Tool(getattr(instance, name), schema, True) for name, schema in self.schemas.items()}
+        return {name: tool._replace(function=getattr(instance, name)) for name, tool in self.methods.items()}
 
-    def reset(self, instance: Any, row: Row, seed: int, withheld: str | None) -> str:
-        """Starts an episode, and returns its observation. The same seed gives the same problem."""
-        seed %= 2**31
-        parameters = inspect.signature(instance.reset).parameters
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        names = [name for name in (*parameters, *(row if takes_all else ())) if name in row]
-        arguments = {name: copy.deepcopy(with_full_paths(row, name)) for name in names if name != withheld}
-        if "seed" in parameters:
-            arguments.setdefault("seed", seed)
-        blame = blaming(f"{row.where}: {self.type.__name__}.reset", self.runner)
-        with self.isolation, blame, _seeded(instance, seed):
-            observation = self.runner.call_here(partial(instance.reset, **arguments))
-        return "" if observation is None else as_text(observation)
+    def start(self, row: Row, seed: int, withheld: str | None) -> tuple[Environment, str | None]:
+        """Returns an episode's environment, and its observation; None if that failed."""
+        environment = self.take()
+        environment.where = row.where
+        environment.reset = partial(_reset, environment, self.isolation, row, seed % 2**31, withheld)
+        return environment, environment.reset()
 
-    def reward_function(self) -> Callable[..., Any] | None:
-        """Returns `get_reward` as a reward function, which does not apply to other environments."""
-        if not hasattr(self.type, "get_reward"):
-            return None
-
-        def get_reward(environments: list[Any]) -> list[Any]:
-            rewards = [one.get_reward() if type(one) is self.type else None for one in environments]
-            return self.runner.await_all(rewards)
-
-        return get_reward
+    def rewards(self, environments: list[Any]) -> list[Any]:
+        """`get_reward` as a reward function, which does not apply to other environments."""
+        ours = {id(one.instance): partial(one.call, "get_reward") for one in self.environments}
+        calls: list[Callable[[], Any]] = [ours.get(id(instance), lambda: None) for instance in environments]
+        if inspect.iscoroutinefunction(self.type.get_reward):  # they run together
+            calls = [in_a_thread(call).result for call in calls]
+        return [call() for call in calls]
 
 
-@contextmanager
-def blaming(what: str, runner: Runner) -> Iterator[None]:
-    """For the calls whose failure cannot be the model's doing: it ends the run with one message."""
-    try:
-        yield
-    except (Stopped, UserError):
-        raise
-    except TookTooLong:
-        raise UserError(
-            f"{what} was still running after tool_timeout={runner.timeout:g} seconds. Fix it, or raise that."
-        ) from None
-    except (Exception, SystemExit) as error:
-        raise UserError(f"{what} raised {describe(error)}{user_line(error)}.") from error
+def _reset(environment: Environment, isolation: Isolation, row: Row, seed: int, withheld: str | None) -> Any:
+    """The same seed gives the same problem."""
+    parameters = inspect.signature(environment.instance.reset).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    names = [name for name in (*parameters, *(row if takes_all else ())) if name in row]
+    arguments = {name: copy.deepcopy(with_full_paths(row, name)) for name in names if name != withheld}
+    if "seed" in parameters:
+        arguments.setdefault("seed", seed)
+    with isolation, _seeded(environment.instance, seed):
+        return environment.call("reset", lambda seen: "" if seen is None else as_text(seen), arguments)
 
 
 def _tool_names(instance: Any) -> list[str]:
@@ -119,12 +162,9 @@ def _can_close(instance: Any) -> bool:
     )
 
 
-def _close_all(instances: list[Any], runner: Runner) -> None:
-    for instance in filter(_can_close, instances):
-        try:
-            runner.await_all([instance.close()], runner.timeout)
-        except Exception as error:  # the run is over, and its results are written
-            warn(f"{type(instance).__name__}.close raised {describe(error)}{user_line(error)}.")
+def _close_all(environments: list[Environment]) -> None:
+    for environment in environments:
+        environment.close()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """A job's tools and environments, loaded and checked. `Turns.begin` starts a batch of episodes."""
 
 import copy
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,26 +11,25 @@ from typing import Any
 from minirlhf.config import EvalConfig, SamplingConfig, SFTConfig, TaskConfig, ToolConfig, TrainConfig
 from minirlhf.config.types import Function
 from minirlhf.data.cells import Cells
+from minirlhf.data.chat import Message
 from minirlhf.data.examples import Example, Prompt, encode_prompts, encode_sft
 from minirlhf.data.forms import Forms, as_turns, prompt_source
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.rows import Row, column
 from minirlhf.data.tool_format import Schema, with_tools
-from minirlhf.errors import UserError, notice, suggest, warn
+from minirlhf.errors import UserError, notice, suggest
 from minirlhf.rewards.function import load_function
+from minirlhf.rewards.guard import Guard
 from minirlhf.rewards.played import Transcript
 from minirlhf.turns.conversation import Conversation
 from minirlhf.turns.dialect import Dialect
 from minirlhf.turns.environments import Pool
-from minirlhf.turns.metrics import ENOUGH_CALLS, call_metrics, failure_warning
-from minirlhf.turns.runner import Runner
-from minirlhf.turns.schemas import tool_schema
+from minirlhf.turns.metrics import ENOUGH_CALLS, Streak, Warnings, call_metrics, failure_warning
 from minirlhf.turns.tools import Tool
 
 ReplaceResult = Callable[[int, int, str], str]  # of an episode's index, a call's number in it, and its result
 BLANK_PROMPT = [{"role": "user", "content": ""}]
 EVALUATED_EPISODES = 100  # of an environment with no data set
-WARN_EVERY = 200  # rollouts in which the same thing is wrong
 
 
 class Turns:
@@ -41,33 +41,37 @@ class Turns:
     ) -> None:
         """`factories` has the environments by name, or a lone one under None."""
         self.config = config if isinstance(config, SamplingConfig) else SamplingConfig()  # SFT calls nothing
-        self.runner = Runner(self.config.tool_timeout, self.config.tool_threads)
-        self.pools = {name: Pool(factory, self.runner) for name, factory in factories.items()}
-        tools = [Tool(function, tool_schema(function), False) for function in functions]
+        self.guard = Guard("tool_timeout", self.config.tool_timeout)
+        self.slots = threading.Semaphore(self.config.tool_threads) if self.config.tool_threads else None
+        self.pools = {name: Pool(factory, self.guard) for name, factory in factories.items()}
+        tools = [Tool.of(function) for function in functions]
         self.tools = {tool.schema["function"]["name"]: tool for tool in tools}
-        for methods in [pool.schemas for pool in self.pools.values()] or [{}]:
+        for methods in [pool.methods for pool in self.pools.values()] or [{}]:
             names = [*(tool.schema["function"]["name"] for tool in tools), *methods]
             if twice := [name for name in names if names.count(name) > 1]:
                 raise UserError(f"Two tools are named '{twice[0]}'. Rename one.")
         self.observation_tokens = 0  # that the first row's observation adds; for the memory plan
-        self._latest: list[Conversation] = []
         self._unjudged: list[Transcript] = []
-        self._warned: dict[str, int] = {}
+        self._streak, self._warnings = Streak(), Warnings()
 
     def schemas(self, row: Row) -> list[Schema]:
         """Returns the tools that a row's episodes may call."""
         pool = self._pool(row)
-        return [*(tool.schema for tool in self.tools.values()), *(pool.schemas.values() if pool else ())]
+        return [tool.schema for tool in (self.tools | (pool.methods if pool else {})).values()]
 
     def reward_functions(self) -> dict[str, Callable[..., Any]]:
         """Returns the environments' own rewards, by the names of their classes."""
-        functions = {pool.type.__name__: pool.reward_function() for pool in self.pools.values()}
-        return {name: function for name, function in functions.items() if function}
+        return {
+            pool.type.__name__: pool.rewards
+            for pool in self.pools.values()
+            if hasattr(pool.type, "get_reward")
+        }
 
     def encode(self, rows: Sequence[Row], format: PromptFormat, config: SamplingConfig) -> list[Prompt]:
         """Returns the rows' prompts as chats that show the tools. Observations are added by `start`."""
         if format.template:
             notice("With tools or an environment every prompt is a chat, so prompt_template does not apply.")
+        format.used_for.add("episodes")
         originals, shown = {}, [self._with_schemas(row) for row in rows]
         for described, row in zip(shown, rows):
             originals[id(described)] = row
@@ -85,6 +89,7 @@ class Turns:
     def encode_sft(self, rows: Sequence[Row], format: PromptFormat, config: SFTConfig) -> list[Example]:
         """Returns SFT's examples, in which a row that lists no tools of its own is shown these."""
         shown = [row if row.get("tools") else self._with_schemas(row) for row in rows]
+        format.used_for.add("episodes")
         return encode_sft(shown, with_tools(format), config)
 
     def begin(
@@ -102,7 +107,7 @@ class Turns:
         ids = [conversation.prompt.ids for conversation in conversations]
         are_alike = all(ids[index] == ids[index - index % count] for index in range(len(ids)))
         if not are_alike:
-            self._warn(
+            self._warnings.give(
                 "observations",
                 "reset gave a group's members different observations, so their rewards do not compare fairly "
                 "and they share no prompt. Give reset a `seed` argument, and draw the problem from it alone.",
@@ -113,24 +118,25 @@ class Turns:
         self, format: PromptFormat, prompts: Sequence[Prompt], seeds: Sequence[int], count: int
     ) -> list[Conversation]:
         """Returns `count` conversations for each prompt. The last call's environments are used again."""
-        spoiled = [conversation.environment for conversation in self._latest if conversation.has_timed_out]
         for pool in self.pools.values():
-            pool.release_all(spoiled)
-        self._latest = [
+            pool.release_all()
+        return [
             conversation
             for prompt, seed in zip(prompts, seeds, strict=True)
             for conversation in self._group(format, prompt, seed, count)
         ]
-        return self._latest
 
     def metrics(self, transcripts: Sequence[Transcript]) -> dict[str, float]:
-        """Returns the metrics of a batch of episodes, and warns if nearly all of their calls failed."""
+        """Returns the metrics of a batch of episodes. Warns if nearly all calls fail, and stops if all do."""
         # A small batch makes too few calls to judge by, so they are gathered over several.
         self._unjudged += [transcript for transcript in transcripts if transcript.failures]
         if sum(len(transcript.failures) for transcript in self._unjudged) >= ENOUGH_CALLS:
-            if warning := failure_warning(self._unjudged):
-                self._warn("failures", warning)
-            self._unjudged = []
+            judged, self._unjudged = self._unjudged, []
+            warning = failure_warning(judged)
+            if self._streak.is_hopeless_after([failure for one in judged for failure in one.failures]):
+                raise UserError(f"No call of the last {len(self._streak.failures)} has worked: {warning}")
+            if warning:
+                self._warnings.give("failures", warning)
         return call_metrics(transcripts)
 
     def _group(self, format: PromptFormat, prompt: Prompt, seed: int, count: int) -> list[Conversation]:
@@ -138,34 +144,42 @@ class Turns:
         new = partial(
             Conversation,
             dialect=self._dialect(format, row),
-            runner=self.runner,
+            guard=self.guard,
+            slots=self.slots,
             most_replies=self.config.max_tool_calling_iterations,
         )
         if pool is None:
             return [new(prompt, tools=self.tools) for _ in range(count)]
-        group, observed = [], {"": prompt}
-        for _ in range(count):
-            environment = pool.take()
-            reset = partial(pool.reset, environment, row, seed, None if None in self.pools else "environment")
-            observation = reset()
-            if observation not in observed:
-                observed[observation] = self._observed(format, prompt, observation)
-            tools = self.tools | pool.tools(environment)
-            group.append(new(observed[observation], tools=tools, environment=environment, reset=reset))
-        return group
+        started = [pool.start(row, seed, None if None in self.pools else "environment") for _ in range(count)]
+        texts = dict.fromkeys(text for _, text in started if text is not None)
+        observed = {text: self._observed(format, prompt, text) if text else prompt for text in texts}
+        for_lost = next(iter(observed.values()), prompt)  # so that the group still shares its prompt
+        return [
+            new(
+                observed.get(text or "", for_lost),
+                tools=self.tools | pool.tools(one.instance),
+                environment=one,
+            )
+            for one, text in started
+        ]
 
     def _observed(self, format: PromptFormat, prompt: Prompt, observation: str) -> Prompt:
         """Returns the prompt with the observation at the end of its last message, as in TRL."""
         *history, last = as_turns(prompt.prompt, "user")
-        added = observation if isinstance(last["content"], str) else [{"type": "text", "text": observation}]
-        chat = [*history, last | {"content": last["content"] + added}]
-        ids = self._format(format, prompt.row).with_images(prompt.row, chat).encode(chat, prompt.row.where)
+
+        def with_text(text: str) -> list[Message]:
+            added = text if isinstance(last["content"], str) else [{"type": "text", "text": text}]
+            return [*history, last | {"content": last["content"] + added}]
+
+        chat = with_text(observation)
+        shown = with_text(format.tokenizer.as_text(observation))
+        ids = self._format(format, prompt.row).with_images(prompt.row, chat).encode(shown, prompt.row.where)
         limit = self.config.max_prompt_length
         if limit and sum(token >= 0 for token in ids) > limit:
             message = (
                 f"an observation takes {prompt.row.where} past max_prompt_length={limit}. It is kept whole."
             )
-            self._warn("length", message)
+            self._warnings.give("length", message)
         return Prompt(prompt.row, chat, ids)
 
     def _with_schemas(self, row: Row) -> Row:
@@ -188,12 +202,6 @@ class Turns:
             known = f"only {', '.join(names)}.{suggest(name, names)}"
             raise UserError(f"{row.where}: environment_factory has no '{name}', {known}")
         return self.pools[name]
-
-    def _warn(self, topic: str, message: str) -> None:
-        times = self._warned.get(topic, 0)
-        self._warned[topic] = times + 1
-        if times % WARN_EVERY == 0:
-            warn(message)
 
 
 def load_turns(

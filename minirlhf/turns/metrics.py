@@ -4,11 +4,41 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
+from minirlhf.errors import warn
 from minirlhf.rewards.played import Transcript
 from minirlhf.turns.tools import FAILURES
 
 ENOUGH_CALLS = 8  # to judge by
 NEARLY_ALL = 0.9
+# A run stops once so many calls in a row have failed: in code that has never worked, and in any way.
+HOPELESS_AT_FIRST, HOPELESS = 16, 100
+WARN_EVERY = 200  # times that the same thing is wrong
+
+
+class Streak:
+    """The calls that have failed since one last worked."""
+
+    def __init__(self) -> None:
+        self.has_worked = False
+        self.failures: list[str | None] = []
+
+    def is_hopeless_after(self, failures: Sequence[str | None]) -> bool:
+        """`failures` are those of calls made together, with None for each that worked."""
+        self.has_worked |= None in failures
+        self.failures = [] if None in failures else [*self.failures, *failures]
+        in_code = sum(
+            failure in ("raised", "timed_out") for failure in self.failures
+        )  # not the model's doing
+        return len(self.failures) >= HOPELESS or (in_code >= HOPELESS_AT_FIRST and not self.has_worked)
+
+
+class Warnings(Counter[str]):
+    """Gives each topic's warning the first time, and then seldom."""
+
+    def give(self, topic: str, message: str) -> None:
+        if self[topic] % WARN_EVERY == 0:
+            warn(message)
+        self[topic] += 1
 
 
 def call_metrics(transcripts: Sequence[Transcript]) -> dict[str, float]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from minirlhf.data import summary
+from minirlhf.data.call_forms import Call
 from minirlhf.data.chat import Message
 from minirlhf.data.examples import Prompt
 from minirlhf.data.prompts import PromptFormat
@@ -23,9 +24,9 @@ def describe_episodes(turns: Turns, prompts: Sequence[Prompt], format: PromptFor
     dialect = conversation.dialect
     ids = list(conversation.prompt.ids)
     trained = [False] * len(ids)
-    for text, reply in _script(conversation):
-        turn_ids = format.end_once(format.tokenizer.encode(text))
-        calls = dialect.read(turn_ids, 0)[1]
+    for answer, reply in _script(conversation):
+        turn_ids = format.end_once(format.tokenizer.encode(dialect.written(answer)[1]))
+        calls = dialect.read(ids, turn_ids, "").calls
         numbered = {"tool_call_id": calls[0].id} if calls and calls[0].id else {}
         reply_ids = dialect.reply_ids([reply | numbered], has_ended=True) if reply else []
         ids += turn_ids + reply_ids
@@ -37,17 +38,19 @@ def describe_episodes(turns: Turns, prompts: Sequence[Prompt], format: PromptFor
     )
 
 
-def _script(conversation: Conversation) -> list[tuple[str, Message]]:
+def _script(conversation: Conversation) -> list[tuple[Message, Message]]:
     """Returns each of the model's turns, with the reply to it."""
-    script: list[tuple[str, Message]] = []
+    script: list[tuple[Message, Message]] = []
     if conversation.tools:
         name, tool = next(iter(conversation.tools.items()))
         properties = tool.schema["function"]["parameters"]["properties"]
-        call = conversation.dialect.call_text(name, {key: _example(properties[key]) for key in properties})
-        script.append((call, {"role": "tool", "name": name, "content": "(the tool's result)"}))
-    if hasattr(conversation.environment, "on_message"):
-        script.append(("(the model's message)", {"role": "user", "content": "(the environment's reply)"}))
-    return [*script, ("(the model's answer)", {})]
+        call = Call(name, {key: _example(properties[key]) for key in properties})
+        calling = {"role": "assistant", "content": "", "tool_calls": [call.as_entry()]}
+        script.append((calling, {"role": "tool", "name": name, "content": "(the tool's result)"}))
+    if conversation.environment and conversation.environment.has("on_message"):
+        message = {"role": "assistant", "content": "(the model's message)"}
+        script.append((message, {"role": "user", "content": "(the environment's reply)"}))
+    return [*script, ({"role": "assistant", "content": "(the model's answer)"}, {})]
 
 
 def _example(schema: dict[str, Any]) -> Any:

@@ -14,7 +14,8 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from minirlhf.data.tool_format import Schema
 from minirlhf.errors import UserError
-from minirlhf.rewards.function import describe, function_name
+from minirlhf.rewards.function import function_name
+from minirlhf.rewards.guard import describe
 
 JSON_TYPES: dict[Any, str] = {
     str: "string",
@@ -34,20 +35,13 @@ class _NotJson(Exception):
 
 def tool_schema(function: Callable[..., Any]) -> Schema:
     name = function_name(function)
-    documented, fixed = function, set()
-    while isinstance(documented, functools.partial):
-        fixed |= set(documented.keywords)
-        documented = documented.func
+    documented, fixed = _unwrapped(function)
     if not inspect.isroutine(documented):
         raise UserError(f"The tool '{name}' is not a function. A class goes in environment_factory.")
     docstring = inspect.getdoc(documented)
     if not docstring:
         raise UserError(f"The tool '{name}' has no docstring, from which the model learns its use. Add one.")
-    try:
-        hints = get_type_hints(documented)
-    except Exception as error:  # a hint in quotes is evaluated, and can raise anything
-        raise UserError(f"The type hints of the tool '{name}' cannot be read: {describe(error)}.") from None
-
+    hints = type_hints(function)
     sections = _sections(docstring)
     notes = _argument_notes(sections.get("Args", ""))
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in fixed]
@@ -65,6 +59,23 @@ def tool_schema(function: Callable[..., Any]) -> Schema:
         except _NotJson:
             pass  # the model only reads a result's text, so any type will do
     return {"type": "function", "function": schema}
+
+
+def type_hints(function: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return get_type_hints(_unwrapped(function)[0])
+    except Exception as error:  # a hint in quotes is evaluated, and can raise anything
+        name = function_name(function)
+        raise UserError(f"The type hints of the tool '{name}' cannot be read: {describe(error)}.") from None
+
+
+def _unwrapped(function: Callable[..., Any]) -> tuple[Callable[..., Any], set[str]]:
+    """Returns the function inside any partials, and the names of the arguments that they fix."""
+    fixed: set[str] = set()
+    while isinstance(function, functools.partial):
+        fixed |= set(function.keywords)
+        function = function.func
+    return function, fixed
 
 
 def _sections(docstring: str) -> dict[str, str]:

@@ -1,26 +1,22 @@
-"""Makes a turn's calls. Whatever goes wrong in one goes back to the model as text, in TRL's form."""
+"""Makes a call. Whatever goes wrong in it goes back to the model as text, in TRL's form."""
 
-import copy
-import functools
-import inspect
+import ast
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from minirlhf.data.call_forms import Call
 from minirlhf.data.tool_format import Schema
-from minirlhf.errors import Stopped, UserError
-from minirlhf.turns.calls import Call
-from minirlhf.turns.runner import Runner, TookTooLong
-from minirlhf.turns.schemas import JSON_TYPES
+from minirlhf.errors import UserError
+from minirlhf.rewards.guard import Failure, Guard, describe
+from minirlhf.turns.schemas import tool_schema, type_hints
 
 FAILURES = ("malformed", "unknown", "raised", "timed_out")
-
-
-class Tool(NamedTuple):
-    function: Callable[..., Any]
-    schema: Schema
-    is_method: bool  # of an environment, whose state it may change
 
 
 class Result(NamedTuple):
@@ -28,22 +24,48 @@ class Result(NamedTuple):
     failure: str | None = None  # one of FAILURES
 
 
-def make_calls(calls: Sequence[Call], tools: Mapping[str, Tool], runner: Runner) -> list[Result]:
-    """Returns each call's result. Async functions run together, and the others in the order written."""
-    pending = [_prepare(call, tools, runner) for call in calls]
-    return [step if isinstance(step, Result) else result_of(step, runner) for step in pending]
+class Tool(NamedTuple):
+    function: Callable[..., Any]
+    schema: Schema
+    types: dict[str, TypeAdapter[Any]]  # of its arguments
+    is_method: bool  # of an environment, whose state it may change
+
+    @staticmethod
+    def of(function: Callable[..., Any], is_method: bool = False) -> "Tool":
+        schema, hints = tool_schema(function), type_hints(function)
+        names, config = schema["function"]["parameters"]["properties"], ConfigDict(coerce_numbers_to_str=True)
+        return Tool(
+            function, schema, {name: TypeAdapter(hints[name], config=config) for name in names}, is_method
+        )
 
 
-def result_of(call: Callable[[], Any], runner: Runner) -> Result:
-    """Returns what a call into the user's code gave, or how it failed."""
+def make_call(call: Call, tools: Mapping[str, Tool], guard: Guard) -> Result:
+    if call.problem:
+        return _failure("malformed", call.problem)
+    if call.name not in tools:
+        return _failure("unknown", f"Tool {call.name} not found.")
+    tool, arguments = tools[call.name], {}
+    required = tool.schema["function"]["parameters"].get("required", ())
+    for name, value in call.arguments.items():
+        is_unchecked = name not in tool.types or (
+            value is None and name not in required
+        )  # as `n: int = None`
+        try:
+            arguments[name] = value if is_unchecked else _as_hinted(value, tool.types[name])
+        except ValidationError as error:
+            return _failure("raised", f"Argument {name}: {error.errors()[0]['msg']}.")
+    return result_of(partial(tool.function, **arguments), guard) or Result("None")
+
+
+def result_of(function: Callable[[], Any], guard: Guard) -> Result | None:
+    """Returns what a call into the user's code gave, or how it failed. None stays None."""
     try:
-        return Result(as_text(call()))
-    except (Stopped, UserError):
-        raise
-    except TookTooLong:
-        return _failure("timed_out", f"No result came within {runner.timeout:g} seconds.")
-    except (Exception, SystemExit) as error:
-        return _failure("raised", str(error) or type(error).__name__)
+        value = guard.call(function)
+        return None if value is None else Result(guard.call(partial(as_text, value)))  # __str__ is theirs too
+    except Failure as failure:
+        if (error := failure.error) is None:
+            return _failure("timed_out", f"No result came within {guard.seconds:g} seconds.")
+        return _failure("raised", (isinstance(error, Exception) and str(error)) or describe(error))
 
 
 def as_text(value: Any) -> str:
@@ -56,30 +78,34 @@ def as_text(value: Any) -> str:
     return str(value).encode(errors="replace").decode()  # a tokenizer refuses half of a character
 
 
-def _prepare(call: Call, tools: Mapping[str, Tool], runner: Runner) -> Result | Callable[[], Any]:
-    """Returns a failure, or a function that gives the call's result."""
-    if call.problem:
-        return _failure("malformed", call.problem)
-    if call.name not in tools:
-        return _failure("unknown", f"Tool {call.name} not found.")
-    tool = tools[call.name]
-    function = functools.partial(tool.function, **_typed(call.arguments, tool.schema))
-    if inspect.iscoroutinefunction(tool.function) and not tool.is_method:
-        return runner.begin(function)
-    return functools.partial(runner.call, function)
+def with_types(call: Call, tools: Mapping[str, Tool]) -> Call:
+    """Returns an XML call as JSON would give it: 3 is a number where the tool takes one, and else text."""
+    if not call.is_untyped or call.name not in tools:
+        return call
+    arguments = dict(call.arguments)
+    for name, wanted in tools[call.name].types.items():
+        if name in arguments and not isinstance(value := _parsed(arguments[name]), str):
+            with suppress(ValidationError):
+                wanted.validate_json(json.dumps(value), strict=True)
+                arguments[name] = value
+    return replace(call, arguments=arguments)
 
 
-def _typed(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
-    """Returns a copy of the arguments, in which "3" is 3 where the tool asks for a number."""
-    typed = copy.deepcopy(arguments)  # so that a tool cannot edit the transcript
-    for name, described in schema["function"]["parameters"]["properties"].items():
-        wanted = described.get("type")
-        if isinstance(typed.get(name), str) and wanted != "string":
-            with suppress(ValueError, RecursionError):
-                value = json.loads(typed[name])
-                if JSON_TYPES[type(value)] == wanted or (type(value) is int and wanted == "number"):
-                    typed[name] = value
-    return typed
+def _as_hinted(value: Any, wanted: TypeAdapter[Any]) -> Any:
+    """Returns a new value of the hinted type, so that a tool cannot edit the transcript."""
+    try:
+        hinted = wanted.validate_json(json.dumps(value))
+    except ValidationError:  # models also put a list or a null in quotes
+        hinted = wanted.validate_json(json.dumps(_parsed(value) if isinstance(value, str) else value))
+    return value if (type(value), type(hinted)) == (int, float) else hinted  # `float` admits an int
+
+
+def _parsed(text: str) -> Any:
+    """Returns the value that a text spells in JSON or Python (Qwen3.5 writes True), or else the text."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return json.loads(json.dumps(parse(text.strip()), allow_nan=False))
+    return text
 
 
 def _failure(kind: str, message: str) -> Result:

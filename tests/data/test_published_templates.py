@@ -129,12 +129,10 @@ def test_a_template_from_a_file_serves_a_base_model_and_is_handed_on(tmp_path):
     assert choose_format(tokenizer_of("base"), ModelConfig(), saved).render("a", "") == "user> a\nassistant>"
 
 
-def test_rewards_see_added_special_tokens_and_are_told_once(capsys):
+def test_rewards_see_added_special_tokens():
     format = choose_format(load_tokenizer(folder_of("plain")), ModelConfig(), {})
     prompt, ids = format.encode("a", ""), format.tokenizer.encode("<|system|>ok<s></s>")
-    assert [format.decode_for_rewards(prompt, ids) for _ in range(2)] == ["<|system|>ok"] * 2
-    assert format.decode_completion(prompt, ids) == "ok"
-    assert capsys.readouterr().err.count("added special token") == 1
+    assert (format.read(prompt, ids), format.decode_completion(prompt, ids)) == ("<|system|>ok", "ok")
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

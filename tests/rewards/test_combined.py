@@ -4,14 +4,14 @@ import asyncio
 import math
 import re
 import signal
-import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from minirlhf.errors import Stopped, UserError
-from minirlhf.rewards import watchdog
+from minirlhf.rewards import guard
 from tests.rewards.scoring import rewards, score
 
 TEXTS = ["fine", "bad", "fine"]
@@ -19,8 +19,7 @@ TEXTS = ["fine", "bad", "fine"]
 
 @pytest.fixture(autouse=True)
 def quick_ticks(monkeypatch):
-    monkeypatch.setattr(watchdog, "TICK_SECONDS", 0.02)
-    monkeypatch.setattr(watchdog, "CLEAN_UP_SECONDS", 0.1)
+    monkeypatch.setattr(guard, "TICK_SECONDS", 0.02)
 
 
 def test_none_means_does_not_apply_and_not_zero():
@@ -107,10 +106,8 @@ def test_a_function_that_hangs_is_named_with_its_row(hang):
     def stuck(completions):
         return [hang() if text == "bad" else 1 for text in completions]
 
-    tracer = sys.gettrace()
     with pytest.raises(UserError, match=r"'stuck' was still running at .*test_combined.py.* 2 with .*'bad'"):
         score(TEXTS, stuck, reward_timeout=0.5)
-    assert sys.gettrace() is tracer
     assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
 
 
@@ -155,7 +152,10 @@ def test_a_function_may_use_its_own_alarm():
     assert rewards(["a"], guarded) == [0]
 
 
-def test_another_thread_scores_and_is_told_that_it_has_no_timeout(capsys):
+def test_another_thread_scores_and_has_a_timeout_too():
+    released = threading.Event()
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(rewards, ["2"], reward_funcs=["final_number"]).result() == [1]
-    assert "reward_timeout has no effect" in capsys.readouterr().err
+        with pytest.raises(UserError, match="was still running after reward_timeout"):
+            pool.submit(rewards, ["2"], lambda: released.wait(600), reward_timeout=0.1).result()
+    released.set()

@@ -20,29 +20,35 @@ from tests.tiny_tokenizer import byte_level
 
 QWEN_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 QWEN_WORDS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
-LLAMA_TOKENS = ["<|python_tag|>", "<|start_header_id|>", "<|eot_id|>", "<|end_header_id|>"]
+LLAMA_TOKENS = ["<|finetune_right_pad_id|>", "<|start_header_id|>", "<|eot_id|>", "<|end_header_id|>"]
 MISTRAL_TOKENS = ["<s>", "[INST]", "</s>", "[/INST]", "[TOOL_CALLS]", "[ARGS]", "[TOOL_RESULTS]"]
-# The makers' templates, as TRL ships them, each over a tiny vocabulary whose third token ends a turn.
-TEMPLATES = {
-    "qwen2_5": (QWEN_TOKENS, QWEN_WORDS),
-    "qwen3": (QWEN_TOKENS, QWEN_WORDS),
-    "qwen3_coder": (QWEN_TOKENS, QWEN_WORDS),
-    "llama3_1": (LLAMA_TOKENS, []),
-    "mistral_medium_3_5": ([*MISTRAL_TOKENS, "[/TOOL_RESULTS]"], []),
+GEMMA_TOKENS = ["<pad>", "<|turn>", "<turn|>", "<|tool_response>", "<tool_response|>", "<|tool_call>"]
+# By how the names of their templates start in TRL: a tiny vocabulary, whose third token ends a turn.
+FAMILIES = {
+    ("qwen", "smollm"): (QWEN_TOKENS, QWEN_WORDS),
+    ("llama3",): ([*LLAMA_TOKENS, "<|python_tag|>"], []),
+    ("mistral",): ([*MISTRAL_TOKENS, "[/TOOL_RESULTS]", "[THINK]", "[/THINK]"], []),
+    ("gemma3",): (["<pad>", "<start_of_turn>", "<end_of_turn>"], []),
+    ("gemma4",): ([*GEMMA_TOKENS, "<tool_call|>", "<|channel>", "<channel|>", '<|"|>'], []),
+    ("smolvlm", "idefics3"): (["<pad>", "<|im_start|>", "<end_of_utterance>"], []),
+    ("deepseek_r1",): (["<pad>", "<｜User｜>", "<｜end▁of▁sentence｜>"], ["<think>", "</think>"]),
 }
+LOCAL = ("smollm2", "mistral", "mistral-sentencepiece", "plain", "base")  # whole tokenizers, not TRL's
 
 
 def write_family(folder, name):
-    """Writes the tokenizer of one of TEMPLATES, and returns its vocabulary's size."""
+    """Writes the tokenizer of one of TRL's templates, and returns its vocabulary's size."""
     trl = pytest.importorskip("trl")
-    special, words = TEMPLATES[name]
+    special, words = next(tokens for starts, tokens in FAMILIES.items() if name.startswith(starts))
     tokenizer = byte_level(special)
     tokenizer.add_tokens(words)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(
         f'{{"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "{special[2]}", '
-        f'"pad_token": "{special[0]}"}}'
+        f'"pad_token": "{special[0]}", "bos_token": "{special[0]}"}}'
     )
+    if name.startswith("gemma4"):  # its calls end at the token that opens the result
+        (folder / "generation_config.json").write_text('{"eos_token_id": [2, 3]}')
     template = Path(trl.__file__).with_name("chat_templates") / f"{name}.jinja"
     (folder / "chat_template.jinja").write_text(template.read_text())
     return tokenizer.get_vocab_size()
@@ -50,7 +56,7 @@ def write_family(folder, name):
 
 @functools.cache
 def model_format(name):
-    if name not in TEMPLATES:
+    if name in LOCAL:
         return format_of(name)
     with tempfile.TemporaryDirectory() as folder:
         write_family(Path(folder), name)
@@ -89,7 +95,8 @@ def scripted_engine(tokenizer, scripts, limit):
         while live:
             futures = {}
             for index, script in live.items():
-                row, turn = rows[index], [*tokenizer.encode(next(script)), tokenizer.eos_id]
+                row, turn = rows[index], [*tokenizer.encode(next(script))]
+                turn += [] if turn and turn[-1] in tokenizer.eos_ids else [tokenizer.eos_id]
                 row.truncated = len(turn) > limit - len(row.ids)
                 turn = turn[: limit - len(row.ids)]
                 row.ids += turn

@@ -1,24 +1,23 @@
 """Calls are read, and replies encoded, as each family's own template writes them."""
 
+import re
 from typing import Literal
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from minirlhf.config import GenerateConfig, SFTConfig
+from minirlhf.data.call_forms import Call
 from minirlhf.data.rows import as_rows
 from minirlhf.data.tool_format import with_tools
 from minirlhf.errors import UserError
-from minirlhf.turns.calls import READERS, Call, read_llama, read_mistral, read_tags
 from minirlhf.turns.dialect import Dialect
 from minirlhf.turns.episodes import load_turns
 from minirlhf.turns.schemas import tool_schema
-from tests.data.chat_models import text_of
+from tests.data.chat_models import format_of, text_of
 from tests.turns.scripts import add, echo, model_format, play, results, tagged
 
 MODELS = ["qwen2_5", "qwen3", "llama3_1", "mistral_medium_3_5", "mistral", "mistral-sentencepiece"]
-MODELS += ["smollm2", "plain", "base"]
+MODELS += ["smollm2", "plain", "base", "qwen3_coder", "gemma3", "gemma4_v5"]
 
 
 def dialect_of(model):
@@ -26,9 +25,9 @@ def dialect_of(model):
 
 
 def call_turn(model, name, arguments):
-    """The text of a call, as the model's template writes it, without the token that ends the turn."""
-    end = model_format(model).tokenizer.special_tokens["eos_token"]
-    return dialect_of(model).call_text(name, arguments).removesuffix(end)
+    """The text of a call, as the model's template writes it."""
+    calls = [Call(name, arguments).as_entry()]
+    return dialect_of(model).written({"role": "assistant", "content": "", "tool_calls": calls})[1]
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -117,71 +116,26 @@ def test_a_call_inside_thinking_is_not_made():
 
 
 def test_a_template_with_another_call_format_is_refused_before_any_sampling():
+    template = "{{ tools }}{% for m in messages %}{{ m.content }}{{ m.tool_calls }}</s>{% endfor %}"
     config = GenerateConfig(tools=[add])
-    with pytest.raises(UserError, match=r"writes a tool call as .*<function=probe>"):
-        load_turns(config).encode(as_rows([{"prompt": "Hi"}]), model_format("qwen3_coder"), config)
+    with pytest.raises(UserError, match=r"writes a tool call as .*probe"):
+        load_turns(config).encode(
+            as_rows([{"prompt": "Hi"}]), format_of("plain", chat_template=template), config
+        )
 
 
-ONE, TWO = Call("f", {"x": 1}), Call("g", {})
+def test_each_result_names_the_id_of_its_own_call():
+    calls = [f'[TOOL_CALLS] [{{"name": "add", "arguments": {{"a": 1}}, "id": "{c * 9}"}}]' for c in "xy"]
+    (outcome,) = play([[*calls, "Done."]], model="mistral", tools=[add])
+    text = text_of(model_format("mistral"), outcome.completion_ids)
+    assert re.findall(r'"call_id": "(\w+)"', text) == ["x" * 9, "y" * 9]
 
 
 @pytest.mark.parametrize(
-    ("reader", "text", "content", "calls"),
-    [
-        (read_tags, "No call.", "No call.", []),
-        (read_tags, "A" + tagged("f", '{"x": 1}') + "B" + tagged("g") + "C", "ABC", [ONE, TWO]),
-        (read_tags, '<tool_call>\n{"name": "g"}', "", [TWO]),
-        (read_tags, '<tool_call>[{"name": "g"}, {"name": "g"}]</tool_call>', "", [TWO, TWO]),
-        (
-            read_tags,
-            tagged("f", '{"x": "</tool_call><tool_call>"}'),
-            "",
-            [Call("f", {"x": "</tool_call><tool_call>"})],
-        ),
-        (read_mistral, '[TOOL_CALLS] [{"name": "f", "arguments": {"x": 1}}, {"name": "g"}]', "", [ONE, TWO]),
-        (read_mistral, 'So[TOOL_CALLS]f[ARGS]{"x": 1}[TOOL_CALLS]g[ARGS]{}', "So", [ONE, TWO]),
-        (read_mistral, "[TOOL_CALLS]g[CALL_ID]abcdefghi[ARGS]{}", "", [Call("g", {}, "abcdefghi")]),
-        (
-            read_llama,
-            '{"name": "f", "parameters": {"x": 1}}; {"name": "g", "parameters": {}}',
-            "",
-            [ONE, TWO],
-        ),
-        (read_llama, '<|python_tag|>{"type": "function", "name": "g"}', "", [TWO]),
-        (read_llama, '{"name": "Ada", "born": 1815}', '{"name": "Ada", "born": 1815}', []),
-    ],
+    ("model", "thinks"), [("qwen3_5_think", "{}\n</think>"), ("qwen3", "<think>{}</think>")]
 )
-def test_calls_are_read(reader, text, content, calls):
-    assert reader(text) == (content, calls)
-
-
-@pytest.mark.parametrize(
-    "body",
-    ['{"name": "f", "arguments": {"x": }}', '{"name": 3, "arguments": {}}', '{"name": "f", "arguments": [1]}',
-     '{"name": "f", "arguments": {"x": NaN}}', '{"name": "f", "arguments": {"x": "\\ud800"}}', "[]",
-     "[" * 10**5, ""],
-    ids=lambda body: body[:40],
-)  # fmt: skip
-@pytest.mark.parametrize("opening", ["<tool_call>", "[TOOL_CALLS]", "<|python_tag|>"])
-def test_a_malformed_call_is_noticed_and_its_text_kept(opening, body):
-    (reading,) = [reader(opening + body) for reader in READERS if reader(opening + body)[1]]
-    content, (call,) = reading
-    assert call.problem and body in content
-
-
-PIECES = [
-    "<tool_call>",
-    "</tool_call>",
-    "[TOOL_CALLS]",
-    "[ARGS]",
-    "<|python_tag|>",
-    '{"name": "f"',
-    *'{}[],;" f',
-]
-
-
-@given(st.lists(st.sampled_from([*PIECES, ', "arguments": ']), max_size=12).map("".join))
-def test_no_text_breaks_a_reader(text):
-    for reader in READERS:
-        content, calls = reader(text)
-        assert len(content) <= len(text) and all(isinstance(call.arguments, dict) for call in calls)
+def test_a_thought_is_found_in_every_turn_whoever_opened_it(model, thinks):
+    call = call_turn(model, "add", {"a": 4}).rpartition("</think>")[2]
+    unclosed = thinks.format(call.removesuffix("<|im_end|>")).removesuffix("</think>")
+    (outcome,) = play([[thinks.format("So.") + call, unclosed]], model=model, tools=[add])
+    assert results(outcome) == ["4"] and outcome.text.reply == "" and "add" in outcome.text.thinking

@@ -1,10 +1,12 @@
 """How calls are made, and what the model is told when they fail."""
 
 import asyncio
+import enum
 import json
 import signal
 import sys
 import threading
+from typing import Any, Literal
 
 import pytest
 
@@ -12,7 +14,7 @@ from minirlhf.config import GenerateConfig
 from minirlhf.data.rows import as_rows
 from minirlhf.errors import UserError
 from minirlhf.turns.episodes import load_turns
-from tests.turns.scripts import add, echo, model_format, play, results, tagged
+from tests.turns.scripts import add, model_format, play, results, tagged
 
 ADD = tagged("add", '{"a": 1, "b": 2}')
 
@@ -123,9 +125,62 @@ def test_an_image_in_a_result_is_refused_not_dropped():
         play([[tagged("tool"), ""]], tools=[returning([{"type": "image", "image": None}])])
 
 
-def test_arguments_are_typed_by_the_schema():
-    turn = tagged("add", '{"a": "3", "b": "4"}') + tagged("echo", '{"text": "007"}')
-    assert results(play([[turn, ""]], tools=[add, echo])[0]) == ["7", "007"]
+class Size(enum.Enum):
+    SMALL = "s"
+
+
+def argument_from(hint, call, model):
+    def take(x: hint) -> str:
+        """Takes one."""
+        return repr(x)
+
+    (outcome,) = play([[call, ""]], model=model, tools=[take])
+    return results(outcome)[0]
+
+
+@pytest.mark.parametrize(
+    ("hint", "written", "taken"),
+    [
+        (int, '"3"', 3),
+        (str, '"007"', "007"),
+        (str, "7", "7"),
+        (float, "3", 3),
+        (int | float, '"2.5"', 2.5),
+        (int | str, '"3"', "3"),
+        (int | None, '"null"', None),
+        (bool, '"false"', False),
+        (list[int] | None, '["1", 2]', [1, 2]),
+        (list[int], '"[1]"', [1]),
+        (tuple[int, str], '[1, "a"]', (1, "a")),
+        (Literal[1, 2], '"2"', 2),
+        (Size, '"s"', Size.SMALL),
+    ],
+)
+def test_a_json_argument_follows_its_hint(hint, written, taken):
+    assert argument_from(hint, tagged("take", f'{{"x": {written}}}'), "plain") == repr(taken)
+
+
+@pytest.mark.parametrize(
+    ("hint", "written", "taken"),
+    [
+        (str, "true", "true"),
+        (str, '"a"', '"a"'),
+        (str, " a\n", " a\n"),
+        (int | str, "00501", "00501"),
+        (int | str, "501", 501),
+        (str | None, "None", None),
+        (bool, "True", True),
+        (list[str] | str, "['a']", ["a"]),
+        (Any, '{"a": null}', {"a": None}),
+    ],
+)
+def test_an_xml_argument_follows_its_hint(hint, written, taken):
+    call = f"<tool_call>\n<function=take>\n<parameter=x>\n{written}\n</parameter>\n</function>\n</tool_call>"
+    assert argument_from(hint, call, "qwen3_5_nothink") == repr(taken)
+
+
+def test_an_argument_that_cannot_follow_its_hint_gets_an_error():
+    assert argument_from(int, tagged("take", '{"x": "many"}'), "plain").startswith("{'error': 'Argument x: ")
 
 
 @pytest.mark.parametrize("size", [300, 10**8])
@@ -133,6 +188,7 @@ def test_a_result_over_the_limit_cuts_the_episode_off(size):
     (outcome,) = play([[tagged("tool"), "Unsaid."]], tools=[returning("x" * size)], limit=200)
     assert outcome.truncated and all(outcome.mask)
     assert [message["role"] for message in outcome.episode.transcript.messages] == ["assistant"]
+    assert len(results(outcome)[0]) < 1000
 
 
 def test_a_turn_that_the_limit_cuts_off_reaches_the_rewards():
@@ -177,3 +233,53 @@ def test_failures_are_gathered_over_batches_too_small_to_judge_by(capsys):
         outcomes = play([[tagged("sum"), ""]] * 4, turns=turns)
         turns.metrics([outcome.episode.transcript for outcome in outcomes])
         assert ("8 of 8 tool calls failed" in capsys.readouterr().err) == warns
+
+
+@pytest.mark.parametrize(("call", "batches"), [(tagged("tool"), 2), (tagged("absent"), 13)])
+def test_a_run_whose_every_call_fails_stops(call, batches):
+    turns = load_turns(GenerateConfig(tools=[returning(lambda: 1 / 0)]))
+    transcripts = [outcome.episode.transcript for outcome in play([[call, ""]] * 8, turns=turns)]
+    for _ in range(batches - 1):
+        turns.metrics(transcripts)
+    with pytest.raises(UserError, match=f"No call of the last {8 * batches} has worked"):
+        turns.metrics(transcripts)
+
+
+class Unprintable:
+    def __str__(self):
+        raise GeneratorExit
+
+
+def test_any_exception_costs_one_call():
+    async def cancelled() -> str:
+        """Is cancelled."""
+        raise asyncio.CancelledError
+
+    async def leave():
+        sys.exit(2)
+
+    async def parent() -> str:
+        """Has a task that exits."""
+        await asyncio.gather(leave())
+
+    async def fine() -> str:
+        """Works."""
+        return "fine"
+
+    script = [*map(tagged, ("cancelled", "parent", "tool", "fine")), ""]
+    (outcome,) = play([script], tools=[cancelled, parent, returning(Unprintable()), fine])
+    assert outcome.episode.transcript.failures == ["raised", "raised", "raised", None]
+
+
+@pytest.mark.slow
+def test_an_async_tool_that_blocks_its_loop_costs_no_later_call():
+    released = threading.Event()
+
+    async def work(blocks: bool) -> str:
+        """May block."""
+        return released.wait(600) if blocks else "fine"
+
+    script = [*(tagged("work", f'{{"blocks": {word}}}') for word in ("true", "false", "false")), ""]
+    (outcome,) = play([script], tools=[work], tool_timeout=0.3)
+    released.set()
+    assert outcome.episode.transcript.failures == ["timed_out", None, None]

@@ -22,7 +22,7 @@ from minirlhf.data.messages import (
     with_inline_thinking,
 )
 from minirlhf.data.sandbox import run_template
-from minirlhf.data.turn import TAGS, Thought, open_thought, split_at
+from minirlhf.data.turn import TAGS, Thought, open_thought, read_turn, split_at
 from minirlhf.errors import UserError
 
 __all__ = ["QUESTION", "ChatTemplate", "Message", "as_messages"]
@@ -142,19 +142,23 @@ class ChatTemplate:
 
     def _shown(self, history: Sequence[Message], prompt: str, answer: Message, where: str) -> str | None:
         """Returns what the template writes after `prompt`, or None if it does not show all of the answer."""
-        whole = self.render([*history, answer], where)
+        whole, opened = self.render([*history, answer], where), open_thought(prompt)
         if not whole.startswith(prompt):
             # Mistral's template drops the system prompt once an answer follows, so the two texts of the
             # real chat have no common start. An answer reads the same after a stand-in question.
             prompt = self.render([QUESTION], where, add_generation_prompt=True)
             whole = self.render([QUESTION, answer], where)
-        if not whole.startswith(prompt):
-            return None
         turn = whole[len(prompt) :]
-        if not _shows(turn, answer):
+        if not (whole.startswith(prompt) and open_thought(prompt) == opened and _shows(turn, answer)):
             return None
-        opened = open_thought(prompt)
         if opened and (opened.closer not in turn or turn.lstrip().startswith(opened.opener)):
+            return None
+        reasoning = split_thinking(answer)[0]  # a short one may also stand in the reply, or in a call
+        if (
+            reasoning
+            and self.habits.thought
+            and not _holds(read_turn(turn, opened).thinking or "", reasoning)
+        ):
             return None
         return self._ended(turn)
 
@@ -232,6 +236,10 @@ def _extended(message: Message, text: str) -> Message:
 
 
 def _shows(turn: str, answer: Message) -> bool:
-    """Whether a turn holds an answer's texts and calls, but for white space, which templates trim."""
-    parts = [*split_thinking(answer), *(call["function"]["name"] for call in answer.get("tool_calls", ()))]
-    return all(part.strip() in turn or "".join(part.split()) in "".join(turn.split()) for part in parts)
+    names = [call["function"]["name"] for call in answer.get("tool_calls", ())]
+    return all(_holds(turn, part) for part in (*split_thinking(answer), *names))
+
+
+def _holds(text: str, part: str) -> bool:
+    """Whether `part` is in `text`, but for its white space, which templates trim."""
+    return part.strip() in text or "".join(part.split()) in "".join(text.split())

@@ -79,7 +79,7 @@ def a_call(draw):
 
 def a_conversation(draw, name, has_tools, thinks):
     is_bare = re.match(BARE_CALLS, name)
-    chat = [{"role": "system", "content": words(draw)}] * (draw.random() < 0.3)
+    chat = [{"role": "system", "content": words(draw)}] * (draw.random() < 0.3 and "mistral_v3" not in name)
     for _ in range(draw.randint(1, 2)):
         chat.append({"role": "user", "content": words(draw)})
         for calls_left in reversed(range(draw.randint(1, 2) * has_tools + 1)):

@@ -12,6 +12,7 @@ from minirlhf.bio.closing import Claim, read_closing
 from minirlhf.bio.evidence.inventions import invented_facts
 from minirlhf.bio.statements import read_statements
 from minirlhf.bio.truth import UNKNOWN, Question, Truth
+from minirlhf.data.turn import as_turn
 
 MEANINGS = {
     "V1": "Direction: the answer is right. In a comparison that asks for them, each tissue's direction is.",
@@ -28,9 +29,7 @@ Grade = tuple[float, str]  # and its reason
 
 def read_claim(question: Question, completion: str) -> Claim:
     """Returns what a completion claims. It is read against the question alone, never the label."""
-    reply = completion.rpartition("</think>")[2]
-    if "<think>" in reply:  # it never finished thinking
-        return Claim()
+    reply = as_turn(completion).reply
     return read_closing(reply, question) or read_statements(reply, question)
 
 

@@ -21,6 +21,7 @@ from minirlhf.data.messages import (
     split_thinking,
     with_inline_thinking,
 )
+from minirlhf.data.row import MalformedRow
 from minirlhf.data.sandbox import run_template
 from minirlhf.data.turn import TAGS, Thought, open_thought, read_turn, split_at
 from minirlhf.errors import UserError
@@ -126,7 +127,7 @@ class ChatTemplate:
         """Refuses an answer after which a think block would be open, or opened twice."""
         content, closer = answer["content"], self._thought.closer
         if content.lstrip().startswith(THINK) and not split_at(END_THINK, content)[1]:
-            raise UserError(
+            raise MalformedRow(
                 f"{where}: the answer opens {THINK} and never closes it. Finish or remove the row."
             )
         if not (prompt.rstrip().endswith(closer) and split_thinking(answer)[0].strip()):

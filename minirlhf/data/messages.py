@@ -14,6 +14,7 @@ import json
 import re
 from typing import Any
 
+from minirlhf.data.row import MalformedRow
 from minirlhf.data.tool_calls import CALL_KEYS, as_calls
 from minirlhf.data.turn import BRACKETS, TAGS, Thought, split_at
 from minirlhf.errors import UserError
@@ -342,7 +343,9 @@ def _finished(message: Message, where: str) -> Message:
         reasoning = reasoning.strip().removeprefix(THINK) if END_THINK in reasoning else reasoning
         reasoning = reasoning.removesuffix(END_THINK)
         if inline.strip() not in ("", reasoning.strip()):
-            raise UserError(f"{where}: it has reasoning and also another think block in its text. Keep one.")
+            raise MalformedRow(
+                f"{where}: it has reasoning and also another think block in its text. Keep one."
+            )
         message["content"] = reply if reply == message["content"] else reply.lstrip("\n")
         message["reasoning_content"] = reasoning
     return message

@@ -7,6 +7,7 @@ call    {"type": "function", "function": {"name": ..., "arguments": {...}}}, per
 import json
 from typing import Any
 
+from minirlhf.data.row import MalformedRow
 from minirlhf.errors import UserError
 from minirlhf.files import check_value
 
@@ -25,7 +26,7 @@ def from_json(value: Any, where: str) -> Any:
         try:
             value = json.loads(value, strict=False)
         except (ValueError, RecursionError) as error:
-            raise UserError(
+            raise MalformedRow(
                 f"{where} is not valid JSON ({error}): {value!r:.80}. Write it with json.dumps."
             ) from None
         check_value(value, where)

@@ -6,6 +6,7 @@ By place: CLICK(x=0.42, y=0.73). By Set-of-Marks number: CLICK([3]). The parser 
 import re
 from dataclasses import replace
 
+from minirlhf.errors import UserError
 from minirlhf.gui.episode import ACTION_TYPES, CLICKS, DIRECTIONS, Action, Point, centre
 
 BARE = ("wait", "done", "fail")
@@ -20,6 +21,10 @@ _ARGUMENTS = {
     "hotkey": ("keys",),
     **dict.fromkeys(BARE, ()),
 }
+_NO_MARK = (
+    "Give episode JSON with raw.element_index or element.element_id, or Parquet with an element_index column "
+    "(`minirlhf gui export` writes one). For screenshots with no marks drawn on them, set use_som=false."
+)
 _TEXTS = ("text", "key", "keys", "direction", "hold")
 _CALL = re.compile(r"[ \t]*(?:action[ \t]*:\s*)?([a-z_]+)[ \t]*\(", re.IGNORECASE)
 _ARGUMENT = re.compile(
@@ -33,14 +38,6 @@ _CLOSE = re.compile(r"\s*\)")
 _ACTION_LINE = re.compile(r"^[ \t]*action[ \t]*:", re.IGNORECASE | re.MULTILINE)
 
 
-class Unwritable(ValueError):
-    """The action lacks something that its text needs. The message says what."""
-
-
-class NoMark(Unwritable):
-    """Set-of-Marks needs a number that the data does not have."""
-
-
 def format_reply(action: Action, use_som: bool, reasoning: str | None = None) -> str:
     # On one line, so that no line of a thought can pass for the action.
     thought = " ".join((reasoning or "").split())
@@ -48,31 +45,25 @@ def format_reply(action: Action, use_som: bool, reasoning: str | None = None) ->
 
 
 def format_action(action: Action, use_som: bool) -> str:
-    if action.type not in ACTION_TYPES:
-        raise Unwritable(f"the action language has no '{action.type}'. It has {', '.join(ACTION_TYPES)}")
+    """Takes an action that has been checked. Raises if it lacks the target that this mode needs."""
     mark = [f"[{action.mark}]"] if use_som and action.mark is not None else []
     arguments: list[str] = []
     if action.type in CLICKS:
         if use_som and not mark:
-            raise NoMark(f"the {action.type} has no mark number")
+            raise UserError(f"the {action.type} has no mark number, which use_som needs. {_NO_MARK}")
         arguments = mark or _place(action, action.point)
     elif action.type == "drag":  # data numbers one element a step, so the end is always a place
         arguments = (mark or _place(action, action.point)) + _place(action, action.end, "end_")
     elif action.type == "scroll":
-        if action.direction not in DIRECTIONS:
-            raise Unwritable(f"the scroll's direction must be one of {', '.join(DIRECTIONS)}")
         arguments = [*mark, f'direction="{action.direction}"']
         if action.amount:
             arguments.append("amount=" + f"{abs(action.amount):.2f}".rstrip("0").rstrip("."))
         if action.point and not use_som:
             arguments += _place(action, action.point)
     elif action.type == "type":
-        if action.text is None:
-            raise Unwritable("the type action has no text")
-        arguments = [*mark, _quoted(action.text)] if use_som else [f"text={_quoted(action.text)}"]
+        text = _quoted(action.text or "")
+        arguments = [*mark, text] if use_som else [f"text={text}"]
     elif action.type in ("key", "hotkey"):
-        if not action.key:
-            raise Unwritable(f"the {action.type} action has no key")
         *held, key = chord(action)
         return f"HOTKEY(keys={_quoted('+'.join([*held, key]))})" if held else f"KEY(key={_quoted(key)})"
     if action.modifiers and "hold" in _ARGUMENTS[action.type]:
@@ -95,8 +86,7 @@ def _place(action: Action, point: Point | None, prefix: str = "") -> list[str]:
     if point is None and not prefix and action.box:
         point = centre(action.box)
     if point is None:
-        remedy = ", only a mark number, which needs --use-som" if action.mark and not prefix else ""
-        raise Unwritable(f"the {action.type} has no {'end point' if prefix else 'point'}{remedy}")
+        raise UserError(f"the {action.type} has no point, only a mark number, which needs --use-som.")
     return [f"{prefix}x={point[0]:.2f}", f"{prefix}y={point[1]:.2f}"]
 
 

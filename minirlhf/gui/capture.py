@@ -16,7 +16,8 @@ from minirlhf.errors import UserError, warn
 from minirlhf.gui.episode import Action, Point
 from minirlhf.gui.fields import as_number, label, number, shown, text
 from minirlhf.gui.gestures import DOUBLE_CLICK_PIXELS, DOUBLE_CLICK_SECONDS, Event, Gesture, Gestures
-from minirlhf.gui.image_files import ImageChecker, store
+from minirlhf.gui.image_files import image_size, store
+from minirlhf.gui.masking import is_password_field
 from minirlhf.gui.read_episode import Draft, read_episode
 from minirlhf.gui.video import frames_before
 
@@ -26,11 +27,12 @@ CLOCK_ERROR = 0.001  # a video's clock is coarser than the events'
 
 _KINDS = {"mouse.down": "down", "mouse.up": "up", "mouse.scroll": "scroll"}
 _KINDS |= {"key.down": "press", "key.up": "release"}
+_ELEMENT_COLUMNS = ("element_state", "structural_observation")  # from the accessibility API
 
 Record = dict[str, Any]
 
 
-def read_capture(database: Path, images: ImageChecker) -> Draft:
+def read_capture(database: Path) -> Draft:
     folder = database.parent.resolve()
     try:
         with _read_only(database) as connection:
@@ -56,18 +58,22 @@ def read_capture(database: Path, images: ImageChecker) -> Draft:
         warn(f"{database}: left out {what} ({count} time(s)), which no action can express.")
 
     began = min(event.time for event in events)
-    timed = [(gesture.action, gesture.start.time) for gesture in gestures.found]
+    secret_times = [event.time for event in events if event.at_password and event.kind in ("down", "press")]
+    last = gestures.found[-1].end
     steps = [
         {
             "screenshot": frame,
-            "screen_size": _screen_size(screen, frame, images),
-            "action": _in_pixels(action, scale),
-            "timestamp": round(time - began, 6),
+            "screen_size": _screen_size(screen, frame),
+            "action": _in_pixels(gesture.action, scale),
+            "timestamp": round(gesture.start.time - began, 6),
+            "focused_element": {
+                "is_password": any(gesture.start.time <= at <= gesture.end for at in secret_times)
+            },
         }
-        for (action, time), frame in zip([*timed, (Action("done"), gestures.found[-1].end)], frames)
+        for gesture, frame in zip([*gestures.found, Gesture(Action("done"), Event("up", last), last)], frames)
     ]
     goal = goal or folder.name.replace("_", " ").replace("-", " ")
-    draft = read_episode({"id": folder.name, "goal": goal, "steps": steps}, str(database), 1, folder, images)
+    draft = read_episode({"id": folder.name, "goal": goal, "steps": steps}, str(database), 1, folder)
     # Input may begin before the first frame, and end after the last. Those steps stay, as history.
     draft.faults += [
         f"{database}, episode {folder.name}, step {index}: no frame shows the screen just before this "
@@ -138,7 +144,8 @@ def _new_event(row: Record) -> Event | None:
 
 def _event(kind: str, record: Record, prefix: str) -> Event:
     time = as_number(record.get("timestamp"), "timestamp")
-    event = Event(kind, time, frame_time=number(record, "screenshot_timestamp"))
+    at_password = any(is_password_field(_element(record, name)) for name in _ELEMENT_COLUMNS)
+    event = Event(kind, time, frame_time=number(record, "screenshot_timestamp"), at_password=at_password)
     if kind in ("press", "release"):
         char, name = text(record, "key_char"), label(record, "key_name")
         if not char and not name:
@@ -148,6 +155,12 @@ def _event(kind: str, record: Record, prefix: str) -> Event:
     across, up = (number(record, f"{prefix}d{axis}") or 0.0 for axis in "xy")
     button = (label(record, "button", "mouse_button_name") or "left").lower().removeprefix("button.")
     return replace(event, point=(x, y), wheel=(across, up), button=button)
+
+
+def _element(record: Record, name: str) -> Any:
+    with suppress(UserError):  # then any shape will do, and a text is searched as it is
+        return _json(record, name)
+    return record[name]
 
 
 def _json(record: Record, name: str) -> Record:
@@ -170,10 +183,10 @@ def _geometry(settings: Record) -> tuple[float, Point | None]:
     return ratio, (width, height) if width and height else None
 
 
-def _screen_size(screen: Point | None, frame: Path | None, images: ImageChecker) -> Point | None:
+def _screen_size(screen: Point | None, frame: Path | None) -> Point | None:
     """A frame may have been scaled down. One larger than the screen shows that its size was not in pixels."""
     with suppress(UserError):  # a broken frame is reported with its step
-        if frame and screen and images.size(frame)[0] > screen[0]:
+        if frame and screen and image_size(frame)[0] > screen[0]:
             return None
     return screen
 

@@ -2,13 +2,14 @@
 
 import argparse
 import json
-import os
 from collections.abc import Sequence
+from pathlib import Path
 
-from minirlhf.errors import UserError, notice
+from minirlhf.errors import notice
 from minirlhf.gui.episode import Action, Episode
-from minirlhf.gui.export import check_target, write_parquet
+from minirlhf.gui.export import write_parquet
 from minirlhf.gui.load import load_episodes
+from minirlhf.records.outputs import check_outputs
 
 
 def main(argv: Sequence[str]) -> None:
@@ -17,19 +18,18 @@ def main(argv: Sequence[str]) -> None:
     show = commands.add_parser("show", help="check episodes, and print their actions")
     export = commands.add_parser("export", help="write episodes as Parquet, with marks, boxes and modifiers")
     for command in (show, export):
+        command.add_argument("source", nargs="+", help="Parquet, episode JSON, a capture, or a folder")
         command.add_argument(
-            "source", nargs="+", help="Parquet, episode JSON, a capture, or a folder of them"
+            "--mask", action="append", default=[], help="hide more: all, or EPISODE:STEP; or none"
         )
     show.add_argument("--screenshots", action="store_true", help="print each step's image file too")
     export.add_argument("--output", required=True, metavar="FILE.parquet")
     arguments = parser.parse_args(argv)
+    episodes = load_episodes(arguments.source, arguments.mask)
     if arguments.command == "show":
-        _show(load_episodes(arguments.source), arguments.screenshots)
-        return
-    target = check_target(arguments.output)
-    episodes = load_episodes(arguments.source)
-    if target.exists() and any(os.path.samefile(target, file) for file in {e.source for e in episodes}):
-        raise UserError(f"{target} is one of the files that were read. Choose another --output.")
+        return _show(episodes, arguments.screenshots)
+    target = Path(arguments.output).expanduser()
+    check_outputs("gui export", [target], {episode.source for episode in episodes})
     write_parquet(episodes, target)
     notice(f"Wrote {_count(episodes)} to {target}")
 
@@ -40,10 +40,10 @@ def _count(episodes: list[Episode]) -> str:
 
 def _show(episodes: list[Episode], screenshots: bool) -> None:
     for episode in episodes:
-        print(_printable(f"{episode.id}: {episode.goal}"))
+        print(f"{episode.id}: {episode.goal}")
         for step in episode.steps:
             image = f"  {step.screenshot or '(no screenshot)'}" if screenshots or not step.screenshot else ""
-            print(_printable(f"  {step.index:>3}  {_describe(step.action)}{image}"))
+            print(f"  {step.index:>3}  {_describe(step.action)}{image}")
     print(_count(episodes))
 
 
@@ -59,8 +59,3 @@ def _describe(action: Action) -> str:
         action.amount and f"{action.amount:g}",
     ]
     return " ".join(str(part) for part in parts if part)
-
-
-def _printable(line: str) -> str:
-    """Recorded text must not steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)

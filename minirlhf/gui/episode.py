@@ -36,6 +36,7 @@ class Step:
     app_name: str | None = None
     url: str | None = None
     index: int | None = field(default=None, compare=False)  # its number in its file, for messages
+    at_password: bool = field(default=False, compare=False)  # its file says that it acts on a password field
 
 
 @dataclass(frozen=True)

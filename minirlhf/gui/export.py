@@ -2,35 +2,45 @@
 
 import json
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from minirlhf.errors import UserError, require
-from minirlhf.files import AnyPath, write_atomically
+from minirlhf.files import AnyPath
 from minirlhf.gui.episode import Episode, Step
 from minirlhf.gui.episode_files import FORMAT_VERSION
 from minirlhf.gui.image_files import cache_folder, store
 from minirlhf.gui.load import load_episodes
+from minirlhf.records.outputs import check_outputs, write_outputs
 
 # Every other column is text. An empty column keeps its type, so that files can be joined.
 NUMBERS = ("timestamp", "x", "y", "end_x", "end_y", "scroll_amount")
 WHOLE_NUMBERS = ("step_index", "element_index", "format_version")
 
 
-def write_parquet(episodes: Any, path: AnyPath) -> None:
-    """Check the episodes, and write a row for each step. Takes whatever `load_episodes` takes.
+def write_parquet(episodes: Any, path: AnyPath, mask: str | Sequence[str] = ()) -> None:
+    """Checks the episodes, and writes a row for each step. `episodes` and `mask` are as for `load_episodes`.
 
     Screenshots that have no file of their own are copied to NAME_screenshots beside NAME.parquet.
     """
+    target = Path(os.path.expanduser(path))
+    if not target.name.lower().endswith(".parquet") or target.name.lower().endswith("_summary.parquet"):
+        raise UserError(f"{path}: name a file that ends in .parquet, but not in _summary.parquet.")
+    check_outputs("gui export", [target])
+    content = as_parquet(load_episodes(episodes, mask), lambda screenshot: _relative(screenshot, target))
+    write_outputs("gui export", {target: content})
+
+
+def as_parquet(episodes: list[Episode], name_of: Callable[[Path], str]) -> bytes:
+    """Returns the file's content. `name_of` gives the path by which it refers to a screenshot."""
     arrow = require("pyarrow", "gui", "Writing Parquet")
     parquet = require("pyarrow.parquet", "gui", "Writing Parquet")
-    target = check_target(path)
-    episodes = load_episodes(episodes)
     shared = [_episode_columns(episode, name) for episode, name in zip(episodes, _unique_ids(episodes))]
     rows = [
-        {**columns, "step_index": place if step.index is None else step.index, **_step_columns(step, target)}
+        {**columns, "step_index": step.index, **_step_columns(step, name_of)}
         for episode, columns in zip(episodes, shared)
-        for place, step in enumerate(episode.steps)
+        for step in episode.steps
     ]
     types = dict.fromkeys(rows[0], arrow.string())
     types |= dict.fromkeys(NUMBERS, arrow.float64()) | dict.fromkeys(WHOLE_NUMBERS, arrow.int64())
@@ -38,19 +48,7 @@ def write_parquet(episodes: Any, path: AnyPath) -> None:
     types |= {"modifiers": arrow.list_(arrow.string())}
     content = arrow.BufferOutputStream()
     parquet.write_table(arrow.Table.from_pylist(rows, arrow.schema(types)), content)
-    write_atomically(target, content.getvalue().to_pybytes())
-
-
-def check_target(path: AnyPath) -> Path:
-    target = Path(os.path.expanduser(path))
-    name = target.name.lower()
-    if not name.endswith(".parquet") or target.is_dir():
-        raise UserError(f"{path}: name a file that ends in .parquet.")
-    if name.endswith("_summary.parquet"):
-        raise UserError(
-            f"{path}: readers take a file of this name for a summary, and skip it. Choose another."
-        )
-    return target
+    return content.getvalue().to_pybytes()
 
 
 def _unique_ids(episodes: list[Episode]) -> list[str]:
@@ -86,7 +84,7 @@ def _episode_columns(episode: Episode, name: str) -> dict[str, Any]:
     }
 
 
-def _step_columns(step: Step, target: Path) -> dict[str, Any]:
+def _step_columns(step: Step, name_of: Callable[[Path], str]) -> dict[str, Any]:
     action = step.action
     (x, y), (end_x, end_y) = action.point or (None, None), action.end or (None, None)
     return {
@@ -103,7 +101,7 @@ def _step_columns(step: Step, target: Path) -> dict[str, Any]:
         "scroll_amount": action.amount,
         "element_index": action.mark,
         "bbox": action.box,
-        "screenshot_path": step.screenshot and _relative(step.screenshot, target),
+        "screenshot_path": step.screenshot and name_of(step.screenshot),
         "window_title": step.window_title,
         "app_name": step.app_name,
         "url": step.url,
@@ -115,7 +113,4 @@ def _relative(screenshot: Path, target: Path) -> str:
     folder = target.parent.resolve()
     if screenshot.parent == cache_folder():  # a cache may be emptied, and does not travel
         screenshot = store(screenshot.read_bytes(), folder / f"{target.stem}_screenshots")
-    try:
-        return Path(os.path.relpath(screenshot, folder)).as_posix()
-    except ValueError:  # on another Windows drive
-        return screenshot.as_posix()
+    return Path(os.path.relpath(screenshot, folder)).as_posix()

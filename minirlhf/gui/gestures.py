@@ -32,6 +32,7 @@ class Event:
     char: str | None = None
     name: str | None = None  # of a key that is no character
     frame_time: float | None = None  # of the screenshot that the recorder tied to it
+    at_password: bool = False  # the recorder saw a password field under the mouse, or in focus
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """`load_episodes`: finds the episodes in a source, and refuses them all if any has a fault."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
@@ -11,25 +11,27 @@ from minirlhf.gui.capture import DATABASES, read_capture
 from minirlhf.gui.episode import Episode
 from minirlhf.gui.episode_files import NoEpisodes, json_records, parquet_records, unwrapped
 from minirlhf.gui.fields import first
-from minirlhf.gui.image_files import ImageChecker, is_stored
+from minirlhf.gui.image_files import is_stored
+from minirlhf.gui.masking import HIDDEN, masked, password_steps
 from minirlhf.gui.read_episode import UNREADABLE, Draft, read_episode
 
 SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz", ".parquet")
 FAULTS_SHOWN = 10
 
 
-def load_episodes(source: Any) -> list[Episode]:
+def load_episodes(source: Any, mask: str | Sequence[str] = ()) -> list[Episode]:
     """Checked episodes from a Parquet or JSON file, a capture, a folder, Python objects, or a list of those.
 
-    Raises a UserError that counts every fault, and names the first few by file, episode and step.
+    What is typed into a password field is hidden. `mask` hides more: "all", or steps as "EPISODE:STEP".
+    "none" hides nothing. It raises a UserError that counts every fault, and names the first few.
     """
-    images, drafts = ImageChecker(), []
+    drafts = []
     for position, item in enumerate(_items(source), 1):
         if isinstance(item, str | os.PathLike):
-            drafts += _from_path(item, images)
+            drafts += _from_path(item)
         else:
             name = item.source if isinstance(item, Episode) and item.source else "Python"
-            drafts.append(read_episode(item, name, position, Path.cwd(), images))
+            drafts.append(read_episode(item, name, position, Path.cwd()))
     if not drafts:
         raise UserError("There are no episodes: the list is empty.")
     if faults := [fault for draft in drafts for fault in draft.faults]:
@@ -38,7 +40,21 @@ def load_episodes(source: Any) -> list[Episode]:
         more = [f"... and {len(faults) - FAULTS_SHOWN:,} more."] if len(faults) > FAULTS_SHOWN else []
         heading = f"the episodes have {len(faults):,} faults:"
         raise UserError("\n  ".join([heading, *faults[:FAULTS_SHOWN], *more]))
-    return [draft.episode for draft in drafts]
+    return _masked([draft.episode for draft in drafts], {mask} if isinstance(mask, str) else set(mask))
+
+
+def _masked(episodes: list[Episode], mask: set[str]) -> list[Episode]:
+    typing = {f"{each.id}:{step.index}" for each in episodes for step in each.steps if step.action.text}
+    if unknown := sorted(mask - typing - {"all", "none"}):
+        raise UserError(f"mask: {unknown[0]!r} is not all, none, or the EPISODE:STEP of a step that types.")
+    hidden = []
+    for episode in episodes:
+        numbers = [] if "none" in mask else password_steps(episode.steps)
+        numbers += [step.index for step in episode.steps if mask & {"all", f"{episode.id}:{step.index}"}]
+        hidden.append(masked(episode, numbers))
+    if changed := [new.id for old, new in zip(episodes, hidden) if new != old]:
+        notice(f"Typed text is now {HIDDEN} in {len(changed)} episode(s): {_some(changed)}.")
+    return hidden
 
 
 def _some(names: list[str]) -> str:
@@ -55,16 +71,16 @@ def _items(source: Any) -> list[Any]:
     return list(source)
 
 
-def _from_path(name: str | os.PathLike[str], images: ImageChecker) -> list[Draft]:
+def _from_path(name: str | os.PathLike[str]) -> list[Draft]:
     if not os.fspath(name):
         raise UserError("The path of the episodes is empty. Name a file or a folder.")
     path = Path(os.path.expanduser(name))
     if not os.path.isdir(path):
-        return _from_file(path, images)
+        return _from_file(path)
     drafts, others = [], []
     for file in _files(path, set()):
         try:
-            drafts += _from_file(file, images)
+            drafts += _from_file(file)
         except NoEpisodes:
             others.append(str(file.relative_to(path)))
         except UserError as error:
@@ -93,17 +109,17 @@ def _files(folder: Path, visited: set[Path]) -> Iterator[Path]:
         yield from _files(path, visited)
 
 
-def _from_file(path: Path, images: ImageChecker) -> list[Draft]:
+def _from_file(path: Path) -> list[Draft]:
     start = b""
     if os.path.isfile(path):
         with open(path, "rb") as file:
             start = file.read(16)
     if start.startswith(b"SQLite format") or (path.name in DATABASES and path.exists()):
-        return [read_capture(path, images)]
+        return [read_capture(path)]
     is_parquet = start.startswith(b"PAR1") or path.suffix.lower() == ".parquet"
     records = parquet_records(path) if is_parquet else json_records(path)
     folder = path.parent.resolve()
-    return [read_episode(record, str(path), place, folder, images) for place, record in enumerate(records, 1)]
+    return [read_episode(record, str(path), place, folder) for place, record in enumerate(records, 1)]
 
 
 def _without_copies(drafts: list[Draft], folder: Path) -> list[Draft]:
@@ -111,12 +127,12 @@ def _without_copies(drafts: list[Draft], folder: Path) -> list[Draft]:
     kept: list[Draft] = []
     places: dict[tuple[object, ...], list[int]] = {}
     for draft in drafts:
-        episode = draft.episode
+        episode = _safe(draft)  # as an export has it
         shots = [step.screenshot for step in episode.steps]
         key = (episode.id, episode.goal, *(shot.name if shot and is_stored(shot) else shot for shot in shots))
         alike = places.setdefault(key, [])
         rivals = [place for place in alike if shots and kept[place].episode.source != episode.source]
-        twin = next((place for place in rivals if _agree(kept[place].episode, episode)), None)
+        twin = next((place for place in rivals if _agree(_safe(kept[place]), episode)), None)
         if twin is not None:
             kept[twin] = max(kept[twin], draft, key=_preference)
             continue
@@ -132,6 +148,10 @@ def _without_copies(drafts: list[Draft], folder: Path) -> list[Draft]:
             f"{folder}: {len(kept)} episode(s), after leaving out {len(drafts) - len(kept)} copies of them."
         )
     return kept
+
+
+def _safe(draft: Draft) -> Episode:
+    return masked(draft.episode, password_steps(draft.episode.steps))
 
 
 def _agree(one: Episode, other: Episode) -> bool:

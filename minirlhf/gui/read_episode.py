@@ -18,7 +18,8 @@ from minirlhf.errors import UserError
 from minirlhf.files import check_value
 from minirlhf.gui.episode import Action, Episode, Step
 from minirlhf.gui.fields import first, is_list, is_record, label, number, shown, text, vector, whole_number
-from minirlhf.gui.image_files import ImageChecker, store
+from minirlhf.gui.image_files import image_size, store
+from minirlhf.gui.masking import is_password_field
 from minirlhf.gui.read_action import read_action
 
 UNREADABLE = Action("")  # holds the place of an action that has a fault
@@ -40,7 +41,7 @@ def noting(faults: list[str], where: str) -> Iterator[None]:
         faults.append(f"{where}: {error}")
 
 
-def read_episode(record: Any, source: str, position: int, folder: Path, images: ImageChecker) -> Draft:
+def read_episode(record: Any, source: str, position: int, folder: Path) -> Draft:
     """`position` counts from 1, and names an episode that has no id. Paths start from `folder`."""
     faults: list[str] = []
     name, goal, task_id, success, metadata = str(position), "", None, None, {}
@@ -62,7 +63,7 @@ def read_episode(record: Any, source: str, position: int, folder: Path, images: 
         faults.append(f"{where}: it has no list of steps. Add them, or remove the episode.")
 
     folder = _screenshot_folder(records, folder)
-    steps = [_step(step, place, where, folder, images, faults) for place, step in enumerate(records)]
+    steps = [_step(step, place, where, folder, faults) for place, step in enumerate(records)]
     steps.sort(key=lambda step: step.index or 0)
     faults += [
         f"{where}, step {index}: {count} steps have this step_index. Renumber them or, if they are from "
@@ -90,9 +91,7 @@ def _metadata(record: Any) -> dict[str, Any]:
     return {**older, **(value or {})}
 
 
-def _step(
-    record: Any, place: int, episode: str, folder: Path, images: ImageChecker, faults: list[str]
-) -> Step:
+def _step(record: Any, place: int, episode: str, folder: Path, faults: list[str]) -> Step:
     index = place
     if not is_record(record):
         faults.append(
@@ -109,15 +108,14 @@ def _step(
         if not is_record(seen):
             raise UserError(f'the observation is {shown(seen)}, but must be like {{"screenshot_path": ...}}.')
         screenshot = _screenshot(seen, folder)
-        size = images.size(screenshot) if screenshot else None
+        size = image_size(screenshot) if screenshot else None
     if len(faults) > known:
         size = (1 << 30, 1 << 30)  # any pixel fits, so that the image's fault is not told twice
-    action = UNREADABLE
+    action, done = UNREADABLE, first(record, "action")
     with noting(faults, where):
         screen = vector(seen, "screen_size", ("width", "height"))
         if screen and min(screen) <= 0:
             raise UserError(f"screen_size is {list(screen)}, but must be a width and a height in pixels.")
-        done = first(record, "action")
         if done is not None and not is_record(done):
             raise UserError(f'the action is {shown(done)}, but must be like {{"type": "click", ...}}.')
         action = read_action(done, screen or size)
@@ -125,7 +123,8 @@ def _step(
         title, app, url = (text(seen, name) for name in ("window_title", "app_name", "url"))
         reasoning = label(record, "reasoning", "thought")
         check_value([reasoning, action.text, action.key, action.direction, title, app, url], "its text")
-        return Step(screenshot, action, reasoning, _timestamp(record), title, app, url, index)
+        at_password = is_password_field([first(seen, "focused_element"), first(done, "element")])
+        return Step(screenshot, action, reasoning, _timestamp(record), title, app, url, index, at_password)
     return Step(screenshot, action, index=index)
 
 

@@ -10,8 +10,9 @@ from dataclasses import asdict
 from minirlhf.data.chat import Message
 from minirlhf.data.row import Row
 from minirlhf.errors import UserError, warn
-from minirlhf.gui.actions import NoMark, Unwritable, format_action, format_reply
+from minirlhf.gui.actions import format_action, format_reply
 from minirlhf.gui.episode import Action, Episode
+from minirlhf.gui.read_action import read_action
 
 _GRAMMAR = """You operate a computer. From a screenshot, a goal and the actions so far, pick the next one.
 {places}
@@ -102,12 +103,7 @@ def _chat(goal: str, history: Sequence[str], use_som: bool, system_prompt: str |
 
 def _written(action: Action, use_som: bool, where: str) -> str:
     try:
+        read_action(action, None)  # one that was made in Python may lack something
         return format_action(action, use_som)
-    except NoMark as error:
-        raise UserError(
-            f"{where}: {error}, which use_som needs. Give episode JSON with raw.element_index or "
-            "element.element_id, or Parquet with an element_index column (`minirlhf gui export` writes one "
-            "from such JSON). For screenshots with no marks drawn on them, set use_som=false."
-        ) from None
-    except Unwritable as error:
-        raise UserError(f"{where}: {error}. Correct the step, or remove it.") from None
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None

@@ -65,9 +65,10 @@ def episode_rows(
     """Rows to train on, and rows held out. No episode has steps on both sides."""
 
     def rows_of(episodes: Any) -> list[Row]:
-        loaded = gui.load_episodes(episodes)
-        if config.data_version != 1:
-            loaded = _without_failed(loaded)
+        if config.data_version == 1:  # a run that release 0.1.0 began keeps its rows
+            loaded = gui.load_episodes(episodes, mask="none")
+        else:
+            loaded = _without_failed(gui.load_episodes(episodes))
         return step_rows(loaded, bool(config.use_som), config.system_prompt, config.prompt_column)
 
     for key in ("fgsea_dir", "hold_out_tissues"):
@@ -75,9 +76,7 @@ def episode_rows(
             raise UserError(f"{key} is for biology questions, but the data is GUI episodes. Remove it.")
     evaluating = isinstance(config, EvalConfig)
     if evaluating and given is not None:
-        for key in ("eval_dataset_path", "test_size"):
-            if getattr(config, key):
-                warn(f"{key} is not used, because episodes were passed in Python.")
+        warn_unused(config, "episodes were passed in Python", "eval_dataset_path", "test_size")
         return [], rows_of(given)
     held_out = []
     if given_held_out is not None:

@@ -21,8 +21,9 @@ from minirlhf.evaluation.settings import eval_config
 from minirlhf.jobs import check
 from minirlhf.jobs.evaluation import load_evaluation
 from minirlhf.jobs.job import Job, load_job
-from minirlhf.launch.remote.staging import adapters_of
+from minirlhf.launch.remote.staging import adapters_of, as_placed
 from minirlhf.plan.memory import Hardware, Planner, Workload, capped, gpu_hardware
+from minirlhf.records.unnamed import LATEST, is_unnamed
 from minirlhf.slurm.advice import Request
 from minirlhf.slurm.site import Site
 from minirlhf.slurm.sizing import Wishes, whole_gib
@@ -97,7 +98,10 @@ def read_stages(paths: Sequence[str], overrides: Sequence[str], names: Sequence[
         raise UserError(f"--stage must name one stage for each of the {len(paths)} configs, as in sft,grpo.")
     stages: list[CheckedStage] = []
     for path, name in zip(paths, names or [""] * len(paths)):
-        stage = _read(path, read_settings([path, *overrides]), name, stages)
+        settings = read_settings([path, *overrides])
+        if paths[len(stages) + 1 :] and is_unnamed(settings.get("output_dir") or LATEST):
+            raise UserError(f"{path} needs an output_dir, by which the configs after it can name its result.")
+        stage = _read(path, settings, name, stages)
         if clash := [other for other in stages if other.output_dir == stage.output_dir]:
             raise UserError(f"{clash[0].path} and {path} have the same output_dir. Give each its own.")
         stages.append(stage)
@@ -123,7 +127,11 @@ def _read(path: str, settings: Settings, name: str, earlier: list[CheckedStage])
         job, source, sequences = None, first.source, [prompt.ids for prompt in first.prompts]
     else:
         job = load_job(stand_in)
-        config = dataclasses.replace(config, output_dir=job.config.output_dir)  # an unnamed run gets its own
+        config = (
+            dataclasses.replace(config, output_dir=job.config.output_dir)
+            if awaited
+            else as_placed(config, job)
+        )
         source, sequences = job.source, list(job.sequences(range(len(job.train))))
     return CheckedStage(
         name, path, config, awaited, source, job, sum(map(len, sequences)), largest_image(sequences)

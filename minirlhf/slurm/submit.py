@@ -5,21 +5,25 @@ import math
 import os
 import posixpath
 import shlex
+import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from minirlhf.config import TrainConfig
 from minirlhf.data.source import portable_name
-from minirlhf.errors import UserError, notice, warn
-from minirlhf.launch.remote import rsync
+from minirlhf.errors import UserError, muted, notice, warn
+from minirlhf.jobs.job import load_job
+from minirlhf.launch.remote import rsync, state
 from minirlhf.launch.remote.credentials import hub_secret_names, read_secrets
 from minirlhf.launch.remote.forecast import forecast
 from minirlhf.launch.remote.progress import read_progress
-from minirlhf.launch.remote.results import require_same_run
 from minirlhf.launch.remote.ssh import quote_path
 from minirlhf.launch.remote.staging import CONFIG, LAUNCH, OUTPUT, Bundle, stage_in_place, stage_job
 from minirlhf.plan.memory import size_text
-from minirlhf.records.folder import require_nothing_to_lose
+from minirlhf.records.folder import STATUS_FILE, require_nothing_to_lose
+from minirlhf.records.identity import FUNCTIONS, identity, require_same
 from minirlhf.slurm import advice, cluster, environment, script
 from minirlhf.slurm.records import SubmittedJob
 from minirlhf.slurm.site import Site
@@ -86,9 +90,18 @@ def _check_output(site: Site, job: PlannedJob, waiting: dict[str, str]) -> None:
         )
     if stage.job and not site.host:
         require_nothing_to_lose(stage.output_dir)
-    if stage.job and not stage.awaited:
-        run = read_progress(site.login(), job.record.remote_output).run
-        require_same_run(stage.job, run.get("identity", {}) if run.get("step") else {}, stage.output_dir)
+    if not isinstance(stage.config, TrainConfig) or stage.awaited:
+        return
+    run = read_progress(site.login(), job.record.remote_output).run
+    is_of_first_release = run.get("step") and FUNCTIONS not in run.get("identity", {})  # its step was saved
+    if "identity" in run and (
+        run.get("checkpoint_step") or run["status"] == "finished" or is_of_first_release
+    ):
+        # A job is read as its run began: with that release's defaults, and the rows that had room.
+        with tempfile.TemporaryDirectory(prefix="minirlhf-") as copy, muted():
+            state.save(Path(copy, STATUS_FILE), run | {"status": "finished"})
+            resumed = load_job(dataclasses.replace(stage.config, output_dir=copy))
+        require_same(resumed, identity(resumed), run, stage.output_dir)
 
 
 def _bundle(site: Site, stage: CheckedStage, folder: str, extra: Sequence[str]) -> Bundle:
@@ -156,7 +169,7 @@ def _plan(
     notice(f"{stage.path}: {stage.name} with {request.flags()}{on_nodes}, --time {time_text(minutes)}")
     if request.gpus and stage.config.device == "cpu":
         warn(f"{stage.path} sets device: cpu, so the job holds a GPU that it does not use.")
-    if site.host and (stage.output_dir / "run.json").exists():
+    if site.host and (stage.output_dir / STATUS_FILE).exists():
         notice(f"{stage.config.output_dir} is not copied: the job resumes only what the cluster has of it.")
     if stage.job and request.gpus:
         kinds = {kind for node in survey.nodes for kind in node.gpus} if survey else set()

@@ -268,7 +268,7 @@ def test_damaged_files(tmp_path, name, keep, cause):
     [
         (
             "UPDATE screenshot SET png_data = substr(png_data, 1, 70)",
-            "step 0: the embedded screenshot is broken",
+            "step 0: the embedded screenshot: it is not a readable image",
         ),
         ("UPDATE action_event SET mouse_x = NULL", "row 2 of action_event: mouse_x is None"),
         ("UPDATE action_event SET name = 'pinch'", "unknown event 'pinch'"),

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from minirlhf.__main__ import dispatch
-from minirlhf.errors import UserError
+from minirlhf.errors import UserError, run_command
 from minirlhf.gui import Action, Episode, Step, load_episodes, write_parquet
 from tests.gui.recordings import click, episode, frame_number, keys, new_capture, png, save_json
 
@@ -79,8 +79,9 @@ def test_a_refused_export_changes_nothing(full, tmp_path):
         with pytest.raises(UserError, match=cause):
             write_parquet(episodes, path)
     for name, cause in (
-        ("e.parquet", "were read"),
-        ("a.png", "ends in .parquet"),
+        ("e.parquet", "files that are read"),
+        ("new.png", "ends in .parquet"),
+        ("a.png", "not replaced"),
         ("e_summary.parquet", "summary"),
     ):
         with pytest.raises(UserError, match=cause):
@@ -88,10 +89,16 @@ def test_a_refused_export_changes_nothing(full, tmp_path):
     assert path.read_bytes() == before and (tmp_path / "a.png").read_bytes() == png()
 
 
+def test_another_programs_file_is_not_replaced(full, tmp_path):
+    (tmp_path / "e.parquet").write_text("theirs")
+    with pytest.raises(UserError, match="not replaced"):
+        write_parquet([full], tmp_path / "e.parquet")
+
+
 def test_show(full, tmp_path, capsys):
     steps = [full.steps[index] for index in (0, 3, 4, 5, 8, 12)]
     write_parquet([replace(full, goal="Go\x1b[2J", steps=steps)], tmp_path / "e.parquet")
-    dispatch(["gui", "show", str(tmp_path / "e.parquet")])
+    run_command(dispatch, ["gui", "show", str(tmp_path / "e.parquet")])
     assert capsys.readouterr().out.splitlines() == [
         "e: Go\\x1b[2J",
         "    0  click [2] (0.100, 0.333) ctrl+shift",

@@ -202,10 +202,10 @@ def test_a_faulty_episode_is_named(tmp_path, change, cause):
     ("content", "cause"),
     [
         (None, "does not exist"),
-        (b"", "not an image"),
-        (png()[:-30], "is broken"),
-        (png()[:60] + b"\xff\xff" + png()[62:], "is broken"),
-        (png(form="JPEG")[:-100], "is broken"),
+        (b"", "no known format"),
+        (png()[:-30], "not a readable image"),
+        (png()[:60] + b"\xff\xff" + png()[62:], "not a readable image"),
+        (png(form="JPEG")[:-100], "not a readable image"),
     ],
     ids=["missing", "empty", "truncated", "damaged", "truncated jpeg"],
 )

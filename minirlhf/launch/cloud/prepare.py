@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from minirlhf.config import METHODS
+from minirlhf.config.loading import make_config, read_settings
 from minirlhf.config.run import Sizes
 from minirlhf.data.source import portable_name
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.jobs import check
 from minirlhf.jobs.estimate import Hours
-from minirlhf.jobs.job import Job
+from minirlhf.jobs.job import Job, load_job
 from minirlhf.launch.remote import results, state
 from minirlhf.launch.remote.credentials import (
     hub_secret_names,
@@ -24,9 +25,10 @@ from minirlhf.launch.remote.credentials import (
     refuse_passwords,
 )
 from minirlhf.launch.remote.forecast import forecast
-from minirlhf.launch.remote.staging import CONFIG, Bundle, stage_job
+from minirlhf.launch.remote.staging import CONFIG, Bundle, as_placed, stage_job
 from minirlhf.plan.memory import gpu_hardware
-from minirlhf.records.folder import read_status, require_nothing_to_lose, stored_settings
+from minirlhf.records.folder import read_status, require_nothing_to_lose, stored_run
+from minirlhf.records.identity import identity, require_same
 
 MARKER = ".cloud.json"  # in output_dir: the run's id in cloud storage, its base, and its save_total_limit
 _WEIGHT_BYTES = 2  # of a parameter on the hub, in 16 bits
@@ -117,8 +119,10 @@ def prepare(options: argparse.Namespace, argv: Sequence[str]) -> Prepared:
     named_secrets = getattr(options, "secret", [])
     if set(named_secrets) - set(read_secrets(named_secrets)):  # not shown: it may be the value itself
         raise UserError("--secret takes the name of a variable that is set here, such as OPENAI_API_KEY.")
-    job = check.job_of(argv, options.stage)
-    config = job.config
+    settings = read_settings(argv)
+    config = make_config(METHODS[options.stage or check.guess_stage(settings)], settings)
+    job = load_job(config)
+    config = as_placed(config, job)
     for name in filter(None, (job.source.base, job.source.adapter)):
         if (folder := Path(name).expanduser()).is_dir() and not any(folder.glob("*.safetensors")):
             raise UserError(f"{name} holds no .safetensors file, so no weights to send. Download them.")
@@ -129,7 +133,7 @@ def prepare(options: argparse.Namespace, argv: Sequence[str]) -> Prepared:
     output_dir = Path(config.output_dir).expanduser().absolute()
     if not (output_dir / MARKER).exists():  # else a fetch that was cut off may have left parts of this run
         require_nothing_to_lose(output_dir)
-    results.require_same_run(job, stored_settings(output_dir), output_dir)
+    require_same(job, identity(job), stored_run(output_dir), output_dir)  # before the bill, not after
     bundle = stage_job(sent, extra=options.copy, images=bool(job.workload(Sizes(1, 1)).image_tokens))
     variables = read_variables(config.use_wandb, bool(bundle.hub_names) or "HF_TOKEN" in named_secrets)
     if variables:

@@ -3,11 +3,9 @@
 A path may be absolute, or lead out of the data's folder, so copying that folder would not do.
 """
 
-import dataclasses
 import functools
 import json
 import posixpath
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -19,28 +17,15 @@ from minirlhf.errors import UserError
 Send = Callable[[Path], str]  # takes a file along, and returns its place in the job's folder
 
 
-def portable_episodes(name: str, place: str, send: Send) -> bytes:
+def portable_episodes(name: str, mask: Sequence[str], place: str, send: Send) -> bytes:
     """The Parquet file to put at `place`. A capture's frames go along, but not its video or raw events."""
-    from minirlhf.gui import Step, write_parquet
+    from minirlhf.gui.export import as_parquet
     from minirlhf.gui.load import load_episodes
 
-    with tempfile.TemporaryDirectory(prefix="minirlhf-") as scratch:
-        folder = Path(scratch).resolve()
-
-        def moved(step: Step) -> Step:
-            if step.screenshot is None:
-                return step
-            link = folder / send(step.screenshot)
-            link.parent.mkdir(parents=True, exist_ok=True)
-            if not link.exists():
-                link.symlink_to(step.screenshot)
-            return dataclasses.replace(step, screenshot=link)
-
-        episodes = load_episodes(name)
-        write_parquet(
-            [dataclasses.replace(e, steps=[*map(moved, e.steps)]) for e in episodes], folder / place
-        )
-        return (folder / place).read_bytes()
+    episodes = load_episodes(name, mask)
+    return as_parquet(
+        episodes, lambda screenshot: posixpath.relpath(send(screenshot), posixpath.dirname(place))
+    )
 
 
 def portable_rows(rows: Sequence[Row], place: str, send: Send) -> bytes | None:

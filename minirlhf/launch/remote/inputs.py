@@ -7,7 +7,7 @@ import ast
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +35,9 @@ class JobInputs:
             raise UserError(f"{name}: no such file or folder, so it cannot be copied with the job.")
         return self._record(path, walk(path) if path.is_dir() else [path])
 
-    def add_episodes(self, name: str, key: str) -> str:
+    def add_episodes(self, name: str, key: str, mask: Sequence[str]) -> str:
         place = f"inputs/rewritten/{key}.parquet"
-        self.files[place] = portable_episodes(name, place, self._add_image)
+        self.files[place] = portable_episodes(name, mask, place, self._add_image)
         return place
 
     def add_dataset(self, dataset: Dataset, key: str, images: bool) -> str:

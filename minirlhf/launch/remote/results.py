@@ -9,16 +9,14 @@ import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from minirlhf.data.tokenizer import TOKENIZER_FILES
 from minirlhf.errors import UserError
 from minirlhf.files import file_digest, read_json, write_atomically
-from minirlhf.jobs.job import Job
 from minirlhf.records import folder as run_folder
 from minirlhf.records.checkpoints import MANIFEST, checkpoints, fault_of, set_aside
 from minirlhf.records.folder import BEST, CONFIG_FILE, SETTINGS, STATUS_FILE, read_status
-from minirlhf.records.identity import identity, require_same
+from minirlhf.records.unnamed import link_latest
 
 INCOMING = ".incoming"
 Download = Callable[[Path, list[str]], None]  # fills a folder, leaving out the checkpoints of these names
@@ -26,14 +24,6 @@ Download = Callable[[Path, list[str]], None]  # fills a folder, leaving out the 
 
 class Damaged(UserError):
     """Files do not match their digests."""
-
-
-def require_same_run(job: Job[Any], before: dict[str, Any], output_dir: Path) -> None:
-    """`before` is the run's identity. Training checks it too, but only after the queue or the bill."""
-    now = identity(job.settings())
-    del now["model_name"], now["sft_model_path"]  # a run knows them by their weights, which may not be here
-    if before:
-        require_same(job.carried_over(before), now, output_dir, same_step_size=True)
 
 
 def step_of(checkpoint: str) -> int:
@@ -138,6 +128,7 @@ def fetch(output_dir: Path, download: Download, base: str | None, keep: int | No
     run_folder.drop_outdated_result(output_dir)
     if base:
         _name_base(output_dir, base)
+    link_latest(output_dir)
     return new
 
 

@@ -18,15 +18,16 @@ import dataclasses
 import glob
 import importlib.metadata
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minirlhf.config import DataConfig, EvalConfig
+from minirlhf.config import DataConfig, EvalConfig, TrainConfig
 from minirlhf.config.loading import dump_config
-from minirlhf.config.types import FUNCTION_KEYS
+from minirlhf.config.types import FUNCTION_KEYS, mapped
 from minirlhf.data.dataset import Dataset, held_out_set, training_sets
+from minirlhf.jobs.job import Job
 from minirlhf.launch.remote.inputs import JobInputs, absolute, walk
 from minirlhf.launch.remote.rsync import Files
 
@@ -48,6 +49,12 @@ class Bundle:
         )
 
 
+def as_placed(config: TrainConfig, job: Job[Any]) -> TrainConfig:
+    """Returns the config with its job's folder and start. A run fills in the rest as it did at first."""
+    found = {key: getattr(job.config, key) for key in ("output_dir", "model_name", "sft_model_path")}
+    return dataclasses.replace(config, **found)
+
+
 def stage_job(
     config: DataConfig,
     *,
@@ -65,12 +72,12 @@ def stage_job(
     places = {key: inputs.add_dataset(dataset, key, images) for key, dataset in _datasets(config).items()}
     changes = {"output_dir": OUTPUT, **_reading(places, config), **_add_models(config, inputs)}
     for key, path in _episodes(config).items():
-        changes[key] = inputs.add_episodes(path, key)
+        changes[key] = inputs.add_episodes(path, key, ["none"] if config.data_version == 1 else [])
     if folder := getattr(config, "fgsea_dir", None):
         changes["fgsea_dir"] = inputs.add_tables(folder, getattr(config, "pathway_db", ""))
     for key in FUNCTION_KEYS:
         if entries := getattr(config, key, None):
-            changes[key] = _with_each_entry(entries, inputs.add_function)
+            changes[key] = mapped(inputs.add_function, entries)
     if config.chat_template_path:
         changes["chat_template_path"] = inputs.add_template(config.chat_template_path)
     for path in extra:
@@ -118,21 +125,10 @@ def _add_models(config: DataConfig, inputs: JobInputs) -> dict[str, Any]:
     """Returns the keys that name models and adapters. The first of them decides the base of all."""
     first = next(filter(None, [config.model_name, config.sft_model_path, *adapters_of(config)]), None)
     return {
-        key: _with_each_entry(entries, lambda name: inputs.add_model(name, with_base=name == first))
+        key: mapped(lambda name: inputs.add_model(name, with_base=name == first), entries)
         for key in ("model_name", "sft_model_path", "adapters")
         if (entries := getattr(config, key, None))
     }
-
-
-def _with_each_entry(entries: Any, change: Callable[[str], str]) -> Any:
-    """Returns a key's value in its own shape, with `change` applied to each name in it."""
-    if isinstance(entries, Mapping):
-        return {name: _with_each_entry(entry, change) for name, entry in entries.items()}
-    return (
-        [_with_each_entry(entry, change) for entry in entries]
-        if isinstance(entries, list)
-        else change(entries)
-    )
 
 
 def _episodes(config: DataConfig) -> dict[str, str]:

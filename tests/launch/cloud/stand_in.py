@@ -28,7 +28,7 @@ def write_checkpoint(output, step):
     part.mkdir(parents=True)
     others = ("state.json", "optimizer.safetensors")
     for name in others:
-        (part / name).write_text(json.dumps({"policy": {}, "identity": {}}))
+        (part / name).write_text(json.dumps({"policy": {}}))
     manifest = {"format_version": 1, "sha256": write_adapter(part, step) | digests(part, *others)}
     (part / "manifest.json").write_text(json.dumps(manifest))
     shutil.rmtree(output / f"checkpoint-{step - 3}", ignore_errors=True)

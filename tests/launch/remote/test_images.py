@@ -15,7 +15,6 @@ from minirlhf.errors import UserError
 from minirlhf.gui import write_parquet
 from minirlhf.jobs.checksums import fingerprint
 from minirlhf.jobs.job import load_job
-from minirlhf.launch.remote.results import require_same_run
 from minirlhf.launch.remote.staging import stage_in_place, stage_job
 from minirlhf.records.identity import identity
 from tests.gui import recordings
@@ -45,6 +44,7 @@ def moved(here, tmp_path, monkeypatch, screenshot_cache):  # noqa: F811
         shutil.rmtree(here)
         shutil.rmtree(screenshot_cache, ignore_errors=True)
         after = load_job(load_config(SFTConfig, ["config.yaml"]))
+        assert identity(after) == identity(before)
         for ours, theirs in ((before.train, after.train), (before.held_out, after.held_out)):
             assert [item.ids for item in ours] == [item.ids for item in theirs]
             assert fingerprint(ours) == fingerprint(theirs)
@@ -117,12 +117,3 @@ def test_a_capture_sends_its_frames_alone(here, moved, write):
     assert in_place == (["pillow", "av"] if write is recordings.old_capture else ["pillow"])
     bundle, packages = moved(episodes_path="capture")
     assert not [place for place in bundle.files if "capture/" in place] and "av" not in packages
-
-
-def test_a_run_is_known_by_its_episodes_and_not_by_their_path(here):
-    write_parquet([login(here)], here / "work/all.parquet")
-    job = load_job(SFTConfig(model_name="model", episodes_path="all.parquet"))
-    there = identity(job.settings() | {"episodes_path": "inputs/episodes.parquet"})
-    require_same_run(job, there, here)
-    with pytest.raises(UserError, match="training rows"):
-        require_same_run(job, there | {"dataset_path": "other"}, here)

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -107,6 +108,27 @@ def test_a_chain_over_ssh(laptop):
     assert sent[evaluation]["adapters"] == {"sft": f"../{sft.name}/output", "grpo": f"../{grpo.name}/output"}
     for file in ("my rows.jsonl", "reward.py", "model/config.json", "minirlhf/slurm/measure.py"):
         assert (grpo / file).is_file()
+
+
+def test_a_chain_names_the_folders_that_it_hands_on(desk):
+    edit(desk.work / "sft.yaml", output_dir=None)
+    with pytest.raises(UserError, match=r"sft\.yaml needs an output_dir"):
+        desk.run("submit", "sft.yaml", "grpo.yaml", "--dry-run")
+    assert re.search(r"output_dir=\S+/runs/sft-\w{7}\n", desk.run("submit", "sft.yaml", "--dry-run").stdout)
+
+
+def test_a_run_that_release_0_1_stopped_on_the_cluster_goes_on_and_another_is_refused(laptop):
+    stored = Path(__file__).parents[2] / "fixtures/format-2"
+    shutil.copytree(stored, laptop.work / "old")
+    keys = ["model_name=old/model", "dataset_path=old/grpo.jsonl", "output_dir=runs/old"]
+    keys += ["reward_funcs=old/reward.py:vowels"]
+    laptop.run("submit", "old/grpo.json", *keys)
+    (job,) = laptop.home.glob("*/minirlhf/jobs/*")
+    shutil.copytree(stored / "grpo", job / "output")
+    assert "Submitted job" in laptop.run("submit", "old/grpo.json", *keys).stdout
+    assert yaml.safe_load((job / "config.yaml").read_text())["data_version"] is None  # for the run to fill in
+    with pytest.raises(UserError, match=r"different run: lora_r was 2, is now 4\."):
+        laptop.run("submit", "old/grpo.json", *keys, "lora_r=4")
 
 
 def test_results_are_overwritten_at_neither_end(laptop):

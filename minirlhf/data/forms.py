@@ -364,6 +364,18 @@ def template_variables(row: Row) -> dict[str, Any]:
     return _template_variables(Cells(row))
 
 
+def shared_variables(rows: Sequence[Row]) -> dict[str, Any]:
+    """Returns the template variables on which all rows agree, to be saved as if the config had set them."""
+    shared: dict[str, Any] = {}
+    for number, row in enumerate(rows):
+        cells = {name: row.get(name) for name in ("chat_template_kwargs", "enable_thinking")}
+        own = template_variables(Row(cells, row.source, row.position))
+        shared = {key: value for key, value in own.items() if not number or shared.get(key) == value}
+        if not shared:
+            break
+    return {key: value for key, value in shared.items() if key != "tools"}
+
+
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     differences = (position for position, (a, b) in enumerate(zip(first, second)) if a != b)
     return next(differences, min(len(first), len(second)))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from minirlhf.data.chat import ChatTemplate
 from minirlhf.data.prompts import PromptFormat
+from minirlhf.data.sandbox import literal
 from minirlhf.data.tokenizer import BASE_TEMPLATE_MARK, read_chat_template, read_tokenizer_files
 from minirlhf.data.tool_format import tool_template, with_tools
 from minirlhf.data.vocabulary import tokenizer_json
@@ -15,7 +16,6 @@ from minirlhf.errors import UserError, warn
 from minirlhf.files import read_json
 
 QUESTION = "Why is the sky blue?"
-_BETWEEN_TURNS = "\n\n"  # as training joins text prompts that have a `system` or a `history`
 _PARTS_AS_TEXT = (
     "{% set text %}{% if message['content'] is string %}{{ message['content'] }}{% else %}"
     "{% for part in message['content'] %}"
@@ -50,17 +50,14 @@ def template_body(format: PromptFormat, yields_to_requests: bool = False) -> str
     for name, value in format.variables.items():
         if name.isidentifier():
             setting = f"{{% set {name} = {literal(value)} %}}"
-            is_unset = f"{name} is not defined or {name} is none"
-            variables += (
-                f"{{% if {is_unset} %}}{setting}{{% endif %}}\n" if yields_to_requests else f"{setting}\n"
-            )
+            if yields_to_requests:
+                setting = f"{{% if {name} is not defined or {name} is none %}}{setting}{{% endif %}}"
+            variables += f"{setting}\n"
     chat = _system_turn(format.system_prompt) if format.system_prompt else ""
     chat += tool_template(tokenizer.chat_template) if format.used_for else tokenizer.chat_template or ""
     if format.sends_chat or "episodes" in format.used_for:
         return variables + chat
-    wrapped = _wrapping(
-        format.template or "{prompt}", tokenizer.special_tokens["eos_token"], bool(tokenizer.imaging)
-    )
+    wrapped = format.wrapping_template(_PARTS_AS_TEXT if tokenizer.imaging else "")
     if not format.used_for:
         return wrapped
     has_tools = "tools or messages | selectattr('role', 'equalto', 'tool') | list"
@@ -101,36 +98,9 @@ def for_questions(format: PromptFormat) -> PromptFormat:
     return with_tools(format) if "episodes" in format.used_for else format
 
 
-def _wrapping(template: str, eos: str, sees: bool) -> str:
-    head, _, tail = map(literal, template.partition("{prompt}"))
-    return (
-        "{% for message in messages %}\n"
-        f"{_PARTS_AS_TEXT * sees}"
-        "{% if message['role'] == 'user' %}\n"
-        f"{{{{ {head} + message['content'] + {tail} -}}}}\n"
-        "{% elif message['role'] == 'assistant' %}\n"
-        f"{{{{ message['content'] + {literal(eos + _BETWEEN_TURNS)} -}}}}\n"
-        "{% elif message['role'] == 'system' %}\n"
-        f"{{{{ message['content'] + {literal(_BETWEEN_TURNS)} -}}}}\n"
-        "{% else %}\n"
-        "{{ raise_exception('This model was trained on system, user and assistant turns alone.') -}}\n"
-        "{% endif %}\n"
-        "{% endfor %}"
-    )
-
-
 def _system_turn(text: str) -> str:
     return (
         "{% if not messages | selectattr('role', 'equalto', 'system') | list %}"
         f"{{% set messages = [{{'role': 'system', 'content': {literal(text)}}}] + messages %}}"
         "{% endif %}\n"  # trim_blocks takes this newline, and so spares the next template's first
     )
-
-
-def literal(value: object) -> str:
-    """A JSON value in Jinja, so that braces in a user's text stay text. It joins no escaped surrogates."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + " }"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(literal, value))}]"
-    return "none" if value is None else json.dumps(value, ensure_ascii=False, default=str)

@@ -14,17 +14,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from minirlhf.config import ModelConfig
+from minirlhf.config import ModelConfig, TrainConfig
 from minirlhf.data.alpaca import ALPACA_TEMPLATE, template_of
 from minirlhf.data.call_forms import CallForm
 from minirlhf.data.chat import ChatTemplate, Message, as_messages
 from minirlhf.data.dropped import require_shown
-from minirlhf.data.forms import INSTRUCTION, RESPONSE, as_turns, template_variables
+from minirlhf.data.forms import INSTRUCTION, RESPONSE, as_turns, shared_variables, template_variables
 from minirlhf.data.hub import model_folder
-from minirlhf.data.image_tokens import Imaging, count_parts, marks, with_marks
+from minirlhf.data.image_tokens import count_parts, marks, with_marks
 from minirlhf.data.images import Picture, image_columns, pictures
 from minirlhf.data.messages import is_trained, with_inline_thinking
 from minirlhf.data.rows import Row
+from minirlhf.data.sandbox import literal
 from minirlhf.data.tokenizer import Tokenizer, read_chat_template
 from minirlhf.data.turn import THOUGHTS, Turn, open_thought, read_turn
 from minirlhf.errors import UserError, notice, warn
@@ -33,16 +34,7 @@ from minirlhf.files import check_value, read_text
 __all__ = ["ALPACA_TEMPLATE", "PromptFormat", "choose_format"]
 
 MAX_TEMPLATE_BYTES = 1 << 20
-_VARIABLE_COLUMNS = ("chat_template_kwargs", "enable_thinking")
 CUE_TOKENS = 32  # at a prompt's end: enough to hold the marker that opens a thought
-# The chat template of text columns with a `system` or a `history`: each question in the prompt_template.
-_WRAPPED_TURNS = (
-    "{% for message in messages %}"
-    "{% if message.role == 'user' %}{{ head + message.content + tail }}"
-    "{% elif message.role == 'assistant' %}{{ message.content + eos_token + '\\n\\n' }}"
-    "{% else %}{{ message.content + '\\n\\n' }}{% endif %}"
-    "{% endfor %}"
-)
 
 
 @dataclass(frozen=True)
@@ -151,7 +143,7 @@ class PromptFormat:
 
     def decode_completion(self, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> str:
         """A completion's text for people. Of its special tokens, only those that mark thinking stay."""
-        return self._decode(prompt_ids, completion_ids, self._thought_ids)
+        return self.tokenizer.decode_following(prompt_ids, completion_ids, self._thought_ids)
 
     def read(
         self,
@@ -168,15 +160,8 @@ class PromptFormat:
         last = prompt[-1] if isinstance(prompt, list) else {}
         begun = with_inline_thinking(last)["content"] if last.get("role") == "assistant" else ""
         cue = self.tokenizer.decode(before[-CUE_TOKENS - len(begun.encode()) :], skip_special=False)
-        text = self._decode(before, ids, self.tokenizer.added_ids.difference(eos_ids))
+        text = self.tokenizer.decode_following(before, ids, self.tokenizer.added_ids.difference(eos_ids))
         return read_turn(text, open_thought(cue, begun), call_form)
-
-    def _decode(self, before: Sequence[int], ids: Sequence[int], kept: frozenset[int]) -> str:
-        """It keeps a leading space where it goes on from the prompt's text."""
-        tokenizer = self.tokenizer
-        shown = [index for index in ids if index in kept or not tokenizer.is_special(index)]
-        follows_text = before and not tokenizer.is_special(before[-1])
-        return (tokenizer.decode_after if follows_text else tokenizer.decode)(shown, skip_special=False)
 
     @functools.cached_property
     def _thought_ids(self) -> frozenset[int]:
@@ -242,6 +227,19 @@ class PromptFormat:
             **({} if self.own_template is None else {"chat_template": self.own_template}),
         }
 
+    def wrapping_template(self, before_each: str = "") -> str:
+        """The chat template under which each question is wrapped as a text prompt is."""
+        head, tail = map(literal, self._ends)
+        end = literal(self.tokenizer.special_tokens["eos_token"] + "\n\n")
+        return (
+            f"{{% for message in messages %}}\n{before_each}"
+            f"{{% if message['role'] == 'user' %}}{{{{ {head} + message['content'] + {tail} }}}}"
+            f"{{% elif message['role'] == 'assistant' %}}{{{{ message['content'] + {end} }}}}"
+            "{% elif message['role'] == 'system' %}{{ message['content'] + '\\n\\n' }}{% else %}"
+            "{{ raise_exception('This model was trained on system, user and assistant turns alone.') }}"
+            "{% endif %}{% endfor %}"
+        )
+
     def is_finished(self, prompt: str) -> bool:
         """Whether a text prompt is in its template already."""
         if self.sends_chat:
@@ -261,8 +259,7 @@ class PromptFormat:
     def chat(self) -> ChatTemplate:
         variables = {**self.tokenizer.special_tokens, **self.variables}
         if self.wraps_turns:
-            head, tail = self._ends
-            return ChatTemplate(_WRAPPED_TURNS, variables | {"head": head, "tail": tail}, self.continues)
+            return ChatTemplate(self.wrapping_template(), variables, self.continues)
         as_turn = self.tokenizer.imaging.as_turn if self.tokenizer.imaging else dict
         return ChatTemplate(self.tokenizer.chat_template or "", variables, self.continues, as_turn)
 
@@ -367,29 +364,23 @@ def choose_format(
     if config.system_prompt and (template or not use_chat):
         warn("system_prompt is for chats, and text prompts are not sent as one. Put it in prompt_template.")
     if tokenizer.imaging:
-        imaging = _limited(tokenizer.imaging, setting("min_pixels", int), setting("max_pixels", int), config)
-        tokenizer = replace(tokenizer, imaging=imaging)
+        imaging = tokenizer.imaging
+        least = setting("min_pixels", int) or imaging.min_pixels
+        most = setting("max_pixels", int) or imaging.max_pixels
+        if least > most:  # the one that the config sets moves the other
+            least = most = config.min_pixels or most
+        tokenizer = replace(tokenizer, imaging=replace(imaging, min_pixels=least, max_pixels=most))
     elif config.min_pixels or config.max_pixels:
         warn("min_pixels and max_pixels have no effect, as this model reads text alone.")
     system_prompt = setting("system_prompt", str)
-    variables = (setting("chat_template_kwargs", dict) or {}) | _shared_variables(rows)
-    used_for = {use for use in ("tools", "episodes") if use in str(inherited.get("used_for"))}
+    variables = (setting("chat_template_kwargs", dict) or {}) | shared_variables(rows)
+    lasting = (
+        ("tools",) if isinstance(config, TrainConfig) else ("tools", "episodes")
+    )  # it has prompts of its own
+    used_for = {use for use in lasting if use in str(inherited.get("used_for"))}
     return PromptFormat(
         tokenizer, template, use_chat, system_prompt, variables, own_template=own_template, used_for=used_for
     )
-
-
-def _shared_variables(rows: Sequence[Row]) -> dict[str, Any]:
-    """Returns the template variables on which all rows agree, to be saved as if the config had set them."""
-    shared: dict[str, Any] = {}
-    for number, row in enumerate(rows):
-        own = template_variables(
-            Row({key: row.get(key) for key in _VARIABLE_COLUMNS}, row.source, row.position)
-        )
-        shared = {key: value for key, value in own.items() if not number or shared.get(key) == value}
-        if not shared:
-            break
-    return {key: value for key, value in shared.items() if key != "tools"}
 
 
 def _read_template(path: str | None) -> str | None:
@@ -403,11 +394,3 @@ def _read_template(path: str | None) -> str | None:
     if not template or "messages" not in template:
         raise UserError(f"chat_template_path: {path} holds no Jinja template that reads `messages`.")
     return template
-
-
-def _limited(imaging: Imaging, least: int | None, most: int | None, config: ModelConfig) -> Imaging:
-    """Where the two limits cross, the one that the config sets moves the other."""
-    least, most = least or imaging.min_pixels, most or imaging.max_pixels
-    if least > most:
-        least = most = config.min_pixels or most
-    return replace(imaging, min_pixels=least, max_pixels=most)

@@ -31,6 +31,15 @@ def run_template(source: str, variables: Mapping[str, Any], where: str) -> str:
         raise UserError(f"{where}: the model's chat template refused this chat: {error}") from error
 
 
+def literal(value: object) -> str:
+    """A JSON value in Jinja, so that braces in a user's text stay text. It joins no escaped surrogates."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(literal, value))}]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False, default=str)
+
+
 class _GenerationTag(Extension):
     """`{% generation %}` marks answers for transformers. We find them otherwise, and keep the body."""
 

@@ -96,6 +96,12 @@ class Tokenizer:
         anchor = self.encode(_ANCHORS[0])
         return self.decode([*anchor, *ids], skip_special)[len(self.decode(anchor, skip_special)) :]
 
+    def decode_following(self, before: Sequence[int], ids: Sequence[int], kept: frozenset[int]) -> str:
+        """The text that `ids` add to the ids `before`. Of special tokens, it has only the `kept`."""
+        shown = [index for index in ids if index in kept or not self.is_special(index)]
+        follows_text = before and not self.is_special(before[-1])
+        return (self.decode_after if follows_text else self.decode)(shown, skip_special=False)
+
 
 @functools.lru_cache(maxsize=2)
 def _encoded(vocabulary: JsonVocabulary | SentencePieceVocabulary, text: str) -> list[int]:

@@ -16,8 +16,9 @@ import gguf
 from gguf import TokenType
 
 from minirlhf.data.chat import ChatTemplate, Message
-from minirlhf.data.handover import QUESTION, literal, template_body
+from minirlhf.data.handover import QUESTION, template_body
 from minirlhf.data.prompts import PromptFormat
+from minirlhf.data.sandbox import literal
 from minirlhf.data.tokenizer import Tokenizer
 from minirlhf.data.vocabulary import SPACE, TEKKEN, tokenizer_json
 from minirlhf.errors import UserError, warn

@@ -62,10 +62,15 @@ class Rewards:
         kept = [at for at, prompt in enumerate(prompts) if not is_lost(prompt)]
         batch = [(prompts[at], texts[at], ids[at]) for at in kept]
         columns = [dict(zip(kept, _scores(function, batch, guard))) for function in self.functions if batch]
-        return [
-            Score(None) if is_lost(prompt) else self._combine(prompt, [column[at] for column in columns])
-            for at, prompt in enumerate(prompts)
-        ]
+        scores = {
+            at: self._combine(prompts[at], [column[at] for column in columns])
+            for at in kept
+            if not is_lost(prompts[at])
+        }
+        # A lost episode counts as failed, or a model that hangs its environment would escape every penalty.
+        lowest = min([0.0, *(score.reward or 0.0 for score in scores.values())])
+        lost = Score(lowest, correct=False if any(s.correct is not None for s in scores.values()) else None)
+        return [scores.get(at, lost) for at in range(len(prompts))]
 
     def _combine(self, prompt: Prompt, scores: Sequence[Score]) -> Score:
         """The first function that judges right and wrong gives the verdict."""

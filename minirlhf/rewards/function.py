@@ -91,9 +91,7 @@ def _run_file(path: Path, key: str) -> ModuleType:
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # for the files beside it; last, so that they hide no package
     if re.search(r"^(import|from) torch\b", source, re.MULTILINE) and importlib.util.find_spec("torch"):
-        importlib.import_module(
-            "torch"
-        )  # first, so that the isolation sees its settings before the file does
+        importlib.import_module("torch")  # so that the isolation sees its settings before the file does
     isolation = Isolation()
     setattr(module, MODULE_ATTRIBUTE, isolation)
     try:

@@ -59,12 +59,11 @@ class Guard:
         except (Stopped, UserError, KeyboardInterrupt):
             raise
         except _Interrupted as interrupted:
-            if interrupted.args:
-                raise interrupted.args[0] from None
             late = f"was still running{user_line(interrupted)} after {self.key}={self.seconds:g} seconds"
-            raise Failure(late, None) from None
+            reason: Exception = interrupted.args[0] if interrupted.args else Failure(late, None)
         except BaseException as error:
             raise Failure(f"raised {describe(error)}{user_line(error)}", error) from error
+        raise reason  # out here, so that the interruption is dropped now and not as Python exits
 
     def _check(self, deadline: float) -> None:
         try:

@@ -7,15 +7,18 @@ code keeps its own: a file that changes the folder when it is loaded finds that 
 import inspect
 import multiprocessing
 import os
+import random
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
+
+import numpy
 
 from minirlhf.errors import STOP_SIGNALS
 
@@ -110,6 +113,20 @@ def _torch_settings(torch: Any) -> list[Setting]:
         Setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
         Setting(torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
     ]
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For the user's code that draws from the global generators: it gets the same numbers in every run."""
+    with ExitStack() as restoring:
+        restoring.callback(random.setstate, random.getstate())
+        restoring.callback(numpy.random.set_state, numpy.random.get_state())
+        random.seed(seed)
+        numpy.random.seed(seed % 2**32)
+        if torch := sys.modules.get("torch"):
+            restoring.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.default_generator.manual_seed(seed)
+        yield
 
 
 def exit_despite_leftovers(code: int, is_exiting: bool = False) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from minirlhf.data.chat import Message
 from minirlhf.data.examples import Prompt
@@ -29,11 +29,6 @@ class Transcript:
         return " | ".join(turns)
 
 
-class Playing(Protocol):
-    instance: Any  # the user's, in its final state until the next rollout starts
-    is_lost: bool  # it hung, or failed outside a tool
-
-
 @dataclass(frozen=True)
 class Played(Prompt):
     """A prompt as one episode met it, with the environment's observation, and what came of it."""
@@ -41,7 +36,7 @@ class Played(Prompt):
     transcript: Transcript
     completion_ids: list[int]  # of all turns, sampled or not
     turns: list[Turn]  # the model's
-    playing: Playing | None = None
+    playing: Any = None  # its turns.Environment, in its final state until the next rollout starts
 
     @property
     def environment(self) -> Any:
@@ -53,7 +48,7 @@ class Played(Prompt):
 
 
 def is_lost(prompt: Prompt) -> bool:
-    """Whether it is an episode whose environment failed, so that there is nothing to reward."""
+    """Whether it is an episode whose environment failed, so that no reward may ask it."""
     return isinstance(prompt, Played) and prompt.playing is not None and prompt.playing.is_lost
 
 

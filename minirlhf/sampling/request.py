@@ -51,13 +51,14 @@ class Request:
     def start_episodes(self, turns: Turns, replace_result: ReplaceResult | None) -> None:
         prompts = [prompt for prompt, _ in self.asked]
         count = self.group_size
-        self.conversations, are_alike = turns.begin(self.format, prompts, self.seeds, count, replace_result)
-        if not are_alike:  # then each member is a prompt of its own
+        self.conversations = turns.start(self.format, prompts, self.seeds, count, replace_result)
+        ids = [conversation.prompt.ids for conversation in self.conversations]
+        if any(
+            own != ids[index - index % count] for index, own in enumerate(ids)
+        ):  # each member is a prompt of its own
             self.seeds = [seed + member for seed in self.seeds for member in range(count)]
             self.sampling = replace(self.sampling, count=1)
-        self.prompts = [
-            conversation.prompt.ids for conversation in self.conversations[:: self.sampling.count]
-        ]
+        self.prompts = ids[:: self.sampling.count]
 
     def go_on_from(self, begun: Begun) -> None:
         for index, (key, checksum) in enumerate(self._keys()):

@@ -12,6 +12,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -35,12 +36,12 @@ class Reply(NamedTuple):
 @dataclass
 class Conversation:
     prompt: Prompt  # with the environment's observation
-    dialect: Dialect
     tools: Mapping[str, Tool]
+    environment: Environment | None
+    dialect: Dialect
     guard: Guard
     slots: threading.Semaphore | None  # one for each episode whose tools may run; None: on the main thread
     most_replies: int | None
-    environment: Environment | None = None
     replace_result: Callable[[int, str], str] | None = None  # of a call's number and result; for controls
 
     def __post_init__(self) -> None:
@@ -61,17 +62,16 @@ class Conversation:
             return None
         if not (turn.calls or (environment and environment.has("on_message"))):
             return None
-        reply = partial(self._reply, turn, turn_ids[-1] in self.dialect.eos_ids, room)
+
+        def reply() -> Reply:
+            with self.slots or nullcontext():  # no call's clock runs while it waits for a slot
+                return self._reply(turn, turn_ids[-1] in self.dialect.eos_ids, room)
+
         if self.slots is None:
             self._answering = Future()
             self._answering.set_result(reply())
-            return self._answering
-
-        def in_a_slot(slots: threading.Semaphore = self.slots) -> Reply:
-            with slots:  # no call's clock runs while it waits for one
-                return reply()
-
-        self._answering = in_a_thread(in_a_slot)
+        else:
+            self._answering = in_a_thread(reply)
         return self._answering
 
     def finish(self, ids: list[int], sampled: list[bool] | None) -> tuple[Played, Turn]:

@@ -1,17 +1,15 @@
 """Environments in TRL's form: an object for each episode, with `reset`, whose public methods are tools.
 
 Instances are made when they are first needed, and used again in later rollouts. One that hangs, or fails
-outside a tool, is closed and never called again, and its episode gets no reward.
+outside a tool, is closed and never called again, and its episode counts as failed.
 """
 
 import copy
 import inspect
 import random
-import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -22,7 +20,7 @@ from minirlhf.data.rows import Row
 from minirlhf.errors import UserError
 from minirlhf.rewards.function import function_name
 from minirlhf.rewards.guard import Failure, Guard, in_a_thread
-from minirlhf.rewards.isolation import Isolation
+from minirlhf.rewards.isolation import Isolation, seeded
 from minirlhf.turns.metrics import Streak, Warnings
 from minirlhf.turns.tools import Tool, as_text
 
@@ -64,7 +62,7 @@ class Environment:
                 raise UserError(message) from failure.error
             if streak.is_hopeless_after(["raised"]):
                 raise UserError(f"{message} It has failed {len(streak.failures)} times in a row.") from None
-            self.warnings.give(method, f"{message} That episode gets no reward.")
+            self.warnings.give(method, f"{message} That episode counts as failed.")
             return None
         streak.is_hopeless_after([None])
         return result
@@ -117,7 +115,8 @@ class Pool:
         self.environments[:] = [one for one in self.environments if not one.is_lost]
         self.taken = 0
 
-    def tools(self, instance: Any) -> dict[str, Tool]:
+    def tools(self, environment: Environment) -> dict[str, Tool]:
+        instance = environment.instance
         return {name: tool._replace(function=getattr(instance, name)) for name, tool in self.methods.items()}
 
     def start(self, row: Row, seed: int, withheld: str | None) -> tuple[Environment, str | None]:
@@ -144,7 +143,8 @@ def _reset(environment: Environment, isolation: Isolation, row: Row, seed: int, 
     arguments = {name: copy.deepcopy(with_full_paths(row, name)) for name in names if name != withheld}
     if "seed" in parameters:
         arguments.setdefault("seed", seed)
-    with isolation, _seeded(environment.instance, seed):
+    _seed_generators(environment.instance, seed)
+    with isolation, seeded(seed):
         return environment.call("reset", lambda seen: "" if seen is None else as_text(seen), arguments)
 
 
@@ -167,25 +167,9 @@ def _close_all(environments: list[Environment]) -> None:
         environment.close()
 
 
-@contextmanager
-def _seeded(instance: Any, seed: int) -> Iterator[None]:
-    """Seeds the generators that the instance holds, and for the time being the global ones too."""
+def _seed_generators(instance: Any, seed: int) -> None:
     for held in getattr(instance, "__dict__", {}).values():
         if isinstance(held, random.Random | numpy.random.RandomState):
             held.seed(seed)
         elif isinstance(held, numpy.random.Generator):
             held.bit_generator.state = type(held.bit_generator)(seed).state
-    torch = sys.modules.get("torch")  # `minirlhf check` never loads it
-    python_state, numpy_state = random.getstate(), numpy.random.get_state()
-    torch_state = torch.get_rng_state() if torch else None
-    random.seed(seed)
-    numpy.random.seed(seed)
-    if torch:
-        torch.default_generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        numpy.random.set_state(numpy_state)
-        if torch:
-            torch.set_rng_state(torch_state)

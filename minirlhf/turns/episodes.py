@@ -1,4 +1,4 @@
-"""A job's tools and environments, loaded and checked. `Turns.begin` starts a batch of episodes."""
+"""A job's tools and environments, loaded and checked. `Turns.start` starts a batch of episodes."""
 
 import copy
 import threading
@@ -61,11 +61,8 @@ class Turns:
 
     def reward_functions(self) -> dict[str, Callable[..., Any]]:
         """Returns the environments' own rewards, by the names of their classes."""
-        return {
-            pool.type.__name__: pool.rewards
-            for pool in self.pools.values()
-            if hasattr(pool.type, "get_reward")
-        }
+        pools = [pool for pool in self.pools.values() if hasattr(pool.type, "get_reward")]
+        return {pool.type.__name__: pool.rewards for pool in pools}
 
     def encode(self, rows: Sequence[Row], format: PromptFormat, config: SamplingConfig) -> list[Prompt]:
         """Returns the rows' prompts as chats that show the tools. Observations are added by `start`."""
@@ -92,39 +89,23 @@ class Turns:
         format.used_for.add("episodes")
         return encode_sft(shown, with_tools(format), config)
 
-    def begin(
+    def start(
         self,
         format: PromptFormat,
         prompts: Sequence[Prompt],
         seeds: Sequence[int],
         count: int,
         replace_result: ReplaceResult | None = None,
-    ) -> tuple[list[Conversation], bool]:
-        """Returns `count` conversations for each prompt, and whether each group's members start alike."""
-        conversations = self.start(format, prompts, seeds, count)
-        for index, conversation in enumerate(conversations):
-            conversation.replace_result = partial(replace_result, index) if replace_result else None
-        ids = [conversation.prompt.ids for conversation in conversations]
-        are_alike = all(ids[index] == ids[index - index % count] for index in range(len(ids)))
-        if not are_alike:
-            self._warnings.give(
-                "observations",
-                "reset gave a group's members different observations, so their rewards do not compare fairly "
-                "and they share no prompt. Give reset a `seed` argument, and draw the problem from it alone.",
-            )
-        return conversations, are_alike
-
-    def start(
-        self, format: PromptFormat, prompts: Sequence[Prompt], seeds: Sequence[int], count: int
     ) -> list[Conversation]:
         """Returns `count` conversations for each prompt. The last call's environments are used again."""
         for pool in self.pools.values():
             pool.release_all()
-        return [
-            conversation
-            for prompt, seed in zip(prompts, seeds, strict=True)
-            for conversation in self._group(format, prompt, seed, count)
+        started = [
+            one for pair in zip(prompts, seeds, strict=True) for one in self._group(format, *pair, count)
         ]
+        for index, conversation in enumerate(started):
+            conversation.replace_result = partial(replace_result, index) if replace_result else None
+        return started
 
     def metrics(self, transcripts: Sequence[Transcript]) -> dict[str, float]:
         """Returns the metrics of a batch of episodes. Warns if nearly all calls fail, and stops if all do."""
@@ -141,25 +122,23 @@ class Turns:
 
     def _group(self, format: PromptFormat, prompt: Prompt, seed: int, count: int) -> list[Conversation]:
         row, pool = prompt.row, self._pool(prompt.row)
-        new = partial(
-            Conversation,
-            dialect=self._dialect(format, row),
-            guard=self.guard,
-            slots=self.slots,
-            most_replies=self.config.max_tool_calling_iterations,
-        )
+        format = with_tools(format.for_row(self._with_schemas(row)))
+        dialect = Dialect(format, self.config.eos_token_ids, bool(self.schemas(row)))
+        shared = dialect, self.guard, self.slots, self.config.max_tool_calling_iterations
         if pool is None:
-            return [new(prompt, tools=self.tools) for _ in range(count)]
+            return [Conversation(prompt, self.tools, None, *shared) for _ in range(count)]
         started = [pool.start(row, seed, None if None in self.pools else "environment") for _ in range(count)]
         texts = dict.fromkeys(text for _, text in started if text is not None)
         observed = {text: self._observed(format, prompt, text) if text else prompt for text in texts}
+        if len(observed) > 1:
+            self._warnings.give(
+                "observations",
+                "reset gave a group's members different observations, so their rewards do not compare fairly "
+                "and they share no prompt. Give reset a `seed` argument, and draw the problem from it alone.",
+            )
         for_lost = next(iter(observed.values()), prompt)  # so that the group still shares its prompt
         return [
-            new(
-                observed.get(text or "", for_lost),
-                tools=self.tools | pool.tools(one.instance),
-                environment=one,
-            )
+            Conversation(observed.get(text or "", for_lost), self.tools | pool.tools(one), one, *shared)
             for one, text in started
         ]
 
@@ -173,7 +152,7 @@ class Turns:
 
         chat = with_text(observation)
         shown = with_text(format.tokenizer.as_text(observation))
-        ids = self._format(format, prompt.row).with_images(prompt.row, chat).encode(shown, prompt.row.where)
+        ids = format.with_images(prompt.row, chat).encode(shown, prompt.row.where)
         limit = self.config.max_prompt_length
         if limit and sum(token >= 0 for token in ids) > limit:
             message = (
@@ -187,12 +166,6 @@ class Turns:
         described = copy.copy(row)
         described["tools"] = self.schemas(row)
         return described
-
-    def _format(self, format: PromptFormat, row: Row) -> PromptFormat:
-        return with_tools(format.for_row(self._with_schemas(row)))
-
-    def _dialect(self, format: PromptFormat, row: Row) -> Dialect:
-        return Dialect(self._format(format, row), self.config.eos_token_ids, bool(self.schemas(row)))
 
     def _pool(self, row: Row) -> Pool | None:
         if not self.pools or None in self.pools:
@@ -218,20 +191,11 @@ def load_turns(
     def load(entry: Function, key: str) -> Callable[..., Any]:
         return entry if callable(entry) else load_function(entry, loaded, key)
 
-    named = config.environment_factory
-    entries: dict[str | None, Function] = {}
-    if isinstance(named, Mapping):
-        entries.update(named.items())
-    elif named:
-        entries[None] = named
-    elif default_factory and not config.tools:
-        entries[None] = default_factory
-    if not (config.tools or entries):
-        return None
+    named = config.environment_factory or (None if config.tools else default_factory)
+    entries: Mapping[Any, Function] = named if isinstance(named, Mapping) else {None: named} if named else {}
     functions = [load(entry, "tools") for entry in config.tools]
-    return Turns(
-        config, functions, {name: load(entry, "environment_factory") for name, entry in entries.items()}
-    )
+    factories = {name: load(entry, "environment_factory") for name, entry in entries.items()}
+    return Turns(config, functions, factories) if functions or factories else None
 
 
 def rows_for_environment(config: TaskConfig) -> list[dict[str, Any]] | None:

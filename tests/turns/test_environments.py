@@ -201,7 +201,7 @@ def test_a_fault_costs_one_episode_and_its_instance_is_closed_and_never_called_a
     loaded = load_task(config, [{"prompt": "Hi"}], [lambda completions: [1] * len(completions)])
     found = [rewards_of(loaded, play([[STEP * 2, ""]] * 3, turns=loaded.turns)) for _ in range(2)]
     released.set()
-    assert found == [[2, None, 2], [2, 2, 2]]
+    assert found == [[2, 0, 2], [2, 2, 2]]
     assert made[1].calls[made[1].calls.index(method) :] == [method, "close"]
 
 

@@ -8,7 +8,7 @@ import torch
 from minirlhf.config import ModelConfig
 from minirlhf.data.prompts import ALPACA_TEMPLATE, choose_format
 from minirlhf.data.source import find_source
-from minirlhf.data.tool_format import tool_template, with_tools
+from minirlhf.data.tool_format import with_tools
 from minirlhf.model.adapter_files import load_adapter
 from tests.data.chat_models import folder_of
 from tests.exporting.servers import AWKWARD, llama_server, ollama_server, program, tiny_run, to_gguf
@@ -28,6 +28,7 @@ JSON, SENTENCEPIECE = (
     ["tokenizer.model", "tokenizer_config.json"],
 )
 NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('No system turns.') }}{% endif %}"
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 CASES = {
     "llama": {"family": "llama", "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "llama3": {"family": "llama", "tokenizer": "llama3", "rope_scaling": LLAMA3_ROPE, "record": BRIEF},
@@ -38,7 +39,12 @@ CASES = {
     "qwen3's template": {"family": "qwen3", "tokenizer": "qwen", "template": "qwen3"},
     "nemo": {"family": "mistral", "tokenizer": "nemo", "head_dim": 8},
     "no system": {"family": "llama", "record": {"chat_template": NO_SYSTEM + CHAT_TEMPLATE}},
-    "plain tools": {"family": "llama", "record": {"chat_template": tool_template(CHAT_TEMPLATE)}},
+    "plain tools": {"family": "llama", "record": {"used_for": ["tools"]}},
+    "alpaca and tools": {
+        "family": "llama",
+        "record": {"used_for": ["tools"], "prompt_template": ALPACA_TEMPLATE},
+    },
+    "no thinking": {"family": "qwen3", "tokenizer": "qwen", "template": "qwen3", "record": NO_THINKING},
     "mistral chat": {"family": "mistral", "tokenizer": JSON},
     "mistral system": {"family": "mistral", "tokenizer": SENTENCEPIECE, "record": BRIEF},
     "mistral alpaca": {
@@ -100,7 +106,7 @@ class Case:
             options["tokenizer"] = [real / file for file in options["tokenizer"]]
         if published := options.pop("template", None):
             template = folder_of(published) / "chat_template.jinja"
-            options["record"] = {"chat_template": template.read_text()}
+            options["record"] = {"chat_template": template.read_text(), **options.get("record", {})}
         self.adapter = tiny_run(folder, **options)
         source = find_source(str(self.adapter), None)
         self.format = choose_format(source.tokenizer, ModelConfig(), source.inherited)
@@ -147,7 +153,7 @@ def test_llama_cpp(name, tmp_path, request, capsys):
             reply = post("/v1/chat/completions", messages=chat, max_tokens=NEW_TOKENS, temperature=0)
             assert reply["usage"]["prompt_tokens"] == len(ids)
             assert reply["choices"][0]["message"]["content"].strip() == answer["content"].strip()
-        if name in ("plain tools", "mistral chat"):
+        if name in ("plain tools", "alpaca and tools", "mistral chat"):
             prompt = post("/apply-template", messages=CALLED, tools=[ADD])
             wanted = with_tools(case.format, [ADD]).encode(CALLED, "")
             assert post("/tokenize", content=prompt["prompt"], add_special=True)["tokens"] == wanted, prompt

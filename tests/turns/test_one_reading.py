@@ -88,7 +88,8 @@ def test_a_rows_think_block_is_trained_in_the_familys_own_form(model):
 def test_a_template_that_reads_thinking_from_parts_gets_parts():
     template = (
         "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
-        "{{ '[THINK]' ~ p.thinking ~ '[/THINK]' if p.thinking else p.text }}{% endfor %}{% endif %}|{% endfor %}"
+        "{{ '[THINK]' ~ p.thinking ~ '[/THINK]' if p.thinking else p.text }}{% endfor %}"
+        "{% endif %}|{% endfor %}"
     )
     parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "7"}]
     messages = [{"role": "system", "content": parts}, *chat("Q"), {"role": "assistant", "content": parts}]
@@ -120,7 +121,7 @@ def test_a_template_that_lists_tools_but_shows_no_calls_keeps_its_list_and_its_r
     messages = [*chat("Q"), calling("add"), {"role": "tool", "content": "1"}, chat("", "One.")[1]]
     texts = trained_text("base", {"messages": messages, "tools": [tool_schema(add)]}, chat_template=template)
     call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
-    assert texts[-1] == f"<s>add|Q|{call}|1|«One.|</s>»"
+    assert texts[-1] == f"<s>add|Q|{call}|1|«One.</s>»"
 
 
 def served(template, format, **variables):

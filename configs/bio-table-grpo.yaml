@@ -5,14 +5,7 @@ output_dir: runs/table/grpo
 use_multi_reward: true
 
 num_generations: 4
-batch_size: 32  # with fewer prompts a step, the policy stops saying "disagree"
-gradient_accumulation_steps: 1
-max_steps: 30
+batch_size: 32
+max_steps: 6
 max_completion_length: 96
 scale_rewards: none  # a slip in copying should not weigh as much as a wrong answer
-learning_rate: 1e-4
-warmup_steps: 2
-lr_scheduler_type: constant_with_warmup
-lora_r: 16
-lora_alpha: 32
-log_completions: false

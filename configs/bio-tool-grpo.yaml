@@ -6,7 +6,6 @@ use_multi_reward: true
 
 num_generations: 4
 batch_size: 32
-gradient_accumulation_steps: 1
 max_steps: 100
 max_completion_length: 240  # of all turns, with the tool's result
 micro_batch_tokens: 2048  # holds whole groups, so the call and the result that their rows share are computed once

@@ -5,7 +5,6 @@ output_dir: runs/tool/sft
 system_prompt: Be brief.  # in place of SmolLM2's longer one
 
 batch_size: 1
-gradient_accumulation_steps: 1
 max_steps: 60
 learning_rate: 5e-4
 warmup_steps: 2

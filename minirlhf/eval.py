@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -13,31 +12,23 @@ from typing import TYPE_CHECKING, Any
 from minirlhf import __version__
 from minirlhf.config import EvalConfig, PolicyConfig, TrainConfig
 from minirlhf.config.loading import load_config, read_settings
-from minirlhf.config.types import field_types
 from minirlhf.data.examples import Prompt
-from minirlhf.errors import UserError, collected_warnings, notice, warn
-from minirlhf.evaluation import charts, report, tables
-from minirlhf.evaluation.blind import play_blind
-from minirlhf.evaluation.candidates import (
-    Candidate,
-    find_candidates,
-    starting_point,
-    with_swapped_prompts,
-)
-from minirlhf.evaluation.findings import add_warnings
+from minirlhf.errors import collected_warnings, notice, warn
+from minirlhf.evaluation import report, tables
+from minirlhf.evaluation.blind import BlindPlayer
+from minirlhf.evaluation.candidates import Candidate, find_candidates, starting_points, with_swapped_prompts
+from minirlhf.evaluation.findings import flags, verdict
 from minirlhf.evaluation.results import Answers, Comparison
 from minirlhf.evaluation.runs import differing_settings
-from minirlhf.evaluation.settings import eval_config
-from minirlhf.evaluation.summary import constant_scores
+from minirlhf.evaluation.settings import eval_config, of_training
 from minirlhf.evaluation.swap import name_of_results, swap_results
-from minirlhf.files import write_atomically
 from minirlhf.jobs.evaluation import load_evaluation
-from minirlhf.jobs.tasks import choose_task
-from minirlhf.records.folder import trained_adapter
+from minirlhf.records.folder import eval_folder, trained_adapter
 from minirlhf.records.journals import journal_path, remove_journal
+from minirlhf.records.outputs import check_outputs, write_outputs
 from minirlhf.rewards.combined import Rewards
 from minirlhf.seeds import held_out_seeds
-from minirlhf.spec import Spec, shared_keys
+from minirlhf.spec import Spec, shared_keys, trained_stops
 from minirlhf.turns.episodes import ReplaceResult
 from minirlhf.turns.metrics import call_metrics, failure_warning
 
@@ -51,7 +42,7 @@ USAGE = """usage: minirlhf eval config.yaml [key=value ...]
 
 Scores the base and each of `adapters` on the held-out prompts, and writes results.json, samples.jsonl
 and report.html. Given a training config, it compares the base, sft_model_path and that run's adapter."""
-_RUN_FILES = ("run.json", "metrics.jsonl", "adapter_config.json", "config.json", ".lock")
+FILES = ("results.json", "samples.jsonl", "report.html")
 _RECORDED = (
     "num_generations",
     "temperature",
@@ -73,49 +64,75 @@ def evaluate(
 
     If `rows` are the very rows that an adapter was trained from, only those that it held out are scored.
     """
+    of_run = not isinstance(config, EvalConfig)
     with collected_warnings() as warnings:
-        if isinstance(config, EvalConfig):
-            return _evaluate(config, rows, rewards, False, warnings)
-        shared = {key: getattr(config, key) for key in field_types(EvalConfig) if hasattr(config, key)}
-        shared |= {"num_generations": 1, "temperature": getattr(config, "eval_temperature", 0.0)}
-        return _evaluate(EvalConfig(**shared), rows, rewards, True, warnings)
+        settled = config if isinstance(config, EvalConfig) else of_training(config)
+        return _evaluate(settled, rows, rewards, of_run, warnings)[0]
 
 
 def _evaluate(
     config: EvalConfig, rows: Rows | None, functions: Functions | None, of_run: bool, warnings: list[str]
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], list[tables.Section]]:
     """`of_run` is true of a training config. `warnings` grows with every warning, up to the report."""
     if config.temperature == 0 and config.num_generations > 1:
         notice("At temperature 0 all completions are alike, so one is drawn. For pass@k, set a temperature.")
         config = dataclasses.replace(config, num_generations=1)
-    # The default folder is everybody's, so only a training config can mean the run in it.
-    with_run = of_run or config.output_dir != EvalConfig.output_dir
-    config, loaded = load_evaluation(config, rows, functions, with_run)
-    task = loaded.task
-    if of_run and not config.adapters and not trained_adapter(Path(config.output_dir).expanduser()):
+    config, loaded = load_evaluation(config, rows, functions)
+    task, output = loaded.task, Path(config.output_dir).expanduser()
+    if of_run and not config.adapters and not trained_adapter(output):
         warn(f"{config.output_dir} holds no trained adapter yet. Name others with adapters=FOLDER,FOLDER.")
-    candidates = find_candidates(config, loaded.held_out, with_run, loaded.turns)
+    candidates = find_candidates(config, loaded.held_out, loaded.turns)
     candidates = [dataclasses.replace(c, format=task.prompt_format(c.format, config)) for c in candidates]
     if config.swap_control:
         candidates = [with_swapped_prompts(candidate, config) for candidate in candidates]
-    folder = _output_folder(config, of_run)
+    folder = output / "eval" if of_run else eval_folder(output)
+    paths = [folder / name for name in FILES]
+    check_outputs("eval", paths, [config.dataset_path, config.eval_dataset_path, config.episodes_path])
+    folder.mkdir(parents=True, exist_ok=True)
 
-    answers = _answer(config, candidates, loaded.rewards, folder / "samples.jsonl")
+    answers = _answer(config, candidates, loaded.rewards, paths[1])
 
-    prompts, tokenizer = candidates[0].prompts, candidates[0].format.tokenizer
+    prompts = candidates[0].prompts
     asked = [prompt.row for prompt in prompts]
-    texts = [text for model in answers.values() for text in model.texts]
-    constants = constant_scores(loaded.rewards, prompts, texts, tokenizer)
-    policies = task.blind_policies(config, asked, loaded.train)
-    blind = [
-        played for policy in policies for played in play_blind(policy, loaded.rewards, prompts, tokenizer)
+    player = BlindPlayer(loaded.rewards, prompts, candidates[0].format.tokenizer)
+    blind = player.constants([text for own in answers.values() for text in own.texts])
+    blind += [
+        one for policy in task.blind_policies(config, asked, loaded.train) for one in player.play(policy)
     ]
     clusters = task.clusters(config, asked)
-    comparison = Comparison(config, answers, constants, clusters.of_rows, blind)
-
-    results = comparison.results(start=starting_point(config, candidates))
+    comparison = Comparison(config, answers, blind, clusters.of_rows)
+    weights = {function.name: function.weight for function in loaded.rewards.functions}
+    results = comparison.results(starting_points(config, candidates), task.groups(config, asked), weights)
     samples = list(comparison.samples(prompts))
-    results |= _set_up(config, candidates, loaded.rewards)
+
+    _add_set_up(results, config, candidates, answers, weights)
+    results["left_out"] = loaded.left_out
+    of_task = task.report(config, candidates, loaded.train, results, samples)
+    results["warnings"] = list(dict.fromkeys(warnings))  # first among the flags, as they bear on every score
+    results = {"verdict": verdict(results), "flags": [*results["warnings"], *flags(results)], **results}
+    sections = list(tables.sections(results, clusters.unit, of_task))
+    lines = "".join(json.dumps(sample, default=str) + "\n" for sample in samples)
+    contents = json.dumps(results, indent=2) + "\n", lines, report.page(results, sections, samples)
+    write_outputs("eval", dict(zip(paths, contents)))
+    remove_journal(paths[1])
+    notice(f"Wrote {', '.join(FILES)} to {folder}")
+    return results, sections
+
+
+def _add_set_up(
+    results: dict[str, Any],
+    config: EvalConfig,
+    candidates: list[Candidate],
+    answers: dict[str, Answers],
+    weights: dict[str, float],
+) -> None:
+    """Adds the entries of results.json that say how the evaluation was run."""
+    first = candidates[0]
+    results["data"] = list(dict.fromkeys(prompt.row.source.removesuffix(" line") for prompt in first.prompts))
+    results["base"] = first.source.base
+    results["settings"] = {key: getattr(config, key) for key in _RECORDED}
+    results["settings"] |= {"use_4bit": first.source.nf4, "reward_weights": weights, "minirlhf": __version__}
+    results["run_differences"] = differing_settings({c.name: c.adapter for c in candidates if c.adapter})
     for candidate in candidates:
         figures = results["models"][candidate.name]
         figures |= {"adapter": candidate.adapter, "prompt_format": candidate.format.describe()}
@@ -123,33 +140,6 @@ def _evaluate(
             figures["tools"] = call_metrics(transcripts)
             if failing := failure_warning(transcripts):
                 warn(f"{candidate.name}: {failing}")
-    task.extend_results(config, candidates, results, samples)
-    curves = {c.name: charts.read_curves(Path(c.adapter)) for c in candidates if c.adapter}
-    add_warnings(results, warnings)
-
-    write_atomically(folder / "samples.jsonl", "".join(json.dumps(s, default=str) + "\n" for s in samples))
-    write_atomically(folder / "results.json", json.dumps(results, indent=2) + "\n")
-    page = report.render(results, samples, curves, task.page_section(results, samples), clusters.unit)
-    write_atomically(folder / "report.html", page)
-    remove_journal(folder / "samples.jsonl")
-    notice(f"Wrote results.json, samples.jsonl and report.html to {folder}")
-    return results
-
-
-def _set_up(config: EvalConfig, candidates: list[Candidate], rewards: Rewards) -> dict[str, Any]:
-    """Returns the entries of results.json that say how the evaluation was run."""
-    first = candidates[0]
-    settings = {key: getattr(config, key) for key in _RECORDED} | {
-        "use_4bit": first.source.nf4,
-        "reward_weights": {function.name: function.weight for function in rewards.functions},
-        "minirlhf": __version__,
-    }
-    return {
-        "data": list(dict.fromkeys(prompt.row.source.removesuffix(" line") for prompt in first.prompts)),
-        "base": first.source.base,
-        "settings": settings,
-        "run_differences": differing_settings({c.name: c.adapter for c in candidates if c.adapter}),
-    }
 
 
 def _answer(
@@ -161,7 +151,9 @@ def _answer(
     batches = [prompts for c in candidates for prompts in (c.prompts, c.swapped_prompts) if prompts]
     longest = max(batches, key=lambda prompts: max(len(prompt.ids) for prompt in prompts))
     ranks = sum(candidate.source.adapter_rank for candidate in candidates if candidate.adapter)
-    settings = shared_keys(PolicyConfig, config)
+    stops: dict[str, Any] = trained_stops(candidates[-1].source)  # for all, so that all end alike
+    unset = {key: value for key, value in stops.items() if not getattr(config, key)}
+    settings = dataclasses.replace(shared_keys(PolicyConfig, config), **unset)
     specs = [
         Spec(settings, dataclasses.replace(c.source, adapter=c.adapter), c.format, c.turns)
         for c in candidates
@@ -211,19 +203,6 @@ def _ask(
     )
 
 
-def _output_folder(config: EvalConfig, of_run: bool) -> Path:
-    """Never a run's or a model's own folder. It is tried now, not after the generation."""
-    folder = Path(config.output_dir).expanduser()
-    if of_run or any((folder / name).exists() for name in _RUN_FILES):
-        folder /= "eval"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UserError(f"output_dir: cannot write to {folder}: {error.strerror}. Choose another.") from None
-    return folder
-
-
 def main(argv: Sequence[str]) -> None:
     if os.environ.get("LOCAL_RANK") and os.environ.get("RANK", "0") != "0":
         return  # under torchrun, the first process evaluates alone
@@ -231,8 +210,7 @@ def main(argv: Sequence[str]) -> None:
         load_config(EvalConfig, argv, usage=USAGE)
     with collected_warnings() as warnings:
         config, of_run = eval_config(read_settings(argv))
-        results = _evaluate(config, None, None, of_run, warnings)
-    print(tables.terminal(results, choose_task(config).terminal_section(results)))
+        print(tables.terminal(*_evaluate(config, None, None, of_run, warnings)))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from minirlhf.data.split import Split, split_rows
 from minirlhf.errors import UserError, muted, warn
 from minirlhf.evaluation.blind import BlindPolicy
 from minirlhf.evaluation.candidates import Candidate
-from minirlhf.evaluation.markup import Html
+from minirlhf.evaluation.tables import Section
 from minirlhf.rewards.builtin import BUILT_IN, MakeJudge
 from minirlhf.rewards.combined import Reward, Rewards
 
@@ -41,7 +41,7 @@ class Task:
         """Returns a training config with the task's own defaults filled in."""
         return config
 
-    def settle_evaluation(self, config: EvalConfig, with_run: bool) -> EvalConfig:
+    def settle_evaluation(self, config: EvalConfig) -> EvalConfig:
         """Returns an evaluation's config likewise."""
         return config
 
@@ -133,21 +133,19 @@ class Task:
     def clusters(self, config: EvalConfig, rows: Sequence[Row]) -> Clusters:
         return Clusters("question", [])
 
-    def extend_results(
+    def groups(self, config: EvalConfig, rows: Sequence[Row]) -> dict[str, list[str | None]]:
+        """Returns ways to sort the rows, such as by tissue. Each group gets its own scores."""
+        return {}
+
+    def report(
         self,
         config: EvalConfig,
         candidates: Sequence[Candidate],
+        trained: Sequence[Row],
         results: dict[str, Any],
         samples: Sequence[dict[str, Any]],
-    ) -> None:
-        """Adds the task's own entries to results.json and samples.jsonl."""
-
-    def page_section(self, results: dict[str, Any], samples: Sequence[Mapping[str, Any]]) -> list[Html]:
-        """Returns the task's own part of report.html."""
-        return []
-
-    def terminal_section(self, results: dict[str, Any]) -> list[str]:
-        """Returns the task's own paragraphs for the terminal."""
+    ) -> list[Section]:
+        """Adds the task's entries to results.json and samples.jsonl, and returns its part of the report."""
         return []
 
 

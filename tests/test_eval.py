@@ -1,6 +1,7 @@
 """`minirlhf eval` from the command line to its files, on a tiny model."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from minirlhf.config import EvalConfig, GRPOConfig
 from minirlhf.errors import UserError
 from minirlhf.eval import evaluate, main
+from minirlhf.files import file_digest
 from tests import tiny
 
 ROWS = [
@@ -21,7 +23,7 @@ def write_adapter(folder, base, seed, rank=2, stage=None, **saved):
     tiny.write_adapter(folder, base, seed=seed, rank=rank, alpha=16)
     (folder / "minirlhf.json").write_text(json.dumps({"format_version": 1, **saved}))
     if stage:
-        (folder / "run.json").write_text(json.dumps({"stage": stage}))
+        (folder / "run.json").write_text(json.dumps({"format_version": 1, "stage": stage}))
     return str(folder)
 
 
@@ -99,7 +101,7 @@ def test_a_training_config_compares_its_stages_greedily(base, settings, tmp_path
     assert results["constant"]["accuracy"]["value"] == 0.5
     assert samples["sft"][4]["row"].endswith("rows.jsonl line 5")
     assert "grpo - sft" in capsys.readouterr().out
-    assert 'alt="Curves of grpo"' in (tmp_path / "out/eval/report.html").read_text()
+    assert '<h3>grpo</h3>\n<div class="charts"><figure' in (tmp_path / "out/eval/report.html").read_text()
     assert evaluate(GRPOConfig(**settings)) == results
 
 
@@ -143,7 +145,7 @@ def test_adapters_with_one_name_are_told_apart_and_answer_the_same_questions(bas
         ("adapters={adapter},{adapter}/", "twice"),
         ("adapters={adapter}-absent", "adapter-absent"),
         ("include_base=false", "nothing to evaluate"),
-        ("output_dir={base}/config.json/x", "output_dir: cannot write"),
+        ("output_dir={base}/config.json/x", "cannot write inside"),
         ("adaptors=x", "Did you mean 'adapters'"),
     ],
 )
@@ -159,5 +161,71 @@ def test_a_stray_training_key_or_run_changes_nothing(base, settings, tmp_path, m
     write_adapter(tmp_path / "runs/latest", base, seed=1)
     del settings["output_dir"]
     run(settings | {"temperature": 1, "num_generations": 2}, tmp_path, "batch_size=16")
-    results, samples = written(tmp_path / "runs/latest/eval")
+    results, samples = written(tmp_path / "runs/eval")
     assert list(samples) == ["base"] and results["settings"]["num_generations"] == 2
+
+
+def write_run(folder, base, seed, start=None):
+    """An adapter with the records of a run, which started from the adapter `start` or from the base."""
+    write_adapter(folder, base, seed)
+    checksum = start and file_digest(Path(start, "adapter_model.safetensors"))[:12]
+    status = {"format_version": 1, "stage": "grpo", "identity": {"sft_model_path": checksum}}
+    (folder / "run.json").write_text(json.dumps(status))
+    (folder / "config.yaml").write_text(json.dumps({"sft_model_path": start}))
+    return str(folder)
+
+
+def test_each_adapter_is_compared_with_the_model_that_it_started_from(base, settings, tmp_path):
+    sft = write_adapter(tmp_path / "earlier", base, 1, stage="sft", stages=[{"stage": "sft", "steps": 3}])
+    copied = write_adapter(
+        tmp_path / "copied", base, 2, stages=[{"stage": "sft", "steps": 3}, {"stage": "dpo"}]
+    )
+    runs = [
+        write_run(tmp_path / "a", base, 3),
+        write_run(tmp_path / "b", base, 4, sft),
+        write_run(tmp_path / "c", base, 5),
+    ]
+    results = evaluate(EvalConfig(**settings, adapters=[*runs, copied]))
+    starts = {name: figures["started_from"] for name, figures in results["models"].items()}
+    assert starts == {"base": None, "sft": "base", "a": "base", "b": "sft", "c": "base", "copied": "sft"}
+
+    write_adapter(tmp_path / "earlier", base, 6)  # trained anew, so it is not what b started from
+    results = evaluate(EvalConfig(**settings, adapters=[sft, runs[1]]))
+    assert results["models"]["b"]["started_from"] is None and "not among these" in results["verdict"]
+
+
+@pytest.mark.parametrize("name", ["out/config.yaml", "moved/config.yaml", "grpo.yaml"])
+def test_a_runs_config_scores_its_adapter_wherever_the_report_goes(base, settings, tmp_path, name):
+    folder = write_run(tmp_path / ("moved" if "moved" in name else "out"), base, 1)
+    (tmp_path / name).write_text(json.dumps(settings | {"learning_rate": 1e-4}))
+    for arguments, output in [
+        (["--output", str(tmp_path / "elsewhere")], "elsewhere"),
+        ([], f"{folder}/eval"),
+    ]:
+        main([str(tmp_path / name), *arguments])
+        assert written(tmp_path / output)[0]["models"]["grpo"]["adapter"] == folder
+
+
+@pytest.mark.parametrize("name", ["samples.jsonl", "results.json", "report.html"])
+def test_a_file_that_it_did_not_write_is_not_replaced(settings, tmp_path, monkeypatch, name):
+    monkeypatch.delattr("minirlhf.policy.Policy")
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(UserError, match="not replaced"):
+        evaluate(EvalConfig(**settings | {"output_dir": str(tmp_path)}))
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_its_own_samples_are_not_replaced_when_they_are_the_input(settings, tmp_path):
+    settings |= {"reward_funcs": ["length"], "reward_target_length": 3}
+    evaluate(EvalConfig(**settings))
+    with pytest.raises(UserError, match="one of the files that are read"):
+        evaluate(EvalConfig(**settings | {"eval_dataset_path": str(tmp_path / "out/samples.jsonl")}))
+
+
+def test_answers_end_where_the_adapters_training_ended_them(base, settings, tmp_path):
+    settings["adapters"] = [write_adapter(tmp_path / "tuned", base, 1)]
+    evaluate(EvalConfig(**settings))
+    firsts = [sample["completion"][:1] for own in written(tmp_path / "out")[1].values() for sample in own]
+    write_adapter(tmp_path / "tuned", base, 1, stop_strings=sorted(set(firsts) - {""}))
+    evaluate(EvalConfig(**settings))
+    assert all(own["completion_length"] < 3 for own in written(tmp_path / "out")[0]["models"].values())

@@ -1,9 +1,9 @@
 """`evaluate` on a tiny model: its controls, its warnings, and which rows it scores."""
 
-import html
 import json
 
 import pytest
+from markupsafe import escape
 
 from minirlhf import grpo, sft
 from minirlhf.bio.task import build_questions
@@ -57,6 +57,13 @@ def test_biology_has_its_blind_policies_beside_each_score(base, tmp_path):
     assert results["by_kind"]["direction"]["blind"]["accuracy"]["value"] >= 1 / 4
     assert results["blind"]["balanced_accuracy"]["value"] >= 2 / 6
     assert "swapped" not in results["models"]["base"]
+    assert set(results["by_tissue"]) == {"eye", "thymus", "eye and thymus"}
+    page = (tmp_path / "out/report.html").read_text()
+    assert (
+        "Held-out tissues: eye and thymus. Gene sets: hallmark. A mission counts where padj &lt; 0.05."
+        in page
+    )
+    assert all(f"V{number}. " in page for number in range(1, 5))
 
 
 def test_every_warning_is_in_the_results_and_the_page(base, tmp_path, capsys):
@@ -66,43 +73,20 @@ def test_every_warning_is_in_the_results_and_the_page(base, tmp_path, capsys):
         GRPOConfig(model_name=base, reward_funcs=["final_number"], max_completion_length=1, **settings)
     )
     printed = [line[9:] for line in capsys.readouterr().err.splitlines() if line.startswith("warning: ")]
-    assert any("may have been trained on" in line for line in printed) and len(printed) > 1
+    assert any("holds no trained adapter yet" in line for line in printed)
     assert results["warnings"] == results["flags"][: len(printed)] == printed
     page = (tmp_path / "out/eval/report.html").read_text()
-    places = [page.index(html.escape(text)) for text in (results["verdict"], *results["flags"])]
+    places = [page.index(escape(text)) for text in (*results["verdict"].splitlines(), *results["flags"])]
     assert places == sorted(places)
 
 
-@pytest.mark.parametrize("stage", ["sft", "grpo"])
 @pytest.mark.slow
-def test_the_rows_of_a_run_are_scored_only_where_it_held_them_out(base, tmp_path, stage):
-    run = {
-        "model_name": base,
-        "test_size": 0.3,
-        "seed": 5,
-        "max_steps": 1,
-        "output_dir": str(tmp_path / "run"),
-    }
-    task = {"reward_funcs": ["final_number"], "max_completion_length": 2}
-    rows = [*ROWS, {"prompt": "long " * 50, "completion": "1", "answer": 1}]
-    if stage == "sft":
-        config = SFTConfig(**run, max_length=100)
-        sft.train(config, rows)
-        held_out = [example.row["prompt"] for example in sft.load_job(config, rows).held_out]
-    else:
-        config = GRPOConfig(**run, **task, num_generations=2, batch_size=2, max_prompt_length=100)
-        grpo.train(config, rows)
-        held_out = [prompt.row["prompt"] for prompt in grpo.load_job(config, rows).held_out]
-
-    other = EvalConfig(
-        adapters=[run["output_dir"]], include_base=False, output_dir=str(tmp_path / "out"), **task
-    )
-    assert not evaluate(other, iter(rows))["warnings"]
-    assert [sample["prompt"] for sample in samples_of(tmp_path / "out")] == held_out
-    assert 0 < len(held_out) < 5
-    assert evaluate(other, rows[1:])["questions"] == 10
-    if stage == "grpo":
-        assert evaluate(config, rows)["questions"] == len(held_out)
+def test_the_prompts_that_were_trained_on_are_counted_in_the_verdict(base, tmp_path):
+    adapter = sft.train(SFTConfig(model_name=base, max_steps=1, output_dir=str(tmp_path / "run")), ROWS[:7])
+    task = {"reward_funcs": ["final_number"], "max_completion_length": 2, "output_dir": str(tmp_path / "out")}
+    results = evaluate(EvalConfig(adapters=[str(adapter)], **task), iter(ROWS))
+    assert (results["questions"], results["models"]["run"]["started_from"]) == (3, "base")
+    assert "7 prompts were trained on, and are left out." in results["verdict"]
 
 
 @pytest.mark.slow

@@ -8,17 +8,21 @@ from minirlhf.bio.blind import blind_policies
 from minirlhf.bio.closing import with_request
 from minirlhf.bio.evidence.lookup import TableLookup
 from minirlhf.bio.evidence.wording import SOURCE
-from minirlhf.bio.names import key
-from minirlhf.bio.questions import Questions, build_questions
+from minirlhf.bio.names import key, listing
+from minirlhf.bio.questions import Questions, build_questions, tissues_to_ask
+from minirlhf.bio.recall import recall_questions
+from minirlhf.bio.report import add_biology
 from minirlhf.bio.reward import Assessment, Verifiers, constant_answers, is_bio_row
 from minirlhf.bio.truth import Truth, read_truth
 from minirlhf.config import EvalConfig, TaskConfig
 from minirlhf.data.examples import places
 from minirlhf.data.forms import content
 from minirlhf.data.rows import Row
-from minirlhf.data.split import Split, split_rows
+from minirlhf.data.split import Split, split_by_position, split_rows
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.evaluation.blind import BlindPolicy
+from minirlhf.evaluation.candidates import Candidate
+from minirlhf.evaluation.tables import Section
 from minirlhf.rewards.builtin import Judge
 from minirlhf.rewards.combined import Reward, Rewards, one_by_one
 from minirlhf.rewards.score import Score
@@ -78,6 +82,22 @@ class BiologyTask(Task):
             return super().clusters(config, rows)
         return Clusters("pathway", [truth.question.pathway for truth in truths if truth])
 
+    def groups(self, config: EvalConfig, rows: Sequence[Row]) -> dict[str, list[str | None]]:
+        truths = [_truth(row, config) for row in rows]
+        return {"tissue": [listing(sorted(truth.question.tissues)) if truth else None for truth in truths]}
+
+    def report(
+        self,
+        config: EvalConfig,
+        candidates: Sequence[Candidate],
+        trained: Sequence[Row],
+        results: dict[str, Any],
+        samples: Sequence[dict[str, Any]],
+    ) -> list[Section]:
+        sides = [prompt.row for prompt in candidates[0].prompts], trained
+        asked, seen = ([truth.question for row in rows if (truth := _truth(row, config))] for rows in sides)
+        return add_biology(results, asked, seen) if asked else []
+
 
 def _truth(row: Row, config: TaskConfig) -> Truth | None:
     """Returns None for a row that the verifiers cannot score."""
@@ -110,9 +130,23 @@ def _questions(config: TaskConfig, folder: str, held_out: list[Row]) -> Split:
     warn_unused(config, reason, "test_size")
     # None holds out a tenth of the pathways, which eval_dataset_path makes needless.
     tissues = (config.hold_out_tissues or []) if held_out else config.hold_out_tissues
+    if config.data_version == 1:
+        train, own_held_out = _first_questions(config, folder, tissues)
+        return train, held_out or own_held_out
     questions = build_questions(folder, config.pathway_db, tissues, config.split_seed)
     notice(questions.balance())
     return questions.train, held_out or questions.held_out
+
+
+def _first_questions(config: TaskConfig, folder: str, hold_out: list[str] | None) -> Split:
+    """Returns the rows that release 0.1.0 built, which had no evidence, so that its stopped runs resume."""
+    sides = tissues_to_ask(folder, config.pathway_db, hold_out)
+    train, held_out = (list(recall_questions(tissues, config.split_seed)) for tissues in sides)
+    if hold_out is not None:
+        return train, held_out
+    return split_by_position(
+        train, 0.1, config.split_seed, lambda row: read_truth(row).question.pathway or row["tissue"]
+    )
 
 
 def _hold_out_tissues(rows: list[Row], config: TaskConfig, held_out: list[Row]) -> Split:
@@ -137,7 +171,7 @@ def _hold_out_tissues(rows: list[Row], config: TaskConfig, held_out: list[Row]) 
     leaks: list[Row] = []
     for row in rows:
         if tissue(row) not in wanted:
-            (leaks if gives_away(row) else train).append(row)
+            (leaks if config.data_version != 1 and gives_away(row) else train).append(row)
     if leaks:
         notice(f"{len(leaks)} rows are left out, as they show results of a held-out tissue: {places(leaks)}.")
     return train, [row for row in rows if tissue(row) in wanted]

@@ -47,7 +47,7 @@ def gather(argv: Sequence[str], flags: Mapping[str, str], classes: Iterable[type
     if paths:
         entries = read_entries(paths[0])
         settings = with_our_names((key, value, f"{paths[0]} line {line}") for key, value, line in entries)
-        folder = os.path.dirname(os.path.expanduser(paths[0]))
+        settings.file, folder = paths[0], os.path.dirname(os.path.expanduser(paths[0]))
     for key, stronger in _GIVES_WAY_TO.items():
         if key in typed:  # or the file would overrule the command line
             settings.pop(stronger, None)

@@ -28,6 +28,7 @@ class Settings(dict[str, Any]):
     def __init__(self) -> None:
         super().__init__()
         self.places: dict[str, str] = {}
+        self.file = ""  # the config file, if there is one
 
     def place(self, key: str) -> str:
         """The start of a message about `key`."""

@@ -1,7 +1,7 @@
 """Blind policies: ways to answer that use no knowledge of the subject. A model must beat the best of them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from minirlhf.data.examples import Prompt
@@ -9,6 +9,9 @@ from minirlhf.data.tokenizer import Tokenizer
 from minirlhf.errors import UserError, warn
 from minirlhf.rewards.combined import Rewards
 from minirlhf.rewards.score import Score
+
+COMMONEST = 5  # constant answers tried from each source
+MAX_KINDS = 20
 
 
 @dataclass(frozen=True)
@@ -22,47 +25,79 @@ class BlindPolicy:
 
 @dataclass(frozen=True)
 class BlindAnswers:
-    """A blind policy with its choices made: a text and a score for each question."""
+    """A blind policy with its choices made, and its score on each question."""
 
     policy: str
-    texts: list[str]
-    scores: list[Score]
+    scores: Sequence[Score]
+    text: str | None = None  # of a constant answer
 
 
-def play_blind(
-    policy: BlindPolicy, rewards: Rewards, prompts: Sequence[Prompt], tokenizer: Tokenizer
-) -> list[BlindAnswers]:
-    """Returns the policy at its best for the reward, for accuracy and for balanced accuracy."""
-    asked = [prompt for prompt, texts in zip(prompts, policy.choices) for _ in texts]
-    texts = [text for choices in policy.choices for text in choices]
-    ids = {text: [*tokenizer.encode(text), tokenizer.eos_id] for text in set(texts)}
-    try:
-        scored = iter(rewards.score(asked, texts, [ids[text] for text in texts]))
-    except UserError as error:  # no model wrote these texts, so they must not end an evaluation
-        warn(f"the blind policy '{policy.name}' could not be scored. {error}")
-        return []
-    scores = [[next(scored) for _ in choices] for choices in policy.choices]  # [questions][choices]
+@dataclass
+class BlindPlayer:
+    """Scores blind policies on some prompts."""
 
-    label_counts = Counter(options[0].label for options in scores)
-    worths = (
-        [[score.reward or 0.0 for score in options] for options in scores],
-        [[float(bool(score.correct)) for score in options] for options in scores],
-        [[bool(score.correct) / label_counts[options[0].label] for score in options] for options in scores],
-    )
-    played = []
-    for worth in worths:
-        chosen = _best_choices(policy.forms, worth)
-        best_texts = [options[choice] for options, choice in zip(policy.choices, chosen)]
-        best_scores = [options[choice] for options, choice in zip(scores, chosen)]
-        played.append(BlindAnswers(policy.name, best_texts, best_scores))
-    return played
+    rewards: Rewards
+    prompts: Sequence[Prompt]
+    tokenizer: Tokenizer
+    poll: Callable[[], None] = lambda: None
+
+    def constants(self, completions: Sequence[str]) -> list[BlindAnswers]:
+        """Returns the texts worth trying on everything: the models' favourites, and the labels."""
+        tried = self._constants([*self.rewards.constant_answers, *_commonest(completions), ""], {})
+        labels = [
+            (score.kind, score.label or prompt.row.get(self.rewards.answer_column))
+            for prompt, score in zip(self.prompts, next(filter(None, tried.values()), []))
+        ]
+        texts = _commonest(label for _, label in labels)
+        for kind, _ in Counter(kind for kind, _ in labels).most_common(MAX_KINDS):
+            texts += _commonest(label for other, label in labels if other == kind)[:1]
+        tried = self._constants(texts, tried)
+        return [
+            BlindAnswers(f"the constant answer {t!r}", scores, t) for t, scores in tried.items() if scores
+        ]
+
+    def play(self, policy: BlindPolicy) -> list[BlindAnswers]:
+        """Returns the policy at its best for the reward, for accuracy and for balanced accuracy."""
+        asked = [prompt for prompt, texts in zip(self.prompts, policy.choices) for _ in texts]
+        if not (
+            scored := self._scores(policy.name, asked, [text for texts in policy.choices for text in texts])
+        ):
+            return []
+        in_turn = iter(scored)
+        scores = [[next(in_turn) for _ in texts] for texts in policy.choices]  # [questions][choices]
+        label_counts = Counter(options[0].label for options in scores)
+        worths: list[Callable[[Score], float]] = [
+            lambda score: score.reward or 0.0,
+            lambda score: bool(score.correct),
+            lambda score: bool(score.correct) / (label_counts[score.label] or 1),
+        ]
+        played = []
+        for worth in worths:
+            best = {}
+            for form in set(policy.forms):
+                of_form = [options for other, options in zip(policy.forms, scores) if other == form]
+                totals = [sum(map(worth, column)) for column in zip(*of_form, strict=True)]
+                best[form] = totals.index(max(totals))
+            chosen = [options[best[form]] for form, options in zip(policy.forms, scores)]
+            played.append(BlindAnswers(policy.name, chosen))
+        return played
+
+    def _constants(self, texts: Iterable[str], tried: dict[str, list[Score]]) -> dict[str, list[Score]]:
+        for text in texts:
+            if text not in tried:
+                tried[text] = self._scores(f"{text!r:.60}", self.prompts, [text] * len(self.prompts))
+        return tried
+
+    def _scores(self, name: str, prompts: Sequence[Prompt], texts: Sequence[str]) -> list[Score]:
+        """Returns nothing if a reward fails: no model wrote these texts, so they must not end a run."""
+        ids = {text: [*self.tokenizer.encode(text), self.tokenizer.eos_id] for text in set(texts)}
+        try:
+            return self.rewards.score(prompts, texts, [ids[text] for text in texts], self.poll)
+        except UserError as error:
+            warn(f"the blind answer {name} could not be scored. {error}")
+            return []
 
 
-def _best_choices(forms: Sequence[str], worth: Sequence[Sequence[float]]) -> list[int]:
-    """Returns for each question the choice that is worth most over all the questions of its form."""
-    best = {}
-    for form in set(forms):
-        rows = [options for other, options in zip(forms, worth) if other == form]
-        totals = [sum(column) for column in zip(*rows, strict=True)]
-        best[form] = totals.index(max(totals))
-    return [best[form] for form in forms]
+def _commonest(values: Iterable[object]) -> list[str]:
+    counts = Counter(str(value) for value in values if isinstance(value, str | int | float))
+    return [text for text, _ in counts.most_common(COMMONEST)]

@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from minirlhf.config import EvalConfig
 from minirlhf.data.examples import Prompt, encode_prompts
+from minirlhf.data.hub import model_folder
 from minirlhf.data.prompts import PromptFormat, choose_format
 from minirlhf.data.rows import Row
 from minirlhf.data.source import Source, find_source
 from minirlhf.errors import UserError, muted, notice, warn
 from minirlhf.evaluation.findings import BASE, RESERVED
+from minirlhf.evaluation.runs import has_checksum, run_settings, starting_adapter
 from minirlhf.evaluation.swap import swap_rows
 from minirlhf.files import read_json
 from minirlhf.records.folder import trained_adapter
@@ -29,11 +32,9 @@ class Candidate:
     swapped_parts: list[str] = field(default_factory=list)  # which of the two
 
 
-def find_candidates(
-    config: EvalConfig, rows: Sequence[Row], with_run: bool = False, turns: Turns | None = None
-) -> list[Candidate]:
+def find_candidates(config: EvalConfig, rows: Sequence[Row], turns: Turns | None = None) -> list[Candidate]:
     """The base, then each adapter. They share the first one's base weights."""
-    base, sources = _sources(config, with_run)
+    base, sources = _sources(config)
     encode = turns.encode if turns else encode_prompts
     found = []
     for name, source in sources.items():
@@ -60,18 +61,34 @@ def with_swapped_prompts(candidate: Candidate, config: EvalConfig) -> Candidate:
     return replace(candidate, swapped_prompts=prompts, swapped_parts=parts)
 
 
-def starting_point(config: EvalConfig, candidates: Sequence[Candidate]) -> str | None:
-    """Returns the name of the model that sft_model_path holds, if it is among them."""
-    start = config.sft_model_path
-    return next((c.name for c in candidates if start and c.adapter and _same(c.adapter, start)), None)
+def starting_points(config: EvalConfig, candidates: Sequence[Candidate]) -> dict[str, str | None]:
+    """Returns the name of the model that each adapter was trained from; None if that is no candidate."""
+    adapters = {c.name: (c.adapter, c.source.stages) for c in candidates if c.adapter}
+
+    def start(adapter: str, stages: list[dict[str, Any]]) -> str | None:
+        others = {name: pair for name, pair in adapters.items() if pair[0] != adapter}
+        if "sft_model_path" in (recorded := run_settings(adapter)):
+            if not (checksum := recorded["sft_model_path"]):
+                return BASE
+            return next(
+                (n for n, (folder, _) in others.items() if has_checksum(model_folder(folder), checksum)), None
+            )
+        if len(stages) > 1:  # away from its run, an adapter still lists the stages behind it
+            return next((name for name, (_, earlier) in others.items() if earlier == stages[:-1]), None)
+        given = config.sft_model_path  # all that is known of another program's adapter
+        return next((name for name, (folder, _) in others.items() if given and _same(folder, given)), BASE)
+
+    return {name: start(*pair) for name, pair in adapters.items()}
 
 
-def _sources(config: EvalConfig, with_run: bool) -> tuple[Source, dict[str, Source]]:
-    named = named_adapters(config, with_run)
+def _sources(config: EvalConfig) -> tuple[Source, dict[str, Source]]:
+    named = named_adapters(config)
     start = config.sft_model_path or (None if config.model_name else next(iter(named.values()), None))
     first = find_source(config.model_name, start, config.use_4bit)
-    if first.adapter and not any(_same(first.adapter, folder) for folder in named.values()):
-        named = {_free(_stage(first.adapter), first.adapter, named): first.adapter, **named}
+    starts = map(starting_adapter, list(named.values()) if config.include_base else [])
+    for earlier in filter(None, [first.adapter, *starts]):
+        if not any(_same(earlier, folder) for folder in named.values()):
+            named = {_free(_stage(earlier), earlier, named): earlier, **named}
     sources = {}
     for name, folder in named.items():
         if name in RESERVED or not name.strip():
@@ -91,7 +108,7 @@ def _sources(config: EvalConfig, with_run: bool) -> tuple[Source, dict[str, Sour
     return base, sources or {BASE: first}
 
 
-def named_adapters(config: EvalConfig, with_run: bool) -> dict[str, str]:
+def named_adapters(config: EvalConfig) -> dict[str, str]:
     if isinstance(config.adapters, dict) and config.adapters:
         return dict(config.adapters)
     named: dict[str, str] = {}
@@ -99,7 +116,7 @@ def named_adapters(config: EvalConfig, with_run: bool) -> dict[str, str]:
         if any(_same(folder, other) for other in named.values()):
             raise UserError(f"adapters lists {folder} twice. Keep one.")
         named[_free(Path(folder).absolute().name, folder, named)] = folder
-    if with_run and not named and (trained := trained_adapter(Path(config.output_dir).expanduser())):
+    if not named and (trained := trained_adapter(Path(config.output_dir).expanduser())):
         final = trained == Path(config.output_dir).expanduser()
         notice(f"Evaluating the {'final' if final else 'unfinished'} adapter in {trained}.")
         named[_free(_stage(config.output_dir), str(trained), named)] = str(trained)

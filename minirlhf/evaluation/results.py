@@ -2,21 +2,31 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from minirlhf.config import EvalConfig
 from minirlhf.data.examples import Prompt
 from minirlhf.evaluation.blind import BlindAnswers
-from minirlhf.evaluation.findings import BASE, BLIND, CONSTANT, main_figure, model_flags, reading, verdict
-from minirlhf.evaluation.statistics import Array, Tally, bootstrap, interval, pass_at_k, tally
-from minirlhf.evaluation.summary import correctness, given_answer, mean, summarise
+from minirlhf.evaluation.findings import BLIND, CONSTANT
+from minirlhf.evaluation.statistics import (
+    FEWEST,
+    ROUNDING,
+    Array,
+    Tally,
+    bootstrap,
+    interval,
+    pass_at_k,
+    reading,
+    tally,
+)
+from minirlhf.evaluation.summary import flatten, given_answer, mean, summarise
 from minirlhf.rewards.played import Transcript
 from minirlhf.rewards.score import Score
 
 FORMAT_VERSION = 1
-ONE_ANSWER_SHARE, ONE_ANSWER_QUESTIONS = 0.9, 5
+COMPARED = ("reward", "accuracy", "balanced_accuracy", "brier")
 Figures = dict[str, Any]
 
 
@@ -34,70 +44,66 @@ class Answers:
     what_was_swapped: str = ""
 
 
-class _Best(NamedTuple):
-    value: float
-    name: str  # of the blind policy, or the constant answer itself
-    answers: Answers
-
-
 class Comparison:
     def __init__(
         self,
         config: EvalConfig,
         models: Mapping[str, Answers],
-        constants: Mapping[str, Sequence[Score]],
-        clusters: Sequence[Any] = (),
         blind: Sequence[BlindAnswers] = (),
+        clusters: Sequence[Hashable] = (),
     ) -> None:
         """`clusters` has each question's, if some are right or wrong together, like an episode's steps."""
-        self.config, self.group, self.clusters = config, config.num_generations, clusters
-        judged = any(score.correct is not None for answers in models.values() for score in answers.scores)
-        self.threshold = None if judged else config.correct_threshold
+        self.config, self.group = config, config.num_generations
         self.kinds = [score.kind for score in next(iter(models.values())).scores[:: self.group]]
-        self.constants = {text: Answers([text] * len(scores), scores) for text, scores in constants.items()}
-        self.policies = list(dict.fromkeys(played.policy for played in blind))
-        self.blind = [(f"the constant answer {text!r}", answers) for text, answers in self.constants.items()]
-        self.blind += [(played.policy, Answers(played.texts, played.scores)) for played in blind]
+        self.questions = range(len(self.kinds))
+        self.clusters = clusters or self.questions
 
         # Whether a question has a right answer does not depend on what one model made of it.
         self.labels: dict[int, str | None] = {}
-        for answers in [*models.values(), *self.constants.values()]:
-            group = len(answers.scores) // len(self.kinds)
-            for index, score in enumerate(answers.scores):
+        for scores in [*(answers.scores for answers in models.values()), *(one.scores for one in blind)]:
+            for question, score in self._numbered(scores):
                 if score.correct is not None:
-                    self.labels[index // group] = self.labels.get(index // group) or score.label
-        self.models = {name: self._judged(answers) for name, answers in models.items()}
+                    self.labels[question] = self.labels.get(question) or score.label
+        self.threshold = None if self.labels else config.correct_threshold
+        self.models = {name: replace(own, scores=self._judged(own.scores)) for name, own in models.items()}
+        self.blind = [replace(one, scores=self._judged(one.scores)) for one in blind]
 
-    def results(self, start: str | None = None) -> dict[str, Any]:
-        """`start` is the model that the last one was trained from, if that is known."""
-        everything = range(len(self.kinds))
-        kinds: dict[str, list[int]] = {}
-        for question in everything if any(self.kinds) else ():
-            kinds.setdefault(self.kinds[question] or "other", []).append(question)
-        overall = self._scope(everything)
-        results = {
-            "format_version": FORMAT_VERSION,
-            "verdict": "",
-            "correct_means": "judged by a reward"
-            if self.threshold is None
-            else f"reward > {self.threshold:g}",
-            **overall,
-            "blind_policies": self.policies,
-            "differences": self._bootstrap(overall),
-            "by_kind": {kind: self._scope(questions) for kind, questions in kinds.items()},
-        }
-        for name, answers in self.models.items():
-            if swap := self._swap_control(answers, overall["models"][name]):
-                overall["models"][name]["swapped"] = swap
-        results["verdict"] = verdict(results, start)
-        # The base is expected to do badly, so its flags must not bury the others.
-        base_last = sorted(self.models, key=lambda name: name == BASE)
-        results["flags"] = [flag for name in base_last for flag in model_flags(results, name)]
+    def results(
+        self,
+        starts: Mapping[str, str | None],
+        groups: Mapping[str, Sequence[str | None]],
+        weights: Mapping[str, float],
+    ) -> dict[str, Any]:
+        """`starts` names the model that each was trained from, and `weights` are the rewards'."""
+        results = {"format_version": FORMAT_VERSION, **self._scope(self.questions)}
+        by_threshold = None if self.threshold is None else f"reward > {self.threshold:g}"
+        results["correct_means"] = "judged by a reward" if self.labels else by_threshold
+        # Accuracy leads only where the training reward says what is right, of most of the questions.
+        judges = {score.judged_by for answers in self.models.values() for score in answers.scores}
+        leads = any(weights.get(name or "") for name in judges) and 2 * len(self.labels) >= len(
+            self.questions
+        )
+        last = [*results["models"].values()][-1]
+        accuracy = "accuracy" if last["balanced_accuracy"] is None else "balanced_accuracy"
+        results["main_figure"] = accuracy if leads else "reward"
+
+        results["blind_policies"] = list(dict.fromkeys(one.policy for one in self.blind if one.text is None))
+        results["differences"] = self._differences(results, starts)
+        for name, figures in results["models"].items():
+            figures["started_from"] = starts.get(name)
+            if swap := self._swap_control(self.models[name], figures, results["main_figure"]):
+                figures["swapped"] = swap
+        for title, names in {"kind": self.kinds, **groups}.items():
+            members: dict[str, list[int]] = {}
+            for question in self.questions if any(names) else ():
+                members.setdefault(names[question] or "other", []).append(question)
+            results[f"by_{title}"] = {name: self._scope(inside) for name, inside in members.items()}
         return results
 
     def samples(self, prompts: Sequence[Prompt]) -> Iterator[dict[str, Any]]:
+        """Yields the lines of samples.jsonl."""
         for name, answers in self.models.items():
-            for index, (score, correct) in enumerate(zip(answers.scores, self._correct(answers))):
+            for index, score in enumerate(answers.scores):
                 question, sample = divmod(index, self.group)
                 found = {
                     "format_version": FORMAT_VERSION,
@@ -109,170 +115,140 @@ class Comparison:
                     "completion": answers.texts[index],
                     "tokens": answers.lengths[index],
                     "truncated": answers.truncated[index],
-                    "reward": score.reward,
                     "rewards": score.parts,
-                    "correct": correct,
                 }
-                found |= {
-                    key: getattr(score, key) for key in ("reasons", "confidence", "answer", "label", "kind")
-                }
+                for key in ("reward", "correct", "reasons", "confidence", "answer", "label", "kind"):
+                    found[key] = getattr(score, key)
                 if answers.transcripts:
                     found["turns"] = answers.transcripts[index].messages
                 if answers.swapped:
                     found["swapped_completion"] = answers.swapped.texts[index]
                 yield found
 
-    def _judged(self, answers: Answers) -> Answers:
-        """Returns the answers with each unreadable one as wrong. Left out, it would raise the accuracy."""
-        scores = list(answers.scores)
-        for index, score in enumerate(scores):
-            if (question := index // self.group) in self.labels:
-                scores[index] = replace(score, correct=bool(score.correct), label=self.labels[question])
-        return replace(answers, scores=scores, swapped=answers.swapped and self._judged(answers.swapped))
+    def _numbered(self, scores: Sequence[Score]) -> Iterator[tuple[int, Score]]:
+        """Yields each score with its question. A model may have several for each, and a blind policy one."""
+        return ((index * len(self.questions) // len(scores), score) for index, score in enumerate(scores))
 
-    def _correct(self, answers: Answers) -> list[bool | None]:
-        return correctness(answers.scores, self.threshold)
+    def _judged(self, scores: Sequence[Score]) -> list[Score]:
+        """Returns the scores with each unreadable answer as wrong. Left out, it would raise the accuracy."""
+        judged = []
+        for question, score in self._numbered(scores):
+            if question in self.labels:
+                score = replace(score, correct=bool(score.correct), label=self.labels[question])
+            elif self.threshold is not None and score.reward is not None:
+                score = replace(score, correct=score.reward > self.threshold)
+            judged.append(score)
+        return judged
 
     def _scope(self, questions: Sequence[int]) -> dict[str, Any]:
+        """Returns the scores on some of the questions: each model's, and the best blind ones."""
         chosen = [question * self.group + sample for question in questions for sample in range(self.group)]
         models = {}
         for name, answers in self.models.items():
             texts, scores = [answers.texts[i] for i in chosen], [answers.scores[i] for i in chosen]
-            correct = correctness(scores, self.threshold)
-            models[name] = summarise(texts, scores, correct, self.group) | {
-                "pass_at_k": pass_at_k(correct, self.group),
+            models[name] = summarise(texts, scores, self.group) | {
+                "pass_at_k": pass_at_k([score.correct for score in scores], self.group),
                 "one_answer": _one_answer(texts, scores, self.group),
                 "completion_length": mean(answers.lengths[i] for i in chosen),
                 "truncated": mean(answers.truncated[i] for i in chosen),
+                "counts": {
+                    "completions": len(chosen),
+                    "unreadable": sum(score.label is not None and not score.answer for score in scores),
+                    "cut_off": sum(answers.truncated[i] for i in chosen),
+                    "unscored": sum(score.reward is None for score in scores),
+                },
             }
-        constants = self._best(self.constants.items(), questions)
+        constant, blind = (self._best(floor, questions).items() for floor in (CONSTANT, BLIND))
         return {
             "questions": len(questions),
             "models": models,
-            CONSTANT: {key: {"value": best.value, "answer": best.name} for key, best in constants.items()},
-            "blind": {
-                key: {"value": best.value, "policy": best.name}
-                for key, best in self._best(self.blind, questions).items()
-            },
+            CONSTANT: {key: {"value": value, "answer": one.text} for key, (value, one) in constant},
+            "blind": {key: {"value": value, "policy": one.policy} for key, (value, one) in blind},
         }
 
-    def _best(self, tried: Iterable[tuple[str, Answers]], questions: Sequence[int]) -> dict[str, _Best]:
-        """Returns for each score the blind answers that do best at it on these questions."""
-        best: dict[str, _Best] = {}
-        for name, answers in tried:
-            texts, scores = [answers.texts[q] for q in questions], [answers.scores[q] for q in questions]
-            for key, value in flatten(summarise(texts, scores, correctness(scores, self.threshold))).items():
-                if key not in best or value > best[key].value + 1e-12:
-                    best[key] = _Best(value, name, answers)
+    def _best(self, floor: str, questions: Sequence[int]) -> dict[str, tuple[float, BlindAnswers]]:
+        """Returns for each score the best value that is had blind, or with a constant answer, and by whom."""
+        best: dict[str, tuple[float, BlindAnswers]] = {}
+        for one in self.blind:
+            if floor == BLIND or one.text is not None:
+                scores = [one.scores[question] for question in questions]
+                for key, value in flatten(summarise([""] * len(scores), scores)).items():
+                    if key not in best or value > best[key][0] + ROUNDING:
+                        best[key] = value, one
         return best
 
-    def _bootstrap(self, overall: dict[str, Any]) -> list[dict[str, Any]]:
+    def _differences(self, results: Figures, starts: Mapping[str, str | None]) -> list[Figures]:
         """Gives each model its intervals, and returns the differences with theirs."""
-        values: dict[tuple[str, str], float] = {}
-        tallies: dict[tuple[str, str], Tally] = {}
-        keys = ("reward", "accuracy", "balanced_accuracy", "brier")
-        for name, figures in overall["models"].items():
-            figures["intervals"] = {}
-            known = figures | (figures["calibration"] or {})
-            for key in (key for key in keys if known.get(key) is not None):
-                values[name, key] = known[key]
-                tallies[name, key] = self._tally(self.models[name], key, self.group)
-        floors = {CONSTANT: list(self.constants.items()), BLIND: self.blind if self.policies else []}
-        for floor, tried in floors.items():
-            for key, best in self._best(tried, range(len(self.kinds))).items():
-                if key in keys:
-                    values[floor, key] = best.value
-                    tallies[floor, key] = self._tally(best.answers, key, 1)
-
-        draws = dict(zip(tallies, self._resample(list(tallies.values()))))
-        for (name, key), estimates in draws.items():
-            if name in self.models:
-                overall["models"][name]["intervals"][key] = interval(estimates)
-        return [
-            {
-                "model": later,
-                "against": earlier,
-                "figure": key,
-                "difference": values[later, key] - values[earlier, key],
-                "interval": interval(draws[later, key] - draws[earlier, key]),
+        measured: dict[str, dict[str, _Measure]] = {}  # by model, then by figure
+        for floor in (CONSTANT, BLIND) if results["blind_policies"] else (CONSTANT,):
+            best = self._best(floor, self.questions)
+            measured[floor] = {
+                key: self._measure(value, one.scores, key)
+                for key, (value, one) in best.items()
+                if key in COMPARED
             }
-            for key in keys
-            for earlier, later in itertools.combinations([*floors, *self.models], 2)
-            if later in self.models and (earlier, key) in draws and (later, key) in draws
-        ]
+        for name, figures in results["models"].items():
+            known, scores = figures | (figures["calibration"] or {}), self.models[name].scores
+            keys = [key for key in COMPARED if known.get(key) is not None]
+            measured[name] = {key: self._measure(known[key], scores, key) for key in keys}
+            figures["intervals"] = {key: interval(one.draws) for key, one in measured[name].items()}
 
-    def _resample(self, tallies: Sequence[Tally]) -> list[Array]:
-        """Returns each figure on the same resamples; nothing for one question, which resamples to itself."""
-        if self.clusters:
-            tallies = [entry.pooled(self.clusters) for entry in tallies]
-        if all(len(entry.sums) < 2 for entry in tallies):
-            return []
-        return list(bootstrap(tallies, self.config.bootstrap_samples, self.config.seed))
+        differences = []
+        for key, (earlier, later) in itertools.product(COMPARED, itertools.combinations(measured, 2)):
+            if starts.get(earlier) == later:
+                earlier, later = later, earlier
+            if later in self.models and key in measured[earlier] and key in measured[later]:
+                gap = self._gap(measured[later][key], measured[earlier][key])
+                differences.append({"model": later, "against": earlier, "figure": key, **gap})
+        return differences
 
-    def _swap_control(self, answers: Answers, figures: Figures) -> dict[str, Any] | None:
+    def _swap_control(self, answers: Answers, figures: Figures, key: str) -> Figures | None:
         """Returns how a model's main score falls with another row's evidence, images or tool results."""
-        if (swapped := answers.swapped) is None:
+        if answers.swapped is None:
             return None
-        key = main_figure(figures)
-        scores = flatten(summarise(swapped.texts, swapped.scores, self._correct(swapped), self.group))
-        if key not in scores or figures[key] is None:
+        texts, scores = answers.swapped.texts, self._judged(answers.swapped.scores)
+        swapped = flatten(summarise(texts, scores, self.group))
+        if key not in swapped or figures[key] is None:
             return None
-        draws = self._resample([self._tally(one, key, self.group) for one in (answers, swapped)])
-        ends = interval(draws[0] - draws[1]) if draws else None
-        drop = figures[key] - scores[key]
-        before, after = (map(given_answer, one.texts, one.scores) for one in (answers, swapped))
+        gap = self._gap(
+            self._measure(figures[key], answers.scores, key), self._measure(swapped[key], scores, key)
+        )
+        before, after = map(given_answer, answers.texts, answers.scores), map(given_answer, texts, scores)
         return {
             "what": answers.what_was_swapped,
             "figure": key,
-            "value": scores[key],
-            "drop": drop,
-            "interval": ends,
-            "uses_them": reading(ends) == "higher",
+            "value": swapped[key],
+            "drop": gap["difference"],
+            "interval": gap["interval"],
+            "uses_them": gap["reading"] == "higher",
             "answers_changed": mean(one != other for one, other in zip(before, after)),
-            "scores": scores,
+            "scores": swapped,
         }
 
-    def _tally(self, answers: Answers, key: str, group: int) -> Tally:
-        scores, correct = answers.scores, self._correct(answers)
-        if key == "reward":
-            return tally([score.reward for score in scores], group)
-        if key == "brier":
-            pairs = zip((score.confidence for score in scores), correct)
-            return tally(
-                [None if c is None or right is None else (c - right) ** 2 for c, right in pairs], group
-            )
-        return tally(
-            correct, group, [score.label for score in scores] if key == "balanced_accuracy" else None
-        )
+    def _measure(self, value: float, scores: Sequence[Score], key: str) -> "_Measure":
+        values = [getattr(score, key if key in ("reward", "brier") else "correct") for score in scores]
+        entry = tally(values, self.clusters, [score.label for score in scores if key == "balanced_accuracy"])
+        return _Measure(value, entry, bootstrap(entry, self.config.bootstrap_samples, self.config.seed))
+
+    def _gap(self, one: "_Measure", other: "_Measure") -> Figures:
+        ends = interval(one.draws - other.draws)
+        verdict = reading(one.tally, other.tally, ends, self.config.seed)
+        return {"difference": one.value - other.value, "interval": ends, "reading": verdict}
 
 
-def flatten(figures: Figures) -> dict[str, float]:
-    """The scores that apply and are better when higher, each under one name."""
-    flat = {"reward": figures["reward"]}
-    flat |= {f"rewards/{name}": value for name, value in figures["rewards"].items()}
-    flat |= {key: figures[key] for key in ("accuracy", "balanced_accuracy")}
-    return {key: value for key, value in flat.items() if value is not None}
+@dataclass(frozen=True)
+class _Measure:
+    value: float
+    tally: Tally
+    draws: Array  # the value on each resample
 
 
 def _one_answer(texts: Sequence[str], scores: Sequence[Score], group: int) -> dict[str, Any] | None:
-    """The answer that a model gives to nearly everything that it answers; "" if it hardly ever answers."""
-    answers = list(map(given_answer, texts, scores))
-    counts = Counter(answers)
-    if len(answers) < ONE_ANSWER_QUESTIONS * group:
+    """Returns the answer that a model gives 90% of the time, unless the questions nearly all have it."""
+    given = [(answer, score) for answer, score in zip(map(given_answer, texts, scores), scores) if answer]
+    if len(given) < FEWEST * group:
         return None
-    if counts[""] >= ONE_ANSWER_SHARE * len(answers):
-        return {"answer": "", "count": counts[""], "of": len(answers)}
-    answered = len(answers) - counts.pop("", 0)
-    answer, count = counts.most_common(1)[0]
-    # Where the questions nearly all have that answer, giving it is no fault.
-    misplaced = sum(
-        given == answer and score.label != answer and not score.correct
-        for given, score in zip(answers, scores)
-    )
-    if (
-        answered >= ONE_ANSWER_QUESTIONS * group
-        and count >= ONE_ANSWER_SHARE * answered
-        and misplaced > 0.05 * count
-    ):
-        return {"answer": answer, "count": count, "of": answered}
-    return None
+    answer, count = Counter(answer for answer, _ in given).most_common(1)[0]
+    misplaced = sum(other == answer != score.label and not score.correct for other, score in given)
+    is_stuck = count >= 0.9 * len(given) and misplaced > 0.05 * count
+    return {"answer": answer, "count": count, "of": len(given)} if is_stuck else None

@@ -1,29 +1,22 @@
-"""What the runs behind the adapters recorded of themselves, and the settings in which they differ."""
+"""What the runs behind the adapters recorded of themselves: their settings, and where they started."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from minirlhf.files import read_json
+from minirlhf.config.loading import read_settings
+from minirlhf.files import file_digest
+from minirlhf.records.folder import CONFIG_FILE, START, read_status, run_of
+from minirlhf.records.identity import BY_CONTENT
 
-_BY_CONTENT = ("model_name", "sft_model_path", "dataset_path")  # recorded as checksums
-
-
-def run_folder(adapter: str) -> Path:
-    """Returns the folder of the run that saved an adapter. `best` and checkpoints lie inside it."""
-    path = Path(adapter).expanduser().absolute()
-    is_inside = path.name == "best" or path.name.startswith(("checkpoint-", "finished-"))
-    return path.parent if is_inside and not (path / "metrics.jsonl").exists() else path
+_TENSORS = "adapter_model.safetensors"
 
 
 def run_settings(adapter: str) -> dict[str, Any]:
     """Returns the settings that shaped an adapter's weights; nothing if another program trained it."""
-    path = run_folder(adapter) / "run.json"
-    status = read_json(path) if path.is_file() else {}
-    settings = dict(status.get("identity") or {})
-    if "total_steps" in status:
-        settings["steps"] = status["total_steps"]
-    return settings
+    status = read_status(run) if (run := run_of(adapter)) else {}
+    steps = {"steps": status["total_steps"]} if "total_steps" in status else {}
+    return (status.get("identity") or {}) | steps
 
 
 def differing_settings(adapters: Mapping[str, str]) -> dict[str, dict[str, Any]]:
@@ -33,5 +26,20 @@ def differing_settings(adapters: Mapping[str, str]) -> dict[str, dict[str, Any]]
     for key in dict.fromkeys(key for settings in runs.values() for key in settings):
         values = {name: settings[key] for name, settings in runs.items() if key in settings}
         if len(set(map(repr, values.values()))) > 1:
-            differing[f"{key} (checksum)" if key in _BY_CONTENT else key] = values
+            differing[f"{key} (checksum)" if key in BY_CONTENT else key] = values
     return differing
+
+
+def has_checksum(adapter: Path, checksum: str) -> bool:
+    """Whether a folder holds the weights that a run recorded as its sft_model_path."""
+    return (adapter / _TENSORS).is_file() and file_digest(adapter / _TENSORS).startswith(checksum)
+
+
+def starting_adapter(adapter: str) -> str | None:
+    """Returns the folder of the adapter that a run started from, if that is still to be found."""
+    run, checksum = run_of(adapter), run_settings(adapter).get("sft_model_path")
+    if not (run and checksum and (run / CONFIG_FILE).is_file()):
+        return None
+    named = Path(read_settings([str(run / CONFIG_FILE)]).get("sft_model_path") or "").expanduser()
+    places = [named, *named.glob("finished-*"), *named.glob("checkpoint-*"), run / START]  # if it went on
+    return next((str(place) for place in places if has_checksum(place, checksum)), None)

@@ -1,11 +1,11 @@
-"""pass@k, and bootstrap intervals that resample whole questions.
+"""pass@k, and the intervals and tests that resample whole questions.
 
 A question's completions are not independent, so they are drawn together. Every figure sees the same
 draws, which pairs the differences: a hard question lowers both sides at once.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -13,6 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
+FEWEST = 6  # questions for a claim. By chance alone, 5 all move the same way once in 16 times
+SWAPS = 4000  # of the permutation test
+ROUNDING = 1e-12
 _DRAWS_AT_ONCE = 4_000_000
 
 
@@ -28,51 +31,75 @@ def pass_at_k(correct: Sequence[bool | None], group: int) -> dict[str, float]:
 class Tally:
     """A figure that is a mean within each class, and then over the classes. A plain mean has one class."""
 
-    sums: Array  # [questions, classes]
+    sums: Array  # [clusters, classes]
     counts: Array
 
-    def pooled(self, clusters: Sequence[int] | Sequence[str]) -> "Tally":
-        """With the questions of each cluster as one, so that they are drawn together."""
-        names, places = np.unique(clusters, return_inverse=True)
-        sums, counts = np.zeros((2, len(names), self.sums.shape[1]))
-        np.add.at(sums, places, self.sums)
-        np.add.at(counts, places, self.counts)
-        return Tally(sums, counts)
-
-    def estimate(self, draws: Array) -> Array:
-        """`draws` is [resamples, questions]: how often each was drawn. NaN where nothing counted was."""
-        sums, counts = draws @ self.sums, draws @ self.counts
+    def figure(self, sums: Array, counts: Array) -> Array:
+        """Returns the figure of each resample, given as [resamples, classes]. NaN where it has nothing."""
         # A rare class that a resample misses keeps its own mean. Leaving it out would shift the figure.
         usual = self.sums.sum(axis=0) / self.counts.sum(axis=0)
-        means = np.where(counts > 0, sums / np.maximum(counts, 1), usual)  # [resamples, classes]
-        return np.where(counts.any(axis=1), means.mean(axis=1), np.nan)
+        means = np.where(counts > ROUNDING, sums / np.maximum(counts, ROUNDING), usual)
+        return np.where((counts > ROUNDING).any(axis=1), means.mean(axis=1), np.nan)
 
 
-def tally(values: Sequence[float | None], group: int, labels: Sequence[str | None] | None = None) -> Tally:
-    """From one value a completion, `group` completions a question. One or more must be known."""
+def tally(
+    values: Sequence[float | None], clusters: Sequence[Hashable], labels: Sequence[str | None] = ()
+) -> Tally:
+    """Returns the tally of one value a completion. `clusters` has, for each question, the unit it is in."""
+    group = len(values) // len(clusters)
     labels = labels or [""] * len(values)
-    classes = {label: index for index, label in enumerate(dict.fromkeys(labels))}
-    sums, counts = np.zeros((2, len(values) // group, len(classes)))
-    for index, (value, label) in enumerate(zip(values, labels)):
-        if value is not None and label is not None:
-            sums[index // group, classes[label]] += value
-            counts[index // group, classes[label]] += 1
-    counted = counts.any(axis=0)
-    return Tally(sums[:, counted], counts[:, counted])
+    known = [at for at, label in enumerate(labels) if values[at] is not None and label is not None]
+    rows = {cluster: row for row, cluster in enumerate(dict.fromkeys(clusters))}
+    columns = {label: column for column, label in enumerate(dict.fromkeys(labels[at] for at in known))}
+    sums, counts = np.zeros((2, len(rows), len(columns)))
+    for at in known:
+        cell = rows[clusters[at // group]], columns[labels[at]]
+        sums[cell] += values[at]
+        counts[cell] += 1
+    return Tally(sums / group, counts / group)  # a question weighs 1, however many completions it has
 
 
-def bootstrap(tallies: Sequence[Tally], resamples: int, seed: int) -> Array:
-    """[tallies, resamples]: each figure on the same resampled questions."""
-    questions, generator = len(tallies[0].sums), np.random.default_rng(seed)
-    width = max(1, _DRAWS_AT_ONCE // questions)
+def bootstrap(entry: Tally, resamples: int, seed: int) -> Array:
+    """Returns the figure on each resample; NaN if it rests on too few questions to be resampled."""
+    if entry.counts.any(axis=1).sum() < FEWEST:
+        return np.full(resamples, np.nan)
+    clusters, generator = len(entry.sums), np.random.default_rng(seed)
     parts = []
-    for start in range(0, resamples, width):
-        draws = generator.multinomial(questions, [1 / questions] * questions, min(width, resamples - start))
-        parts.append([entry.estimate(draws.astype(np.float64)) for entry in tallies])
-    return np.concatenate(parts, axis=1)
+    for size in _batches(resamples, clusters):
+        draws = generator.multinomial(clusters, [1 / clusters] * clusters, size)  # [size, clusters]
+        parts.append(entry.figure(draws @ entry.sums, draws @ entry.counts))
+    return np.concatenate(parts)
 
 
 def interval(estimates: Array) -> list[float] | None:
-    """The middle 95%."""
+    """Returns the middle 95%."""
     known = estimates[np.isfinite(estimates)]
     return [float(end) for end in np.percentile(known, [2.5, 97.5])] if len(known) else None
+
+
+def reading(one: Tally, other: Tally, ends: list[float] | None, seed: int) -> str:
+    """Returns higher, lower or unclear for `one` against `other`, whose difference has that interval.
+
+    A bootstrap is too sure where a few answers make all the difference. So a permutation test must agree:
+    with each question's two scores swapped at random, so large a gap must come up less than 5% of the time.
+    """
+    if ends is None or (ends[0] <= ROUNDING and ends[1] >= -ROUNDING):
+        return "unclear"
+
+    def gaps(swaps: Array) -> Array:  # [resamples, clusters], 1 where swapped
+        sums, counts = swaps @ (other.sums - one.sums), swaps @ (other.counts - one.counts)
+        first = one.figure(one.sums.sum(axis=0) + sums, one.counts.sum(axis=0) + counts)
+        second = other.figure(other.sums.sum(axis=0) - sums, other.counts.sum(axis=0) - counts)
+        return np.abs(first - second)
+
+    clusters, generator = len(one.sums), np.random.default_rng(seed)
+    seen = gaps(np.zeros((1, clusters)))
+    by_chance = [gaps(generator.random((size, clusters)).round()) for size in _batches(SWAPS, clusters)]
+    if np.mean(np.concatenate(by_chance) >= seen - ROUNDING) >= 0.05:
+        return "unclear"
+    return "higher" if ends[0] > 0 else "lower"
+
+
+def _batches(resamples: int, clusters: int) -> Iterator[int]:
+    width = max(1, _DRAWS_AT_ONCE // clusters)
+    return (min(width, resamples - start) for start in range(0, resamples, width))

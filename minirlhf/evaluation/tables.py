@@ -1,163 +1,183 @@
-"""Results as tables of text, for the terminal and the page alike. The first row is the header."""
+"""The report's sections, as tables of text for the terminal and the page alike."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from minirlhf.evaluation.findings import BLIND, CONSTANT, floor_of, main_figure, reading
-from minirlhf.evaluation.results import flatten
+from minirlhf.errors import printable
+from minirlhf.evaluation.findings import BLIND, CONSTANT, Results, floor_of, title
+from minirlhf.evaluation.statistics import FEWEST
+from minirlhf.evaluation.summary import flatten
+from minirlhf.pages.charts import Chart, Line, line_chart
+from minirlhf.pages.text import Table, aligned, brief, number
 
-Table = list[list[str]]
-_CALIBRATION = {"ece": "ECE", "mce": "MCE", "brier": "Brier"}
-
-
-def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3f}"
-
-
-def _quoted(text: str, limit: int = 60) -> str:
-    return repr(text[:limit]) + ("..." if len(text) > limit else "")
-
-
-def _brief(text: str, limit: int = 70) -> str:
-    return text[:limit] + "..." * (len(text) > limit)
+_CALIBRATION = {
+    "ece": "ECE",
+    "mce": "MCE",
+    "brier": "Brier",
+    "constant_brier": "Brier of the best constant confidence",
+    "overconfidence": "wrong when above 0.8",
+    "underconfidence": "right when below 0.3",
+}
 
 
-def row_title(key: str) -> str:
-    return key.replace("rewards/", "reward: ", 1) if "/" in key else key.replace("_", " ")
+class Section(NamedTuple):
+    """A part of the report. The terminal shows the note and the first table of those that are `printed`."""
+
+    title: str
+    note: str
+    tables: Sequence[Table] = ()
+    printed: bool = True
+    charts: Sequence[Chart] = ()
+    html: str = ""  # a task's own, from pages.render
 
 
-def scores(scope: dict[str, Any], intervals: bool = False) -> Table:
-    """A row for each score, a column for each model, then the best blind policy's score and name."""
-    models = scope["models"].values()
-    flat = [flatten(figures) for figures in models]
-    table = [["", *scope["models"], BLIND, "which is"]]
-
-    def blind(key: str) -> list[str]:
-        best = scope["blind"].get(key)
-        return [number(best["value"]), _brief(best["policy"])] if best else ["-", ""]
-
-    keys = list(dict.fromkeys(key for figures in flat for key in figures))
-    functions = [key for key in keys if "/" in key]
-    whole = functions[:1] if len(functions) == 1 else ["rewards/verifiers"]
-    for key in keys:
-        if key in whole and all(figures.get(key) == figures.get("reward") for figures in flat):
-            continue  # the same row twice
-        cells = [number(figures.get(key)) for figures in flat]
-        for index, figures in enumerate(models):
-            if intervals and (ends := figures["intervals"].get(key)):
-                cells[index] += f" [{ends[0]:.3f}, {ends[1]:.3f}]"
-        table.append([row_title(key), *cells, *blind(key)])
-    for k in dict.fromkeys(k for figures in models for k in figures["pass_at_k"] if k != "1"):
-        # A blind policy gains nothing from more tries.
-        table.append([f"pass@{k}", *(number(f["pass_at_k"].get(k)) for f in models), *blind("accuracy")])
-    return table
-
-
-def calibration(results: dict[str, Any]) -> Table:
-    """Empty if no model states a confidence."""
-    found = [figures["calibration"] or {} for figures in results["models"].values()]
-    titles = _CALIBRATION | {
-        "constant_brier": "Brier of the best constant confidence",
-        "overconfidence": "wrong when above 0.8",
-        "underconfidence": "right when below 0.3",
-    }
-    table = [
-        ["", *results["models"]],
-        ["answers with a confidence", *(str(c.get("count", 0)) for c in found)],
-    ]
-    table += [[title, *(number(c.get(key)) for c in found)] for key, title in titles.items()]
-    return table if any(found) else []
+def sections(results: Results, unit: str, of_task: Sequence[Section]) -> Iterator[Section]:
+    """Yields the sections that have something to show. `unit` is what the intervals resample."""
+    models, main = results["models"], results["main_figure"]
+    note = f"{results['questions']} questions. Brackets hold 95% intervals over {unit}s."
+    if results["correct_means"]:
+        note += f" Correct: {results['correct_means']}."
+    if best := results["blind"].get(main):
+        note += f" A blind policy knows nothing of the subject; the best is {brief(best['policy'], 80)}."
+    yield Section("Scores", note, [_scores(results), _completions(models)])
+    figures = dict.fromkeys([main, *(entry["figure"] for entry in results["differences"])])
+    if tables := [table for figure in figures if len(table := _differences(results, figure)) > 1]:
+        note = f"Paired by {unit}. Unclear if the interval includes 0, or too few answers differ."
+        yield Section("Differences", note, tables)
+    if len(table := _swap_control(models)) > 1:
+        note = "Given another row's evidence, images or tool results, a model that uses them gets worse."
+        yield Section("Swap control", note, [table])
+    if len(table := by_model(models, lambda figures: figures.get("tools", {}), str)) > 1:
+        yield Section("Tools", "", [table])
+    yield from of_task
+    if len(results["by_kind"]) > 1:
+        yield Section("By question type", "", by_group(results, "kind"), printed=False)
+    if any(figures["calibration"] for figures in models.values()):
+        yield _calibration(models)
+    if differing := results["run_differences"]:
+        names = [name for name in models if any(name in values for values in differing.values())]
+        rows = [[key, *(brief(str(values.get(n, "-"))) for n in names)] for key, values in differing.items()]
+        note = "The training settings that are not the same. A dash stands where a stage has no such setting."
+        yield Section("How the runs differ", note, [[["", *names], *rows]], printed=False)
 
 
-def reliability(results: dict[str, Any]) -> Table:
-    table = [["model", "bin", "answers", "mean confidence", "accuracy"]]
-    for name, figures in results["models"].items():
-        for b in (figures["calibration"] or {}).get("bins", []):
-            span = f"{b['from']:.1f} to {b['to']:.1f}"
-            table.append([name, span, str(b["count"]), number(b["confidence"]), number(b["accuracy"])])
-    return table
+def terminal(results: Results, shown: Sequence[Section]) -> str:
+    blocks = [results["verdict"]]
+    for section in shown:
+        if section.printed:
+            heading = f"{section.title}. {section.note}".rstrip()
+            blocks.append("\n".join([heading, *map(aligned, section.tables[:1])]))
+    blocks.append("\n".join(f"! {flag}" for flag in results["flags"]))
+    return printable("\n\n".join(filter(None, blocks)))
 
 
-def completions(results: dict[str, Any]) -> Table:
-    models = results["models"].values()
+def by_model(
+    models: Results, part: Callable[[Results], Mapping[str, Any]], heading: Callable[[str], str] = title
+) -> Table:
+    """Returns a column for each model, and a row for each number in that `part` of its figures."""
+    found = list(map(part, models.values()))
+    keys = dict.fromkeys(key for numbers in found for key, value in numbers.items() if value is not None)
     return [
-        ["", *results["models"]],
-        ["mean tokens", *(f"{figures['completion_length']:.1f}" for figures in models)],
-        ["cut off", *(f"{figures['truncated']:.0%}" for figures in models)],
-        [
-            "commonest answer",
-            *(_quoted(f["commonest_answer"], 30) if f["commonest_answer"] else "none" for f in models),
-        ],
-        ["its share", *(f"{figures['commonest_answer_share']:.0%}" for figures in models)],
+        ["", *models],
+        *([heading(key), *(number(numbers.get(key)) for numbers in found)] for key in keys),
     ]
 
 
-def differences(results: dict[str, Any], figure: str) -> Table:
-    """Empty if there is none of that figure."""
-    table = [[_CALIBRATION.get(figure) or row_title(figure), "difference", "95% interval", "reading"]]
+def by_group(results: Results, grouping: str) -> list[Table]:
+    """Returns a table for each score, the main one first, with a row for each group of questions."""
+    tables = []
+    for key in dict.fromkeys([results["main_figure"], "accuracy", "reward"]):
+        table = [[title(key), "questions", *results["models"], BLIND]]
+        for name, scope in results[f"by_{grouping}"].items():
+            values = [figures[key] for figures in scope["models"].values()]
+            blind = scope["blind"].get(key, {}).get("value")
+            if any(value is not None for value in values):
+                table.append([name, str(scope["questions"]), *map(number, [*values, blind])])
+        tables.append(table)
+    return [table for table in tables if len(table) > 1]
+
+
+def _span(ends: Sequence[float] | None) -> str:
+    return f" [{ends[0]:.3f}, {ends[1]:.3f}]" if ends else ""
+
+
+def _scores(results: Results) -> Table:
+    """Returns a row for each score, with a column for each model and one for the best blind policy."""
+    models = results["models"].values()
+    flat = [
+        flatten(own) | {f"pass@{k}": v for k, v in own["pass_at_k"].items() if k != "1"} for own in models
+    ]
+    table = [["", *results["models"], BLIND]]
+    for key in dict.fromkeys(key for scores in flat for key in scores):
+        is_whole_reward = key == f"rewards/{next(iter(results['settings']['reward_weights']))}"
+        if is_whole_reward and all(scores.get(key) == scores.get("reward") for scores in flat):
+            continue
+        cells = [
+            number(scores.get(key)) + _span(own["intervals"].get(key)) for scores, own in zip(flat, models)
+        ]
+        blind = results["blind"].get(
+            "accuracy" if key.startswith("pass@") else key, {}
+        )  # its tries are alike
+        table.append([title(key), *cells, number(blind.get("value"))])
+    return table
+
+
+def _completions(models: Results) -> Table:
+    def row(heading: str, cell: Callable[[Results], str]) -> list[str]:
+        return [heading, *map(cell, models.values())]
+
+    return [
+        ["", *models],
+        row("mean tokens", lambda own: f"{own['completion_length']:.1f}"),
+        row("no readable answer", lambda own: "{unreadable} of {completions}".format(**own["counts"])),
+        row("cut off", lambda own: "{cut_off} of {completions}".format(**own["counts"])),
+        row("commonest answer", lambda own: brief(own["commonest_answer"], 30) or "-"),
+        row("its share", lambda own: f"{own['commonest_answer_share']:.0%}"),
+    ]
+
+
+def _differences(results: Results, figure: str) -> Table:
+    table = [["Brier (lower is better)" if figure == "brier" else title(figure), "difference", "reading"]]
     for entry in results["differences"]:
         is_outdone = entry["against"] == CONSTANT != floor_of(results)  # by a better blind policy
         if entry["figure"] == figure and entry["interval"] and not is_outdone:
-            low, high = entry["interval"]
-            pair = f"{entry['model']} - {entry['against']}"
-            table.append(
-                [pair, f"{entry['difference']:+.3f}", f"[{low:+.3f}, {high:+.3f}]", reading([low, high])]
-            )
-    return table if len(table) > 1 else []
+            gap = f"{entry['difference']:+.3f}{_span(entry['interval'])}"
+            table.append([f"{entry['model']} - {entry['against']}", gap, entry["reading"]])
+    return table
 
 
-def swap_control(results: dict[str, Any]) -> Table:
-    """Empty if nothing was swapped."""
-    table = [["swapped", "score", "own", "another row's", "drop", "answers changed", "uses them"]]
-    for name, figures in results["models"].items():
+def _swap_control(models: Results) -> Table:
+    table = [["swapped", "own score", "another row's", "drop", "answers changed", "uses them"]]
+    for name, figures in models.items():
         if swap := figures.get("swapped"):
-            drop = f"{swap['drop']:+.3f}"
-            if swap["interval"]:
-                drop += " [{:.3f}, {:.3f}]".format(*swap["interval"])
-            scores = [row_title(swap["figure"]), number(figures[swap["figure"]]), number(swap["value"]), drop]
+            scores = [number(figures[swap["figure"]]), number(swap["value"])]
+            drop, changed = f"{swap['drop']:+.3f}{_span(swap['interval'])}", f"{swap['answers_changed']:.0%}"
             uses = "yes" if swap["uses_them"] else "not clearly"
-            table.append([f"{name}: {swap['what']}", *scores, f"{swap['answers_changed']:.0%}", uses])
-    return table if len(table) > 1 else []
+            table.append([f"{name}: {swap['what']}", *scores, drop, changed, uses])
+    return table
 
 
-def tool_use(results: dict[str, Any]) -> Table:
-    """Empty if there are no tools."""
-    found = [figures.get("tools", {}) for figures in results["models"].values()]
-    keys = dict.fromkeys(key for metrics in found for key in metrics)
-    rows = [[key, *(number(metrics.get(key)) for metrics in found)] for key in keys]
-    return [["", *results["models"]], *rows] if rows else []
-
-
-def run_differences(results: dict[str, Any]) -> Table:
-    """Empty if no two runs differ."""
-    differing = results.get("run_differences", {})
-    names = [name for name in results["models"] if any(name in values for values in differing.values())]
-    rows = [
-        [key, *(_brief(str(values.get(name, "-"))) for name in names)] for key, values in differing.items()
-    ]
-    return [["runs differ in", *names], *rows] if rows else []
-
-
-def terminal(results: dict[str, Any], task_section: Sequence[str] = ()) -> str:
-    figure = main_figure([*results["models"].values()][-1])
-    tables = [
-        [row[:-1] for row in scores(results)],
-        differences(results, figure),
-        swap_control(results),
-        tool_use(results),
-        calibration(results),
-    ]
-    heading = f"{results['questions']} questions. Correct: {results['correct_means']}."
-    blocks = [results["verdict"], heading, *map(aligned, tables), *task_section]
-    if best := results["blind"].get(figure):
-        blocks.append(f"The best blind policy is {_brief(best['policy'], 80)}.")
-    blocks.append("\n".join(f"! {flag}" for flag in results["flags"]))
-    text = "\n\n".join(filter(None, blocks))
-    return "".join(c if c.isprintable() or c == "\n" else "?" for c in text)  # names may hold escape codes
-
-
-def aligned(table: Table) -> str:
-    widths = [max(map(len, cells)) for cells in zip(*table)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in table
+def _calibration(models: Results) -> Section:
+    counts = {name: (figures["calibration"] or {}).get("count", 0) for name, figures in models.items()}
+    enough: Results = {
+        name: models[name]["calibration"] if count >= FEWEST else {} for name, count in counts.items()
+    }
+    errors = by_model(
+        enough, lambda own: {key: own.get(key) for key in _CALIBRATION}, _CALIBRATION.__getitem__
+    )
+    errors.insert(1, ["answers with a confidence", *map(str, counts.values())])
+    bins = [["model", "bin", "answers", "mean confidence", "accuracy"]]
+    lines = []
+    for name, own in enough.items():
+        points = [(one["confidence"], one["accuracy"]) for one in own.get("bins", [])]
+        radii = [2 + 7 * (one["count"] / own["count"]) ** 0.5 for one in own.get("bins", [])]
+        lines.append(Line(name, points, dots=radii))
+        for one, point in zip(own.get("bins", []), points):
+            bins.append(
+                [name, f"{one['from']:.1f} to {one['to']:.1f}", str(one["count"]), *map(number, point)]
+            )
+    lines.append(Line("perfectly calibrated", [(0, 0), (1, 1)]))
+    note = "Of the answers that state a confidence. Lower errors are better."
+    return Section(
+        "Calibration", note, [errors, bins], charts=[line_chart("accuracy", lines, "stated confidence")]
     )

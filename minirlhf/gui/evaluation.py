@@ -9,16 +9,15 @@ from minirlhf.data.row import Row
 from minirlhf.data.source import stage_settings
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.evaluation.candidates import Candidate, named_adapters
-from minirlhf.evaluation.tables import Table, number, row_title
 from minirlhf.gui.actions import as_written, format_action
 from minirlhf.gui.episode import CLICKS
 from minirlhf.gui.scoring import action_metrics, judge
 from minirlhf.gui.training import MODES
 
 
-def settle(config: EvalConfig, with_run: bool) -> EvalConfig:
+def settle(config: EvalConfig) -> EvalConfig:
     """The config with the action mode and system prompt that its adapters were trained with."""
-    named = named_adapters(config, with_run)
+    named = named_adapters(config)
     if not (config.model_name or config.sft_model_path or named):
         config = replace(config, model_name=EPISODE_MODEL)
     adapters = [*filter(None, [config.sft_model_path, *named.values()])]
@@ -41,16 +40,12 @@ def settle(config: EvalConfig, with_run: bool) -> EvalConfig:
                 warn(f"{name} records no action mode, and is asked for {MODES[use_som]}. use_som chooses.")
     for name, mode in modes.items():
         if mode != use_som:
-            warn(_other_mode(name, use_som))
+            warn(f"{name} was trained to act by {MODES[mode]}, but use_som asks it for {MODES[use_som]}.")
     systems = {stages[name].get("system_prompt") for name, mode in modes.items() if mode == use_som}
     if config.system_prompt is None and len(systems) > 1:
         raise UserError("The adapters were trained with different system prompts. Evaluate them apart.")
     system = next(iter(systems), None) if config.system_prompt is None else config.system_prompt
     return replace(config, adapters=named, use_som=use_som, system_prompt=system)
-
-
-def _other_mode(name: str, use_som: bool) -> str:
-    return f"{name} was trained to act by {MODES[not use_som]}, but use_som asks it for {MODES[use_som]}."
 
 
 def add_actions(
@@ -75,13 +70,9 @@ def add_actions(
                 "predicted_text": predicted and as_written(predicted, use_som),
                 "mistake": verdict.mistake,
             }
-        if candidate.adapter and candidate.source.inherited.get("use_som") == (not use_som):
-            results["flags"].append(_other_mode(candidate.name, use_som))
     steps = {row["episode"]: row["episode_steps"] for row in rows}
     if missing := sum(steps.values()) - len(rows):
-        results["flags"].append(
-            f"{missing} steps exceed max_prompt_length, so their episodes cannot succeed."
-        )
+        warn(f"{missing} steps exceed max_prompt_length, so their episodes cannot succeed.")
     clicks = sum(row["action"]["type"] in CLICKS for row in rows)
     results["episodes"] = {"count": len(steps), "steps": len(rows), "clicks": clicks, "use_som": use_som}
     results["data"] = list(dict.fromkeys(row.source.partition(", episode ")[0] for row in rows))
@@ -102,11 +93,3 @@ def describe_episodes(results: dict[str, Any]) -> str:
         f"Episodes: {counts['count']}. Steps: {counts['steps']}. Clicks: {counts['clicks']}. Actions are by "
         f"{'mark number' if counts['use_som'] else 'coordinates'}, and each step is given the true history."
     )
-
-
-def action_table(results: dict[str, Any]) -> Table:
-    """A row for each action metric, and a column for each model."""
-    found = [figures.get("actions", {}) for figures in results["models"].values()]
-    keys = [key for key in found[0] if any(metrics[key] is not None for metrics in found)]
-    rows = [[row_title(key), *(number(metrics[key]) for metrics in found)] for key in keys]
-    return [["", *results["models"]], *rows] if rows else []

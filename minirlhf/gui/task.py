@@ -1,7 +1,7 @@
 """GUI episodes as a task: each step is a row, and the reward compares an action with the recorded one."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from minirlhf.config import (
@@ -20,9 +20,7 @@ from minirlhf.data.split import Split
 from minirlhf.data.turn import as_turn
 from minirlhf.errors import UserError
 from minirlhf.evaluation.candidates import Candidate
-from minirlhf.evaluation.markup import Html, note, tag
-from minirlhf.evaluation.report import html_table
-from minirlhf.evaluation.tables import aligned
+from minirlhf.evaluation.tables import Section, by_model
 from minirlhf.gui import actions, evaluation, scoring, screens, training
 from minirlhf.gui.episode import Action
 from minirlhf.gui.rows import next_step_chat
@@ -58,8 +56,8 @@ class GuiTask(Task):
         assert isinstance(config, EpisodeConfig)
         return training.settle(config, source)
 
-    def settle_evaluation(self, config: EvalConfig, with_run: bool) -> EvalConfig:
-        return evaluation.settle(config, with_run)
+    def settle_evaluation(self, config: EvalConfig) -> EvalConfig:
+        return evaluation.settle(config)
 
     def prompt_format(self, format: PromptFormat, config: ModelConfig) -> PromptFormat:
         return training.with_action_mode(format, config)
@@ -97,22 +95,17 @@ class GuiTask(Task):
     def clusters(self, config: EvalConfig, rows: Sequence[Row]) -> Clusters:
         return Clusters("episode", [row["episode"] for row in rows])
 
-    def extend_results(
+    def report(
         self,
         config: EvalConfig,
         candidates: Sequence[Candidate],
+        trained: Sequence[Row],
         results: dict[str, Any],
         samples: Sequence[dict[str, Any]],
-    ) -> None:
+    ) -> list[Section]:
         evaluation.add_actions(config, candidates, results, samples)
-
-    def page_section(self, results: dict[str, Any], samples: Sequence[Mapping[str, Any]]) -> list[Html]:
+        metrics = by_model(results["models"], lambda figures: figures["actions"])
         return [
-            tag("h2", "Actions"),
-            note(evaluation.describe_episodes(results)),
-            html_table(evaluation.action_table(results)),
-            *screens.section(samples, list(results["models"])),
+            Section("Actions", evaluation.describe_episodes(results), [metrics]),
+            *screens.sections(samples),
         ]
-
-    def terminal_section(self, results: dict[str, Any]) -> list[str]:
-        return [evaluation.describe_episodes(results), aligned(evaluation.action_table(results))]

@@ -16,14 +16,14 @@ from minirlhf.jobs.tasks import LoadedTask, choose_task, load_task, rereadable
 
 
 def load_evaluation(
-    config: EvalConfig, rows: Iterable[Any] | None, functions: Sequence[Function] | None, with_run: bool
+    config: EvalConfig, rows: Iterable[Any] | None, functions: Sequence[Function] | None
 ) -> tuple[EvalConfig, LoadedTask]:
     """Returns the settled config, and the task with the rows to score and any known training rows."""
     splits = rows is None and not config.eval_dataset_path
     rows = rereadable(rows)
-    config = choose_task(config, rows).settle_evaluation(config, with_run)
+    config = choose_task(config, rows).settle_evaluation(config)
     with muted():  # finding the candidates says which adapter is evaluated
-        adapters = list(filter(None, [config.sft_model_path, *named_adapters(config, with_run).values()]))
+        adapters = list(filter(None, [config.sft_model_path, *named_adapters(config).values()]))
     if adapters and all(is_of_first_release(run_settings(adapter)) for adapter in adapters):
         config = replace(config, data_version=config.data_version or 1)  # today's split has few rows left
     loaded = load_task(config, rows, functions)

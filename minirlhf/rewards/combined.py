@@ -85,8 +85,9 @@ class Rewards:
             (score.kind for score in scores if score.kind), str(prompt.row.get("question_type") or "")
         )
         reward = sum(weighted) if weighted else None
+        judged_by = next((function.name for function, score in pairs if score is verdict), None)
         judged = verdict.correct, verdict.answer, verdict.label
-        return Score(reward, parts, reasons, confidence, *judged, kind or None, metrics)
+        return Score(reward, parts, reasons, confidence, *judged, kind or None, metrics, judged_by)
 
 
 def one_by_one(judge: Judge) -> ScoreBatch:

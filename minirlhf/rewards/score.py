@@ -14,3 +14,11 @@ class Score:
     label: str | None = None  # the right answer
     kind: str | None = None  # the type of question
     metrics: dict[str, float] = field(default_factory=dict)  # what functions gave to `log_metric`
+    judged_by: str | None = None  # the function that `correct` comes from
+
+    @property
+    def brier(self) -> float | None:
+        """The squared error of the confidence, where there is one and a verdict."""
+        return (
+            None if self.confidence is None or self.correct is None else (self.confidence - self.correct) ** 2
+        )

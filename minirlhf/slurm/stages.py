@@ -122,7 +122,7 @@ def _read(path: str, settings: Settings, name: str, earlier: list[CheckedStage])
     }
     stand_in: Any = _without(awaited, config) if awaited else config
     if isinstance(config, EvalConfig):
-        stand_in, task = load_evaluation(stand_in, None, None, with_run=False)
+        stand_in, task = load_evaluation(stand_in, None, None)
         first = find_candidates(stand_in, task.held_out, turns=task.turns)[0]
         job, source, sequences = None, first.source, [prompt.ids for prompt in first.prompts]
     else:
@@ -145,7 +145,7 @@ def _eval_config(settings: Settings) -> EvalConfig:
         adapters, output_dir = config.adapters or [config.output_dir], os.path.join(config.output_dir, "eval")
         config = dataclasses.replace(config, adapters=adapters, output_dir=output_dir)
     # A report names an adapter after its folder, and on the cluster every job's is called output.
-    return dataclasses.replace(config, adapters=named_adapters(config, with_run=False))
+    return dataclasses.replace(config, adapters=named_adapters(config))
 
 
 def _without(awaited: dict[str, tuple[CheckedStage, Path]], config: Any) -> Any:

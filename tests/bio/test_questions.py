@@ -12,7 +12,10 @@ from minirlhf.bio.fgsea import read_tissues
 from minirlhf.bio.names import display_name
 from minirlhf.bio.task import Verifiers
 from minirlhf.bio.truth import read_truth
+from minirlhf.config import GRPOConfig
 from minirlhf.errors import UserError
+from minirlhf.jobs.checksums import fingerprint_rows
+from minirlhf.jobs.tasks import load_task
 from tests.bio.samples import table, write_tables
 from tests.saved_forms import SAVED_FORMS
 
@@ -143,3 +146,10 @@ def test_bad_settings_are_explained(tables):
         build_questions(tables, hold_out=["liver", "kidney", *HELD])
     with pytest.raises(UserError, match="no tables named"):
         build_questions(tables, "kegg")
+
+
+@pytest.mark.parametrize(("held", "checksum"), [(None, "49ff945dfcc4"), (HELD, "5bafb4ca4b2d")])
+def test_a_stopped_run_of_the_first_release_keeps_its_rows(tables, held, checksum):
+    """The checksums are of the rows that release 0.1.0 builds from these tables."""
+    train = load_task(GRPOConfig(fgsea_dir=str(tables), hold_out_tissues=held, data_version=1)).train
+    assert fingerprint_rows(train).startswith(checksum) and "\nAnswer: <" in train[0]["prompt"]

@@ -3,14 +3,17 @@ import json
 import pytest
 
 from minirlhf.evaluation.calibration import calibration
-from minirlhf.evaluation.summary import correctness, summarise
+from minirlhf.evaluation.summary import summarise
 from minirlhf.rewards.score import Score
 
 
 def test_biorlhfs_published_figures_are_reproduced(shared):
     lines = (shared / "biorlhf/published_eval_full_v2.jsonl").read_text().splitlines()
-    scores = [Score(row["total_reward"], confidence=row["confidence"]) for row in map(json.loads, lines)]
-    figures = summarise([""] * len(scores), scores, correctness(scores, 0.5))
+    scores = [
+        Score(row["total_reward"], correct=row["total_reward"] > 0.5, confidence=row["confidence"])
+        for row in map(json.loads, lines)
+    ]
+    figures = summarise([""] * len(scores), scores)
     published = {
         "reward": 0.69058,
         "accuracy": 74 / 107,

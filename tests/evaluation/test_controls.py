@@ -4,30 +4,28 @@ import json
 
 import pytest
 
-from minirlhf.config import EvalConfig
 from minirlhf.data.row import Row
 from minirlhf.evaluation.blind import BlindAnswers
-from minirlhf.evaluation.results import Answers, Comparison
 from minirlhf.evaluation.runs import differing_settings
 from minirlhf.evaluation.swap import donors, swap_rows
 from minirlhf.rewards.score import Score
-from tests.evaluation.comparisons import compare, judged
+from tests.evaluation.comparisons import answers_of, judged, results_of
 
 LABELS = ["up", "down", "same", "opposite"] * 10
 TEMPLATE = ["up", "up", "same", "same"] * 10
 
 
 def answering(texts, **more):
-    return Answers(texts, judged(texts, LABELS), [1] * 40, [False] * 40, **more)
+    return answers_of(judged(texts, LABELS), **more)
 
 
-def results_of(**models):
-    blind = [BlindAnswers("a template", TEMPLATE, judged(TEMPLATE, LABELS))]
-    return Comparison(EvalConfig(), models, {"up": judged(["up"] * 40, LABELS)}, blind=blind).results()
+def against_blind(**models):
+    blind = [BlindAnswers("a template", judged(TEMPLATE, LABELS))]
+    return results_of(models, {"up": judged(["up"] * 40, LABELS)}, blind)
 
 
 def test_a_template_that_beats_every_constant_is_not_praised():
-    results = results_of(base=answering(["up"] * 40), tuned=answering(TEMPLATE))
+    results = against_blind(base=answering(["up"] * 40), tuned=answering(TEMPLATE))
     assert results["constant"]["balanced_accuracy"]["value"] == 0.25
     assert results["blind"]["balanced_accuracy"] == {"value": 0.5, "policy": "a template"}
     assert results["verdict"].startswith("tuned improves on base in balanced accuracy: 0.500 against 0.250")
@@ -39,7 +37,7 @@ def test_a_template_that_beats_every_constant_is_not_praised():
 def test_the_swap_control_tells_who_uses_the_evidence():
     reader = answering(LABELS, swapped=answering(TEMPLATE), what_was_swapped="evidence")
     reciter = answering(LABELS, swapped=answering(LABELS), what_was_swapped="evidence")
-    results = results_of(reciter=reciter, reader=reader)
+    results = against_blind(reciter=reciter, reader=reader)
     swaps = {name: figures["swapped"] for name, figures in results["models"].items()}
     assert [(s["drop"], s["answers_changed"], s["uses_them"]) for s in swaps.values()] == [
         (0, 0, False),
@@ -53,7 +51,7 @@ def test_the_swap_control_tells_who_uses_the_evidence():
 def test_an_unreadable_answer_counts_as_a_wrong_one(unreadable):
     wrong_on_down = judged(["up" if label == "down" else label for label in LABELS], LABELS)
     silent_on_down = [score if score.correct else unreadable for score in wrong_on_down]
-    results = compare({"silent": silent_on_down}, {"up": judged(["up"] * 40, LABELS)}).results()
+    results = results_of({"silent": silent_on_down}, {"up": judged(["up"] * 40, LABELS)})
     figures = results["models"]["silent"]
     assert (figures["accuracy"], figures["balanced_accuracy"]) == (0.75, 0.75)
 
@@ -83,6 +81,6 @@ def test_the_settings_in_which_runs_differ(tmp_path):
     runs = {"a": {"seed": 1, "learning_rate": 0.1, "beta": 0}, "b": {"seed": 1, "learning_rate": 0.2}}
     for name, identity in runs.items():
         (tmp_path / name / "best").mkdir(parents=True)
-        (tmp_path / name / "run.json").write_text(json.dumps({"identity": identity}))
+        (tmp_path / name / "run.json").write_text(json.dumps({"format_version": 1, "identity": identity}))
     adapters = {"a": str(tmp_path / "a/best"), "b": str(tmp_path / "b"), "foreign": str(tmp_path)}
     assert differing_settings(adapters) == {"learning_rate": {"a": 0.1, "b": 0.2}}

@@ -65,7 +65,7 @@ def test_a_reward_that_chokes_on_a_made_up_text_ends_no_run(constant, capsys):
         return [text[0] == "7" for text in completions]
 
     assert constant(SUMS, ["1"], first_character) == ("7", 1)
-    assert "1 constant answers could not be scored" in capsys.readouterr().err
+    assert "the blind answer '' could not be scored" in capsys.readouterr().err
 
 
 def test_a_stop_ends_the_search(constant):

@@ -72,8 +72,8 @@ def test_the_metrics_reach_the_terminal_the_results_and_the_page(config, model, 
         assert [figures["actions"][name] for figures in results["models"].values()] == [base, 0.5]
         assert re.search(rf"{name.replace('_', ' ')} +{base:.3f} +0.500", out)
         assert f"<td>{name.replace('_', ' ')}</td><td>{base:.3f}</td><td>0.500</td>" in page(tmp_path)
-    # Two episodes are two draws, however many steps they have.
-    assert results["models"]["tuned"]["intervals"]["accuracy"] == [0, 1]
+    # Two episodes are two draws, however many steps they have, and so too few for an interval.
+    assert results["models"]["tuned"]["intervals"]["accuracy"] is None
 
 
 def test_the_metrics_do_not_need_the_action_reward(config, tmp_path):
@@ -124,7 +124,7 @@ def test_the_other_mode_is_never_used_in_silence(config, model, tmp_path, capsys
         evaluation.evaluate(replace(config, adapters=[marks, places]), episodes)
     results = evaluation.evaluate(replace(config, adapters=[marks, places], use_som=False), episodes)
     message = "True was trained to act by Set-of-Marks, but use_som asks it for coordinates."
-    assert message in results["flags"] and message in capsys.readouterr().err
+    assert results["flags"][0].endswith(message) and message in capsys.readouterr().err
     evaluation.evaluate(replace(config, adapters=[adapter(tmp_path / "peft", model)]), episodes)
     assert "peft records no action mode" in capsys.readouterr().err
 

@@ -39,7 +39,7 @@ def write_rows(path, rows):
 
 def scored(adapter, rows=None, **keys):
     config = EvalConfig(model_name=MODEL, adapters=[adapter], **keys)
-    loaded = load_evaluation(config, rows, [length], with_run=False)[1]
+    loaded = load_evaluation(config, rows, [length])[1]
     return [row["prompt"] for row in loaded.held_out], loaded.left_out
 
 

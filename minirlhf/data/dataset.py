@@ -4,7 +4,7 @@ import glob
 import math
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -76,25 +76,25 @@ class Dataset:
         return [file for path in paths for file in Dataset(path, split=self.split).files()]
 
 
-def training_sets(config: Any) -> list[Dataset]:
-    """Returns what `dataset_path` names, or else each of `datasets`, for any config that has the first."""
+def training_set(config: Any) -> Dataset:
+    """Returns what `dataset_path` names, for any config that has that key."""
     version = getattr(config, "data_version", None)
-    named = Dataset(
+    return Dataset(
         config.dataset_path, config.dataset_config, config.dataset_train_split, config.prompt_column, version
     )
+
+
+def training_sets(config: Any) -> list[Dataset]:
+    """Returns that, or else each of `datasets`."""
     if config.dataset_path:
-        return [named]
-    return [
-        replace(
-            named,
-            name=part["path"],
-            config=part.get("name"),
-            split=part.get("split", "train"),
-            data_dir=part.get("data_dir"),
-            data_files=part.get("data_files"),
+        return [training_set(config)]
+    datasets = []
+    for part in getattr(config, "datasets", ()):
+        files = {"data_dir": part.get("data_dir"), "data_files": part.get("data_files")}
+        datasets.append(
+            Dataset(part["path"], part.get("name"), part.get("split", "train"), config.prompt_column, **files)
         )
-        for part in getattr(config, "datasets", ())
-    ]
+    return datasets
 
 
 def held_out_set(config: Any) -> Dataset | None:

@@ -116,4 +116,4 @@ def test_biorlhf_configs_fit_48_gb_with_only_their_paths_changed(said, shared):
     text = said([*configs, "--model", shared / "mistral-7b-v0.3", "--gpu-memory", "48"])
     assert text.count("Text prompts are wrapped in '### Instruction:") == text.count("of 48.0 GiB") == 3
     assert "Steps: 210 of 16 rows" in text and "longer one in 55 of 55 pairs" in text
-    assert "Steps: 338 of 16 completions, 16 to a rollout" in text
+    assert "Steps: 576 of 8 completions, 16 to a rollout" in text

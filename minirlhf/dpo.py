@@ -46,7 +46,7 @@ def train(
     restart: bool = False,
 ) -> Path:
     """Trains, or resumes, and returns the adapter's folder."""
-    job = load_job(config, rows, eval_rows=eval_rows, hardware=whole_machine(config))
+    job = load_job(config, rows, eval_rows=eval_rows, hardware=whole_machine(config), restart=restart)
     with Run(job, on_log=on_log, restart=restart) as run:
         for step in run.steps(lambda: evaluate(run, job, config)):  # logs and checkpoints come between steps
             indices = step_rows(len(job.train), run.sizes.step, job.config.order_seed, step)

@@ -62,7 +62,7 @@ def train(
     )
     if config.loss_type == "cispo" and (config.epsilon_high or config.epsilon) < 1:
         warn("cispo caps the ratio itself, and a cap below 1 holds back every token. Try epsilon_high: 5.")
-    job = load_job(config, rows, rewards, eval_rows=eval_rows)
+    job = load_job(config, rows, rewards, eval_rows=eval_rows, restart=restart)
     with Run(job, on_log=on_log, restart=restart) as run:
         if not run.is_finished:
             loop(run, job, config)

@@ -95,6 +95,8 @@ class LoadedModel:
         )
         spec = self.policy.spec.for_call(keys)
         prompts = spec.encode(rows)
+        if len(prompts) < len(rows):  # each needs its answer, and a faulty row raises when it is alone
+            prompts = [spec.encode([row])[0] for row in rows]
         longest, limit = max(len(prompt.ids) for prompt in prompts), self.source.shape.max_positions
         if longest > limit:
             warn(f"a prompt has {longest} tokens, but the model was built for {limit}.")

@@ -31,6 +31,7 @@ class SFTConfig(TrainConfig, EpisodeConfig, ToolConfig):
     dataset_text_field: str | None = None  # the column of whole texts; unset: as the row's form says
     max_length: int | None = None  # a longer row is left out, never cut; unset: what model and memory allow
     response_template: str | None = None  # in `text` rows, the answer starts after this
+    eos_token: str | None = None  # as in TRL's recipes; refused unless the model's answers end with it
     completion_only_loss: bool = True  # false trains on every token
 
     def check(self) -> None:

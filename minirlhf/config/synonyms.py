@@ -141,7 +141,6 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "train_sampling_strategy": ("random",),
     "dataloader_drop_last": (False,),
     "assistant_only_loss": (True,),
-    "eos_token": (),
     # what is done, and what is saved
     "do_train": (True,),
     "do_predict": (False,),
@@ -187,10 +186,8 @@ TAKEN = {
     "optim": Taken(
         "the optimizer is AdamW in fp32, as an adapter's state is small.", (*_ADAMW_IN_8_BITS, "adamw_hf")
     ),
-    "load_in_8bit": Taken("there is no 8-bit base. use_4bit: true saves more memory."),
     "bnb_4bit_use_double_quant": Taken("NF4 is always double quantised."),
     "use_bnb_nested_quant": Taken("NF4 is always double quantised."),
-    "eos_token": Taken("the model's own EOS stays, and is trained after the template's end of a turn."),
     "push_to_hub": _NO_UPLOAD,
     "push_to_hub_revision": _NO_UPLOAD,
     "callbacks": _NOT_RUN,
@@ -218,6 +215,7 @@ ADVICE = {
     "torch_dtype": "bf16: true computes in 16 bits, and bf16: false in 32.",
     "lora_modules_to_save": "To train the embeddings of new tokens, list those in trainable_tokens.",
     "tokenizer_name_or_path": "chat_template_path takes another tokenizer's template.",
+    "load_in_8bit": "use_4bit: true saves more memory.",
     "use_cpu": "device: cpu runs on the CPU.",
     "use_peft": "Training is always by LoRA.",
     "use_rslora": "For the same scale, multiply lora_alpha by the square root of lora_r.",

@@ -35,6 +35,10 @@ class Dataset:
     def files(self) -> list[str]:
         """Returns its files on this machine, in order. Those of a hub data set are fetched once."""
         path = Path(self.name).expanduser()
+        if re.search(r"[][+]", self.split or ""):
+            raise UserError(
+                f"the split {self.split} is a slice or a sum. List it in datasets, with a weight."
+            )
         if self.name in LOADERS and (self.data_files or self.data_dir):
             return self._named_files()
         if path.is_dir():
@@ -44,6 +48,8 @@ class Dataset:
         if self.is_on_hub:
             with Repository(self.name, "dataset") as repository:
                 names = repository.names()
+                if repository.failure:
+                    notice(f"The hub cannot list the files of {self.name}, so its cached files stand for it.")
                 card = read_text(repository.fetch(CARD)) if CARD in names else ""
                 return [str(repository.fetch(name)) for name in self._shards(names, card)]
         if path.exists() or not re.search(r"[*?[]", self.name):

@@ -56,7 +56,8 @@ class Repository:
         # The HTTP library, and so the error classes, differ between versions.
         if isinstance(error, Exception) and not (is_ours or is_disk):
             noun = self.kind.replace("dataset", "data set")
-            raise UserError(explain_failure(self.name, self.failure or error, noun)) from error
+            found = f" Of what is cached: {error}" if isinstance(error, UserError) else ""
+            raise UserError(explain_failure(self.name, self.failure or error, noun) + found) from error
 
     @property
     def folder(self) -> Path:
@@ -120,12 +121,11 @@ def model_folder(name: str, weights: bool = True) -> Path:
     except ValueError:
         raise UserError(f"{name}: no such folder.{_near_folder(path)}") from None
     with Repository(name, "model") as repository:
-        if (
-            repository.offered is None
-            and is_usable(repository.folder, weights=True)
-            and _has_settings(repository.folder)
-        ):
-            repository.keep(repository.cached())
+        folder = repository.folder
+        if repository.offered is None and is_usable(folder, weights) and _has_settings(folder):
+            if is_usable(folder, weights=True):
+                repository.keep(repository.cached())
+            return folder
         offered = repository.names()
         _check_offer(name, offered, weights)
         wanted = [file for file in (_SETTINGS + _WEIGHTS if weights else _SETTINGS) if file in offered]

@@ -22,7 +22,7 @@ from minirlhf.errors import UserError, muted, run_command, warn
 from minirlhf.jobs.defaults import cautions
 from minirlhf.jobs.estimate import Estimate
 from minirlhf.jobs.job import Job, load_job
-from minirlhf.jobs.lengths import fitting_length, shortened
+from minirlhf.jobs.lengths import fitted
 from minirlhf.plan.gpus import GPUS, find_gpu
 from minirlhf.plan.memory import Hardware, Planner, gpu_hardware
 from minirlhf.turns.preview import describe_episodes
@@ -108,7 +108,7 @@ def _stand_in(config: TrainConfig, earlier: Sequence[Job[Any]]) -> Source | None
 
 
 def planner(job: Job[Any], hardware: Hardware, processes: int = 1) -> Planner:
-    job = shortened(job, fitting_length(job, hardware), hardware)
+    job = fitted(job, hardware)
     return Planner(job.source.shape, job.workload(job.sizes(processes), processes), hardware)
 
 

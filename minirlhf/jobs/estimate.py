@@ -4,7 +4,6 @@ Nobody knows the completions' lengths before a run, so there are three cases: a 
 with short completions that drafts guess well, and a slow one with long completions on a slower card.
 """
 
-import copy
 import math
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -12,8 +11,9 @@ from typing import Any, NamedTuple
 
 from minirlhf.config import RolloutConfig
 from minirlhf.config.run import Advice
-from minirlhf.errors import UserError
+from minirlhf.errors import UserError, muted
 from minirlhf.jobs.job import Job, token_parts
+from minirlhf.jobs.lengths import fitted
 from minirlhf.plan.gpus import Gpu
 from minirlhf.plan.memory import Planner, gpu_hardware
 from minirlhf.plan.rollout_time import Lengths, Sampler
@@ -67,6 +67,10 @@ class Estimate:
     gpu: Gpu
     processes: int = 1
     mean_completion: float | None = None  # in tokens, where the user knows it
+
+    def __post_init__(self) -> None:
+        with muted():  # the memory plan counts the rows that the card has no room for
+            object.__setattr__(self, "job", fitted(self.job, gpu_hardware(self.job.config, self.gpu.memory)))
 
     def hours(self) -> Hours:
         """Returns the whole run's hours. Raises UserError if the job does not fit the card."""
@@ -169,12 +173,10 @@ class Estimate:
         """Returns the one setting that shortens the likely case most, and the hours with it."""
         tried = []
         for advice in self.job.config.advice(self.job.sizes(self.processes)):
-            job = copy.copy(self.job)  # `replace` would check every row again
             try:
-                object.__setattr__(job, "config", replace(job.config, **{advice.key: advice.value}))
-                object.__setattr__(
-                    job, "source", replace(job.source, nf4=job.source.nf4 or advice.key == "use_4bit")
-                )
+                config = replace(self.job.config, **{advice.key: advice.value})
+                source = replace(self.job.source, nf4=self.job.source.nf4 or advice.key == "use_4bit")
+                job = replace(self.job, config=config, source=source)
                 tried.append((advice, replace(self, job=job).outcome().hours))
             except UserError:  # it does not go with another setting, or does not fit
                 continue

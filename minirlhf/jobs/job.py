@@ -22,7 +22,7 @@ from minirlhf.jobs import upgrade
 from minirlhf.jobs.checksums import fingerprint, rows_checksum
 from minirlhf.jobs.defaults import with_defaults, with_earlier_defaults
 from minirlhf.jobs.hooks import Hooks, load_hooks
-from minirlhf.jobs.lengths import fitting_length, shortened, within_context
+from minirlhf.jobs.lengths import fitted, shortened, within_context
 from minirlhf.jobs.placing import placed_job
 from minirlhf.jobs.seen import seen_by, unseen
 from minirlhf.jobs.tasks import choose_task, load_task, rereadable
@@ -61,6 +61,13 @@ class Job(Generic[Item]):
         for item in (*self.train, *self.held_out):
             self.source.check_ids(token_parts(item), item.row.where)
         self.source.check_ids([getattr(self.config, "eos_token_ids", [])], "eos_token_ids")
+        if eos := getattr(self.config, "eos_token", None):
+            ending = token_parts(self.train[0])[-1][-2:]  # the turn's end, and the EOS if that differs
+            if self.source.tokenizer.vocabulary.find(eos) not in ending:
+                raise UserError(
+                    f"eos_token is {eos!r}, but this model's answers do not end with it. Remove the key, or "
+                    "name a chat template that ends a turn with it, as chat_template_path."
+                )
         if absent := [name for name in self.config.lora_target_modules if name not in shape.projections()]:
             raise UserError(f"lora_target_modules: this model has no {absent[0]}. Remove it from the list.")
         work = self.workload(Sizes(1, 1))
@@ -202,14 +209,17 @@ def load_job(
     eval_rows: Rows | None = None,
     source: Source | None = None,
     hardware: Hardware | None = None,
+    restart: bool = False,
 ) -> Job[Any]:
     """Reads any method's rows, in the form that its config asks for. The job's config has its real folder.
 
     `source` stands in for an earlier stage that has not run yet. With no `max_length`, rows that are too long
-    for the `hardware` are left out.
+    for the `hardware` are left out. A `restart` keeps nothing of the folder's run.
     """
     rows, eval_rows = rereadable(rows), rereadable(eval_rows)
-    return placed_job(config, lambda placed: _read_job(placed, rows, rewards, eval_rows, source, hardware))
+    return placed_job(
+        config, lambda placed: _read_job(placed, rows, rewards, eval_rows, source, hardware, restart)
+    )
 
 
 def _read_job(
@@ -219,8 +229,10 @@ def _read_job(
     eval_rows: Rows | None,
     source: Source | None,
     hardware: Hardware | None,
+    restart: bool,
 ) -> Job[Any]:
-    stored, task = stored_settings(config.output_dir), choose_task(config, rows)
+    stored = {} if restart else stored_settings(config.output_dir)
+    task = choose_task(config, rows)
     config = task.settle(with_earlier_defaults(config, stored), source)
     encode, turns, scorer = ENCODERS[config.row_form], None, None
     if isinstance(config, TaskConfig):
@@ -266,7 +278,7 @@ def _read_job(
     job.check()
     if stored:  # a run keeps its rows on any machine
         return shortened(job, stored.get("fitted_length"))
-    return shortened(job, fitting_length(job, hardware) if hardware else None, hardware)
+    return fitted(job, hardware) if hardware else job
 
 
 def _seen_before(source: Source, config: TrainConfig, rows: Rows | None) -> set[bytes]:

@@ -27,10 +27,10 @@ def within_context(config: Config, context: int) -> Config:
     return replace(config, **limit)
 
 
-def fitting_length(job: "Job[Any]", hardware: Hardware) -> int | None:
-    """Returns the longest rows that the hardware has room for, or None if no limit is needed or helps."""
+def fitted(job: "Job[Any]", hardware: Hardware) -> "Job[Any]":
+    """Returns the job with the rows that the hardware has room for; with all, if it has room for none."""
     if getattr(job.config, "max_length", 0) is not None:
-        return None
+        return job
     lengths = [token_count(item) for item in (*job.train, *job.held_out)]
     least = min(map(token_count, job.train))
     limits = sorted({length + -length % UNIT for length in lengths if length >= least})
@@ -44,18 +44,19 @@ def fitting_length(job: "Job[Any]", hardware: Hardware) -> int | None:
         return False
 
     if len(limits) == 1 or not is_too_long(limits[-1]):
-        return None
+        return job
     fitting = limits[: bisect.bisect_left(limits, True, key=is_too_long)]
-    return fitting[-1] if fitting else None
+    return shortened(job, fitting[-1], size_text(hardware.budget)) if fitting else job
 
 
-def shortened(job: "Job[Any]", limit: int | None, hardware: Hardware | None = None) -> "Job[Any]":
+def shortened(
+    job: "Job[Any]", limit: int | None, memory: str = "the memory that the run began with"
+) -> "Job[Any]":
     """Returns the job without its rows of over `limit` tokens, and counts those."""
     if limit is None:
         return job
     items = [*job.train, *job.held_out]
     left_out = [item.row for item in items if token_count(item) > limit]
-    memory = size_text(hardware.budget) if hardware else "the memory that the run began with"
     warn(
         f"{len(left_out)} of {len(items)} rows left out, as {memory} has room for {limit:,} tokens a row: "
         f"{places(left_out)}. More memory{'' if job.source.nf4 else ' or use_4bit'} keeps them in a new run."

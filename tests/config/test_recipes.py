@@ -95,6 +95,7 @@ def test_ordinary_comments_are_dropped(tmp_path):
     [
         {"do_train": False},
         {"packing": True},
+        {"load_in_8bit": True},
         {"group_by_length": True},
         {"train_sampling_strategy": "sequential"},
         {"dataloader_drop_last": True},

@@ -198,6 +198,8 @@ def test_a_folder_and_a_glob_of_shards(tmp_path):
     assert Dataset(f"{tmp_path}/train-*.jsonl").rows() == train
     with pytest.raises(UserError, match="no file matches"):
         Dataset(f"{tmp_path}/*.csv").rows()
+    with pytest.raises(UserError, match="is a slice"):
+        Dataset(train[0].source, split="train[:1]").rows()
     assert not Dataset("data/train.jsonl").is_on_hub and not Dataset("tests/missing").is_on_hub
 
 

@@ -67,3 +67,9 @@ def test_dataset_text_field_wins_over_leftover_columns():
     assert job.format.tokenizer.decode(job.train[0].ids).strip() == "the text"
     with pytest.raises(UserError, match="no column 'text'"):
         kept(SFTConfig, rows, dataset_text_field="text")
+
+
+def test_eos_token_must_be_the_one_that_is_trained():
+    assert kept(SFTConfig, [GOOD], eos_token="</s>") == [1]
+    with pytest.raises(UserError, match="do not end with it"):
+        kept(SFTConfig, [GOOD], eos_token="<s>")

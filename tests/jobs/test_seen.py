@@ -120,6 +120,9 @@ def test_a_run_of_the_first_release_keeps_its_split_its_rows_and_its_order(first
     job = load_job(SFTConfig(model_name=MODEL, output_dir="sft", **keys))
     assert ([item.row for item in job.train], [item.row for item in job.held_out]) == first_release
     assert (job.config.max_length, job.config.order_seed) == (1024, 3)
+    assert (
+        load_job(SFTConfig(model_name=MODEL, output_dir="sft", **keys), restart=True).config.order_seed == 9
+    )
 
 
 def test_what_an_adapter_of_the_first_release_saw_is_worked_out_again(first_release):

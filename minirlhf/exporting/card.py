@@ -36,6 +36,7 @@ def stage_record(
 ) -> Stage:
     """Returns the record of a run at `step`. `evaluations` are the lines of its eval.jsonl."""
     paths = [getattr(config, key, None) for key in _DATA_KEYS]
+    paths += [f"a mixture of {len(parts)}"] if (parts := getattr(config, "datasets", None)) else []
     scores = [
         {key: value for key, value in line.items() if key == "step" or "/" not in key}
         for line in evaluations

@@ -131,6 +131,7 @@ def test_a_reward_named_by_its_module_goes_along_and_maths_brings_its_library(tm
     "keys",
     [
         {"dataset_path": "../set", "dataset_config": "en", "dataset_test_split": "test"},
+        {"datasets": [{"path": "json", "data_files": "../set/en/train-*"}], "eval_dataset_path": "../set/en"},
         {"dataset_path": "../set/en/train-*.jsonl", "eval_dataset_path": "../set/en"},
     ],
 )

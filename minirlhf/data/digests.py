@@ -20,6 +20,7 @@ from minirlhf.errors import UserError
 
 SEEN_KEY = "seen_prompts"  # in minirlhf.json
 DIGEST_BYTES = 8  # a million trained prompts hide a new one with a chance of 5e-14
+_JSON = json.JSONEncoder(sort_keys=True, default=str)
 # A user's turn in a text that is in its template already: Alpaca's, hh-rlhf's or a model's own.
 _USER_TURN = re.compile(
     r"(?:### Instruction:|\n\nHuman:|\[INST\]|<[^<>\s]+>user(?:\n|<[^<>\s]+>)|<[|｜][Uu]ser[|｜]>)(.*?)"
@@ -81,7 +82,7 @@ def recorded_in(stage: Mapping[str, Any]) -> set[bytes]:
 
 
 def digest_of(*parts: object) -> bytes:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).digest()[:DIGEST_BYTES]
+    return hashlib.sha256(_JSON.encode(parts).encode()).digest()[:DIGEST_BYTES]
 
 
 def _digests(row: Row, config: Any) -> _Digests:
@@ -99,39 +100,42 @@ def _worked_out(row: Row, config: Any) -> _Digests:
         with suppress(UserError):  # encoding reports it
             readings.append(_said(read(row), config))
     readings = [(system, asked) for system, asked in readings if any(asked) or images]
-    whole = (
-        digest_of(with_digests(row)) if getattr(config, "environment_factory", None) or not readings else b""
-    )
+    reads_all = getattr(config, "environment_factory", None) or not readings
+    whole = digest_of(with_digests(row)) if reads_all else b""
     if not readings:
         return _Digests(whole, whole, (whole,))
     system, asked = readings[0]
-    question = digest_of(asked, images)
+    prefixes = dict.fromkeys(tuple(turns[: at + 1]) for _, turns in readings for at in range(len(turns)))
+    shown = {turns: digest_of(turns, images) for turns in prefixes}
+    question = shown.get(tuple(asked)) or digest_of(asked, images)
     setting = whole or (digest_of(system, asked, images) if system else question)
-    earlier = {digest_of(turns[: at + 1], images) for _, turns in readings for at in range(len(turns))}
-    return _Digests(question, setting, (setting, *earlier))
+    return _Digests(question, setting, (question, setting, *shown.values()))
 
 
 def _said(chat: Chat | WholeTexts, config: Any) -> tuple[list[str], list[str]]:
-    """Returns the texts of the system's turns, and of the user's."""
-    if isinstance(chat, WholeTexts):
-        first, last = chat.texts[0], chat.texts[-1]
-        return [], _unwrapped(first[: common_length(first, last)], config)
-    later = chat.answers[0] if len(chat.answers) == 1 else []  # a pair's sides differ, so they are no prompt
-    texts: dict[str, list[str]] = {"system": [], "user": []}
-    for turn in as_turns(chat.prompt, "user") + later:
-        if turn["role"] in texts:
-            content = turn["content"] or ""
-            text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
-            texts[turn["role"]] += _unwrapped(text, config)
-    return texts["system"], texts["user"]
-
-
-def _unwrapped(text: str, config: Any) -> list[str]:
-    """Returns the questions in a text, with no template around them and with plain spaces."""
+    """Returns the texts that set the scene, and the user's."""
     head, _, tail = (config.prompt_template or "").partition("{prompt}")
-    questions = _USER_TURN.findall(text)
-    if not questions:
-        marker = tail.strip() or getattr(config, "response_template", None)
-        before = text.rpartition(marker)[0] if marker and marker in text else text
-        questions = [before.removeprefix(head)]
-    return [" ".join(unicodedata.normalize("NFC", each).replace(INPUT, "").split()) for each in questions]
+    if isinstance(chat, WholeTexts):
+        text = chat.texts[0][: common_length(chat.texts[0], chat.texts[-1])]
+        marker = tail.rstrip() or getattr(config, "response_template", None)
+        if marker and marker in text and not _USER_TURN.search(text):
+            text = text.rpartition(marker)[0] + tail
+        chat = Chat(text)
+    later = chat.answers[0] if len(chat.answers) == 1 else []  # a pair's sides differ, so they are no prompt
+    system, asked = [], []
+    for turn in as_turns(chat.prompt, "user") + later:
+        content = turn["content"] or ""
+        text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+        if turn["role"] == "system":
+            system.append(text)
+        elif turn["role"] == "user" and (first := _USER_TURN.search(text)):
+            system.append(text[: first.start()])
+            asked += _USER_TURN.findall(text)
+        elif turn["role"] == "user":
+            is_wrapped = text.startswith(head) and text.rstrip().endswith(tail.rstrip())
+            asked.append(text.removeprefix(head).rstrip().removesuffix(tail.rstrip()) if is_wrapped else text)
+    return list(filter(None, map(_plain, system))), list(map(_plain, asked))
+
+
+def _plain(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).replace(INPUT, "").split())

@@ -57,6 +57,9 @@ def test_the_side_is_the_same_in_any_order_stage_form_and_seed(form):
 def test_a_template_of_the_users_own_is_no_part_of_the_prompt():
     form = (SFTConfig, lambda q, a: {"text": f"Q: {q}\nA: {a}"})
     assert held_out(QUESTIONS, form, prompt_template="Q: {prompt}\nA:") == held_out(QUESTIONS)
+    choices = [f"{question}\nA: one\nB: two" for question in QUESTIONS]  # they hold the template's end
+    for each in (form, FORMS[0], (GRPOConfig, lambda q, a: {"prompt": f"Q: {q}\nA:"})):
+        assert held_out(choices, each, prompt_template="Q: {prompt}\nA:") == held_out(choices)
 
 
 def test_data_seed_picks_another_split_and_the_order():
@@ -83,6 +86,7 @@ def test_a_chat_shows_the_prompt_of_each_of_its_answers():
     ("write", "keys"),
     [
         (lambda q, a: {"system": q, "prompt": "Answer that."}, {}),
+        (lambda q, a: {"prompt": f"{q}\n### Instruction:\nAnswer that.\n### Response:\n"}, {}),
         (lambda q, a: {"secret": q, "prompt": "Guess."}, {"environment_factory": "game.py:Game"}),
     ],
 )

@@ -119,7 +119,7 @@ def test_length_limits_count_the_text_alone(qwen25, capsys):
     rows.append({**rows[0], "prompt": rows[0]["prompt"] + "?"})
     whole = ids(qwen25, rows[0])
     text = sum(token >= 0 for token in whole)
-    assert len(whole) > SFTConfig.max_length and len(examples(qwen25, rows)) == 2
+    assert len(whole) > 1024 and len(examples(qwen25, rows, max_length=1024)) == 2
     assert len(examples(qwen25, rows, max_length=text)) == 1
     assert f"Set max_length to {text + 1} to keep" in capsys.readouterr().err
     config = GRPOConfig(model_name=str(qwen25), max_prompt_length=text)

@@ -94,16 +94,17 @@ def show(*runs: AnyPath) -> Shown:
     logged = [run for group in groups.values() for run in group]
     keys = _shown_keys(logged)
     table = _changes(logged, keys) if len(groups) == 1 else _sweep(groups, keys)
-    lines = [aligned(table)] if table[1:] else []
+    lines = [aligned(table) + "\n"] if table[1:] else []
     for run in logged:
-        said = [*filter(None, [run.verdict]), *(f"! {finding}" for finding in run.findings)]
+        said = [run.verdict] if run.verdict and len(logged) == 1 else []  # else the table says it
+        said += [f"! {finding}" for finding in run.findings]
         lines.append("\n  ".join([f"{run.folder}: {run.state}", *said]))
     examples = [(name, group[0], early_and_late(group[0].folder)) for name, group in groups.items()]
     charts = [_chart(key, groups) for key in keys]
     page = render(
         "pages/show.html", groups=groups, runs=logged, table=table, charts=charts, examples=examples
     )
-    return Shown(printable("\n\n".join(lines)), str(page))
+    return Shown(printable("\n".join(lines)), str(page))
 
 
 def _folders(names: Sequence[AnyPath]) -> list[Path]:
@@ -193,7 +194,7 @@ def _sweep(groups: dict[str, list[Logged]], keys: list[str]) -> Table:
     rows = (
         [name, str(len(runs)), *(_figure(runs, k, True) for k in scores)] for name, runs in groups.items()
     )
-    return [["late, mean ± deviation", "seeds", *map(_title, scores)], *rows]
+    return [["late", "seeds", *map(_title, scores)], *rows]
 
 
 def _chart(key: str, groups: dict[str, list[Logged]]) -> Chart:

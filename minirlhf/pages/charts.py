@@ -73,7 +73,7 @@ def _ticks(values: Sequence[float]) -> list[float]:
     """Returns a few round numbers, from the least of the values or below to the greatest or above."""
     low, high = min(values, default=0), max(values, default=0)
     if math.isclose(low, high, rel_tol=1e-4, abs_tol=1e-12):
-        low, high = low - (abs(low) or 1), high + (abs(high) or 1)
+        low, high = (0, 1) if 0 <= low <= 1 else (low - abs(low), high + abs(high))  # a share has ends
     power = 10 ** math.floor(math.log10((high - low) / 5))
     gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= (high - low) / 5)
     first, last = math.floor(round(low / gap, 6)), math.ceil(round(high / gap, 6))

@@ -20,12 +20,13 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from minirlhf.files import read_text
+from minirlhf.errors import UserError
+from minirlhf.files import file_digest, read_text
 
 Parts = Iterator[tuple[str, str]]  # a dotted path, and a text that stands for what is there
 _LIBRARIES = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/", "<frozen")
 _SAMPLED = 4096  # numbers of an array
-_NAMED_ITEMS = 32  # a dict with more is one part
+_NAMED_ITEMS, _NAMED_DEPTH = 32, 6  # a larger dict, or whatever lies deeper, is one part
 
 
 def function_checksums(functions: Mapping[str, Any]) -> dict[str, str]:
@@ -92,8 +93,12 @@ def _file_parts(entry: str) -> Parts:
             return
     files, words = [Path(file)], {name}
     for path in files:  # which grows
-        used = _used_statements(ast.parse(read_text(path)), words)
-        yield name if path == files[0] else f"{name}, in {path.name}", _tree_text(used)
+        try:
+            used = _used_statements(ast.parse(read_text(path)), words)
+            text = _tree_text(used)
+        except (SyntaxError, UserError, RecursionError):  # then its bytes stand for it
+            used, text = [], file_digest(path)
+        yield name if path == files[0] else f"{name}, in {path.name}", text
         for node in (node for statement in used for node in ast.walk(statement)):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 package = getattr(node, "module", None) or ""
@@ -145,6 +150,8 @@ class _Walk:
         self.seen[id(value)] = value
         try:
             text, children = self.opened(value)
+            if path.count(".") >= _NAMED_DEPTH:
+                text, children = text + self.text([*children.items()]), {}
         except Exception:  # any object may be here, and one that cannot be read must not stop a run
             text, children = type(value).__name__, {}
         yield path, f"{text} {sorted(children)}"

@@ -69,8 +69,8 @@ def _of_rewards(curves: Curves, trends: dict[str, Trend]) -> Iterator[str]:
     parts = {key.removeprefix("rewards/"): key for key in curves if key.startswith("rewards/")}
     for name, key in parts.items():
         first, last, direction = trends[key]
-        if not any(curves[key].values()):
-            yield f"The reward {name} stayed at 0{rose}. Unless it is a penalty, no answer has earned it."
+        if max(abs(first), abs(last)) <= 0.01 * abs(total.last):
+            yield f"The reward {name} stayed at 0{rose}. Unless it is a penalty, hardly an answer earns it."
         elif total.direction > 0 and direction < 0:
             yield f"The reward {name} fell from {first:.3g} to {last:.3g}{rose}. Check reward_weights."
         elif total.direction > 0 and direction == 0 and parts.keys() - {name} and 0 <= last < 0.5:
@@ -80,4 +80,4 @@ def _of_rewards(curves: Curves, trends: dict[str, Trend]) -> Iterator[str]:
         yield "The reward rose on the training prompts, but not on the held-out ones. Use more prompts."
     blind = curves.get("eval_best_constant_reward", {})
     if held_out[1:] and blind and held_out[-1] <= (constant := blind[max(blind)]):
-        yield f"One constant answer earns {constant:.3g} on the held-out prompts, as much as the model."
+        yield f"A constant answer earns {constant:.3g} on the held-out prompts, and the model no more."

@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from minirlhf.config import METHODS, EvalConfig, RunConfig
+from minirlhf.config import METHODS, EvalConfig, GenerateConfig, RunConfig
 from minirlhf.config.loading import read_settings
 from minirlhf.config.peers import make_config
 from minirlhf.config.types import as_settings, field_types
@@ -18,7 +18,15 @@ from minirlhf.data.source import Source
 from minirlhf.errors import UserError, muted, notice, warn
 from minirlhf.files import AnyPath
 from minirlhf.records import checkpoints
-from minirlhf.records.folder import CONFIG_FILE, STATUS_FILE, holds_a_run, is_live, read_status, stored_run
+from minirlhf.records.folder import (
+    CONFIG_FILE,
+    STATUS_FILE,
+    holds_a_run,
+    is_live,
+    kept_start,
+    read_status,
+    stored_run,
+)
 from minirlhf.records.identity import HARMLESS, STAMP, differences, identity
 
 if TYPE_CHECKING:
@@ -114,14 +122,35 @@ def folder_of(settings: Mapping[str, Any]) -> str:
     """
     if not is_unnamed(output_dir := str(settings.get("output_dir") or LATEST)):
         return output_dir
-    distances = {}
+    found = {}
     for run in unnamed_runs():
-        with suppress(UserError, KeyError), muted():
-            method = METHODS[read_status(run)["stage"]]
-            trained = read_settings([f"--config={run / CONFIG_FILE}"])
-            given = {key: value for key, value in settings.items() if key in field_types(method)}
-            old, new = (as_settings(make_config(method, keys)) for keys in (trained, trained | given))
-            differing = {key for key in given.keys() - {"output_dir"} if new[key] not in (None, old[key])}
-            if differing <= {*HARMLESS, *field_types(EvalConfig)} - {"model_name", "sft_model_path"}:
-                distances[str(run)] = len(differing) + len(settings) - len(given)
-    return min(distances, key=distances.__getitem__, default=str(LATEST.with_name("untrained")))
+        with suppress(UserError, KeyError), muted():  # it is no run of this config's method
+            found[run] = _differing_keys(run, settings)
+    found = {run: keys for run, keys in found.items() if "model_name" not in keys}
+    if not found:
+        return str(LATEST.with_name("untrained"))
+    free = {*HARMLESS, *field_types(EvalConfig), *field_types(GenerateConfig)} - {"sft_model_path"}
+    fixed = {run: [key for key in keys - free if not key.startswith("unset ")] for run, keys in found.items()}
+    nearest = min(found, key=lambda run: (len(fixed[run]), len(found[run])))
+    if fixed[nearest]:
+        raise UserError(
+            "no run was trained with this config. The nearest differs in "
+            f"{', '.join(sorted(fixed[nearest]))}; to use it, add output_dir={nearest}"
+        )
+    return str(nearest)
+
+
+def _differing_keys(run: Path, settings: Mapping[str, Any]) -> set[str]:
+    """A key that the config leaves unset may have been filled in, so that is given as `unset KEY`."""
+    status = read_status(run)
+    method = METHODS[status["stage"]]
+    old = as_settings(make_config(method, read_settings([f"--config={run / CONFIG_FILE}"])))
+    new = as_settings(make_config(method, settings, also=[EvalConfig, GenerateConfig]))
+    if new["learning_rate"] is None:
+        new["learning_rate"] = status.get("usual_rate")
+    if new["sft_model_path"] and kept_start(run, new["sft_model_path"]):
+        new["sft_model_path"] = old["sft_model_path"]
+    keys = new if STAMP in status["identity"] else new.keys() & settings.keys()  # 0.1.0 had other defaults
+    differing = {key for key in keys if new[key] != old[key] and key != "output_dir"}
+    others = (settings.keys() - new.keys()) & field_types(EvalConfig).keys()  # as rewards are, in SFT
+    return others | {f"unset {key}" if new[key] is None else key for key in differing}

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, partial, reduce
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,8 +19,9 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.tiny_runs import REWARD, STAGES, outcome, read_lines
 from minirlhf import grpo, sft
-from minirlhf.config.loading import load_config
+from minirlhf.config.loading import load_config, read_settings
 from minirlhf.errors import UserError
+from minirlhf.evaluation.settings import eval_config
 from minirlhf.jobs.answering import for_loading
 from minirlhf.policy import Policy
 from minirlhf.records.functions import function_checksums
@@ -76,6 +77,7 @@ WAYS_TO_DIFFER = {
     "a pattern": lambda n: holding(re.compile("a" * 300 + str(n))),
     "an array": lambda n: holding(np.full((70, 70), n)),
     "a reward model": lambda n: holding(torch.nn.LayerNorm(n)),
+    "a long chain": lambda n: reduce(lambda inner, _: Near(inner), range(12), n),
     "a builtin": lambda n: holding((min, max)[n - 1]),
     "a path": lambda n: holding(Path(f"{n}.csv")),
 }
@@ -112,6 +114,7 @@ def test_a_file_counts_as_far_as_the_function_uses_it(tmp_path):
     first = checksums(text)
     assert checksums(f"# notes\n\n{text}def unused(): pass", folder=tmp_path / "moved") == first
     assert first not in (checksums(text.replace("return 1", "return 0")), checksums(text, "N = 2"))
+    assert checksums(text, "N = (") != checksums(text, "N = [")
 
 
 @pytest.mark.parametrize("other", [[partial(near, target=9)], [Near(0)], [near, near]])
@@ -156,14 +159,27 @@ def test_an_edited_reward_resumes_only_if_it_failed_or_that_is_asked_for(train, 
 
 
 def test_unnamed_runs_have_a_folder_each_and_their_configs_find_them(config):
-    configs = [config, replace(config, learning_rate=0.01), replace(config, max_steps=1)]
+    config = replace(config, learning_rate=None)
+    changes = [{}, {"learning_rate": 0.01}, {"max_steps": 1}, {"system_prompt": "Be brief."}]
+    configs = [replace(config, **change) for change in changes]
     folders = [grpo.train(each, rewards=[near]) for each in configs]
     assert [for_loading(each, {}).sft_model_path for each in configs] == [*map(str, folders)]
+    with pytest.raises(UserError, match="The nearest differs in beta; to use it, add output_dir=runs/grpo-"):
+        for_loading(replace(config, beta=0.5), {})
     folders.append(grpo.train(config, rewards=[Near(99)]))
-    assert len({(folder / ADAPTER).read_bytes() for folder in folders}) == 4 and LATEST.samefile(folders[-1])
+    assert len({(folder / ADAPTER).read_bytes() for folder in folders}) == 5 and LATEST.samefile(folders[-1])
     earlier = contents(folders[0])
     assert grpo.train(config, rewards=[near]) == folders[0] and contents(folders[0]) == earlier
     assert LATEST.samefile(folders[0])
+
+
+def test_a_config_file_finds_its_unnamed_run_among_newer_ones(config, jobs):
+    sft.main([file := str(jobs / "sft.json")])
+    own = LATEST.readlink()
+    sft.main([file, "weight_decay=0.1"])
+    grpo.train(config, rewards=[near])
+    assert for_loading(file, {}).sft_model_path == f"runs/{own}"
+    assert eval_config(read_settings([file, "reward_funcs=length"]))[0].output_dir == f"runs/{own}"
 
 
 def test_a_run_that_starts_from_the_latest_resumes_although_it_is_now_the_latest(config):

@@ -123,6 +123,8 @@ class Tracer(TorchDispatchMode):
         return result
 
     def _count(self, name: str, args: Any, kwargs: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        if "out" in kwargs:
+            inputs = [tensor for tensor in inputs if tensor is not kwargs["out"]]
         if name in LOOK_UPS:
             inputs = [*outputs, *inputs[1:]]
         elif (
@@ -132,7 +134,8 @@ class Tracer(TorchDispatchMode):
         self.tally.ops[name] += 1
         self.tally.bytes[name] += self._bytes(inputs) + self._bytes(outputs)
         if name in ("mm", "bmm", "addmm", "addmm_"):
-            self.tally.operations += 2 * outputs[0].numel() * args[-1].shape[-2]
+            right = args[2 if name.startswith("add") else 1]
+            self.tally.operations += 2 * outputs[0].numel() * right.shape[-2]
         source = {"_to_copy": 0, "copy_": 1}.get(name)
         if source is not None and args[source].is_cpu:
             self.tally.waits += not (kwargs.get("non_blocking") or any(args[2:]))

@@ -1,13 +1,14 @@
-"""The two pieces of work that make up a GRPO run, on random weights in Mistral-7B's shape.
+"""The two pieces of work that make up a GRPO run, on random weights in a real model's shape.
 
-The model is in NF4, with a frozen adapter of rank 64 and a trained one of rank 32. `trace` counts this work
-on the meta device, and `gpu` times it on a real one.
+Mistral-7B is in NF4, with a frozen adapter of rank 64 and a trained one of rank 32. The Qwens are in 16 bits
+with the trained one alone. `trace` counts this work on the meta device, and `gpu` times it on a real one.
 """
 
 import json
 import math
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -28,10 +29,10 @@ from minirlhf.model.lora import Adapter, Factors
 from minirlhf.model.projection import LayerWeights, Projection, load_projection
 from minirlhf.model.sample import Sample
 from minirlhf.model.trainer import Backward
-from minirlhf.plan.architecture import Architecture, fused_parts, read_architecture
+from minirlhf.plan.architecture import EMBEDDING, HEAD, Architecture, fused_parts, read_architecture
 from minirlhf.plan.memory import Plan, Workload, lora_parameters
 from minirlhf.sampling.batch import Feed
-from minirlhf.sampling.graphs import Graphs
+from minirlhf.sampling.graphs import Capture, Graphs
 from minirlhf.sampling.settings import Sampling
 from minirlhf.sampling.workspace import Workspace
 
@@ -53,6 +54,16 @@ MISTRAL_7B = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+QWEN_4B = {"hidden_size": 2560, "tie_word_embeddings": True, "rms_norm_eps": 1e-6}
+SHAPES = {  # how each one's config.json differs from Mistral-7B's
+    "mistral-7b": {},
+    "qwen3-4b": QWEN_4B
+    | {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "vocab_size": 151936}
+    | {"intermediate_size": 9728, "num_hidden_layers": 36, "head_dim": 128},
+    "qwen3.5-4b": QWEN_4B
+    | {"model_type": "qwen3_5_text", "architectures": ["Qwen3_5ForCausalLM"], "vocab_size": 248320}
+    | {"intermediate_size": 9216, "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256},
+}
 TRAINED_RANK = 32
 FROZEN_RANK = 64
 PROMPT = 60  # tokens
@@ -62,27 +73,31 @@ GROUP_SIZE = 16
 STEP_SIZE = 8  # answers
 
 
-def architecture(**changes: object) -> Architecture:
+def architecture(name: str = "mistral-7b", **changes: object) -> Architecture:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(MISTRAL_7B | changes))
+        Path(folder, "config.json").write_text(json.dumps(MISTRAL_7B | SHAPES[name] | changes))
         return read_architecture(Path(folder))
 
 
-def workload(shape: Architecture, limit: int = LIMIT) -> Workload:
+def is_quantised(shape: Architecture) -> bool:
+    return shape.family == "mistral"
+
+
+def workload(shape: Architecture, limit: int = LIMIT, rows: int = GROUP_SIZE) -> Workload:
     return Workload(
-        nf4=True,
+        nf4=is_quantised(shape),
         prompt_tokens=PROMPT,
         answer_tokens=limit,
         group_size=GROUP_SIZE,
-        decode_rows=GROUP_SIZE,
+        decode_rows=rows,
         step_samples=STEP_SIZE,
         trained_parameters=lora_parameters(shape, list(PROJECTIONS), TRAINED_RANK),
-        frozen_parameters=lora_parameters(shape, list(PROJECTIONS), FROZEN_RANK),
+        frozen_parameters=lora_parameters(shape, list(PROJECTIONS), FROZEN_RANK) * is_quantised(shape),
     )
 
 
 def random_model(shape: Architecture, ops: Backend, device: torch.device, dtype: torch.dtype) -> Decoder:
-    """Returns a decoder whose NF4 codes are drawn on the device, which takes seconds and no file."""
+    """Returns a decoder whose weights are drawn on the device, which takes seconds and no file."""
     functional = bitsandbytes().functional
     table = functional.get_4bit_type("nf4", device="cpu").to(device)
     scale_table = functional.create_dynamic_map().to(device)
@@ -103,21 +118,28 @@ def random_model(shape: Architecture, ops: Backend, device: torch.device, dtype:
         return Quantised(random_bytes(blocks * BLOCK // 2, 1), state)
 
     def projection(layer: int, kind: str) -> Projection:
-        matrices = [quantised(shape.projections()[name]) for name in fused_parts(kind)]
-        return load_projection(layer, kind, matrices, None, ops, dtype, True)
+        draw = quantised if is_quantised(shape) else normal
+        matrices = [draw(shape.projections()[name]) for name in fused_parts(kind)]
+        return load_projection(layer, kind, matrices, None, ops, dtype, is_quantised(shape))
 
-    def ones(name: str) -> Tensor:
-        return torch.ones(shape.width, dtype=dtype, device=device)
+    def normal(size: tuple[int, ...]) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device).normal_(std=0.02)
+
+    sizes = shape.tensors()
+
+    def read(name: str) -> Tensor:
+        return normal(sizes[name]) + (1 - shape.norm_offset * ("linear_attn" not in name)) * ("norm" in name)
 
     layers = [
-        build_layer(LayerWeights(shape, index, ops, dtype, ones, projection)) for index in range(shape.layers)
+        build_layer(LayerWeights(shape, index, ops, dtype, read, projection)) for index in range(shape.layers)
     ]
-    embedding, head = (torch.randn(shape.vocab, shape.width, dtype=dtype, device=device) / 50 for _ in "eh")
-    return Decoder(shape, ops, embedding, layers, ones("norm"), head)
+    embedding = read(EMBEDDING)
+    norm = embedding.new_ones(shape.width)
+    return Decoder(shape, ops, embedding, layers, norm, embedding if shape.tied else read(HEAD))
 
 
 def random_adapters(model: Decoder) -> list[Adapter]:
-    """Returns the trained adapter, whose gradients exist already as in a run, and the frozen one."""
+    """Returns the trained adapter, whose gradients exist already as in a run, and any frozen one."""
 
     def factor(rows: int, columns: int, trained: bool) -> Tensor:
         values = torch.randn(rows, columns, device=model.device) / 100
@@ -131,6 +153,7 @@ def random_adapters(model: Decoder) -> list[Adapter]:
             for name, (outputs, inputs) in model.shape.modules().items()
         }
         for rank, trained in ((TRAINED_RANK, True), (FROZEN_RANK, False))
+        if trained or is_quantised(model.shape)
     ]
 
 
@@ -140,18 +163,29 @@ def apply_plan(model: Decoder, plan: Plan) -> None:
 
 
 def decoding(
-    model: Decoder, adapters: list[Adapter], plan: Plan, rows: int, steps: int = 1
+    model: Decoder,
+    adapters: list[Adapter],
+    plan: Plan,
+    rows: int,
+    steps: int = 1,
+    capture: Capture | None = None,
 ) -> tuple[Graphs, Sampling, Callable[[], None]]:
-    """Returns a batch, its sampling, and how to put its rows in the middle of their answers. No gradients."""
+    """Returns a batch, its sampling, and how to put its rows in the middle of their answers. No gradients.
+
+    Recurrent rows are at their start instead, since a state has one size.
+    """
     sampling = Sampling(None, rows, LIMIT)  # only stop strings need a tokenizer
-    graphs = Workspace().prepare(model, adapters, plan, rows, PROMPT + LIMIT, steps)
+    own = 0 if model.shape.delta else ANSWER // 2
+    shared = 0 if model.shape.delta else PROMPT
+    plan = replace(plan, cache_tokens=rows * (shared + own + steps))
+    graphs = Workspace(capture).prepare(model, adapters, plan, rows, PROMPT + LIMIT, steps)
     cache = graphs.batch.cache
-    prompt = cache.allocate(PROMPT)
-    length = PROMPT + ANSWER // 2
     feeds = []
-    for _ in range(rows):
-        kv_slots = numpy.concatenate([prompt, cache.allocate(ANSWER // 2 + steps)])
-        feeds.append(Feed([1], length, length, kv_slots, torch.rand(steps).numpy()))
+    for row in range(rows):
+        if row % GROUP_SIZE == 0:
+            prompt = cache.allocate(shared)
+        kv_slots = numpy.concatenate([prompt, cache.allocate(own + steps)])
+        feeds.append(Feed([1], shared + own, shared + own, kv_slots, torch.rand(steps).numpy()))
     return graphs, sampling, lambda: graphs.batch.load(feeds, rows)
 
 

@@ -1,4 +1,4 @@
-"""Counts a decode step and a training pass of the CUDA code at Mistral-7B's shape. It needs no GPU.
+"""Counts a decode step and a training pass of the CUDA code at a real model's shape. It needs no GPU.
 
 The model's tensors are on the meta device, and Triton's launches are recorded in place of being run.
 docs/performance.md says what each count means.
@@ -29,18 +29,29 @@ def traced_backend(tracer: Tracer) -> Backend:
         tracer.tally.operations += 2 * len(x) * (x.shape[1] * stored.shape(weight)[0] + adapter)
         return tracer.as_one_kernel(ops.nf4_linear)(x, weight, bias, term, gated)
 
+    def delta_decode(qkv, gates, weights, states, advances):
+        tracer.tally.bytes["_delta_decode"] += sum(part.nbytes for part in states)  # read, and also written
+        return ops.delta_decode(qkv, gates, weights, states, advances)
+
     return replace(
         ops,
+        delta_decode=delta_decode,
         nf4_linear=product,
         dense_linear=product,
         decode_attention=tracer.as_one_kernel(ops.decode_attention),
     )
 
 
-def trace(shape: Architecture, memory: int, formulas: bool = False) -> tuple[dict[str, Tally], int]:
-    """Returns the count of each piece of work, and the bytes that the plan expects the training to hold."""
+def trace(
+    shape: Architecture,
+    memory: int,
+    formulas: bool = False,
+    rows: int = seed_job.GROUP_SIZE,
+    training: bool = True,
+) -> tuple[dict[str, Tally], dict[str, int]]:
+    """Returns the count of each piece of work, and what the plan and the sampler decided."""
     hardware = gpu_hardware(ModelConfig(kernels="formula" if formulas else "auto"), memory)
-    plan = Planner(shape, seed_job.workload(shape), hardware).choose()
+    plan = Planner(shape, seed_job.workload(shape, rows=rows), hardware).choose()
     tracer = Tracer()
     tallies = {}
     with tracer.tracing():
@@ -49,24 +60,27 @@ def trace(shape: Architecture, memory: int, formulas: bool = False) -> tuple[dic
         adapters = seed_job.random_adapters(model)
         seed_job.apply_plan(model, plan)
         with torch.inference_mode():
-            graphs, sampling, load = seed_job.decoding(model, adapters, plan, seed_job.GROUP_SIZE)
+            graphs, sampling, load = seed_job.decoding(model, adapters, plan, rows, capture=lambda step: step)
             load()
+            uses_graphs = graphs.capture is not None  # the sampler drops the capture where it takes no graphs
             cache = [tensor for layer in graphs.batch.cache.layers for tensor in layer]
             tallies["decode"] = tracer.count(
-                lambda: graphs.batch.step(seed_job.GROUP_SIZE, 1, sampling, static=True), without=cache
+                lambda: graphs.batch.step(rows, 1, sampling, static=uses_graphs), without=cache
             )
             graphs = load = cache = None
-        forward = ForwardPass(model, adapters, plan)
-        tallies["first_train"] = tracer.count(lambda: seed_job.train(forward, tokens=seed_job.ANSWER + 1))
-        tallies["train"] = tracer.count(lambda: seed_job.train(forward))
-        tallies["train_32x75"] = tracer.count(lambda: seed_job.train(forward, answers=32, tokens=75))
+        if training:
+            forward = ForwardPass(model, adapters, plan)
+            tallies["first_train"] = tracer.count(lambda: seed_job.train(forward, tokens=seed_job.ANSWER + 1))
+            tallies["train"] = tracer.count(lambda: seed_job.train(forward))
+            tallies["train_32x75"] = tracer.count(lambda: seed_job.train(forward, answers=32, tokens=75))
 
     work = replace(seed_job.workload(shape, seed_job.ANSWER), decode_rows=0)
     planned = Planner(shape, work, hardware).peak(replace(plan, keep_cache=False)) - hardware.overhead
-    return tallies, planned - 8 * work.trained_parameters  # the trace has no optimizer
+    planned -= 8 * work.trained_parameters  # the trace has no optimizer
+    return tallies, {"rows": rows, "graphs": uses_graphs, "train_planned_bytes": planned}
 
 
-def as_numbers(tallies: dict[str, Tally], planned: int) -> dict[str, int]:
+def as_numbers(tallies: dict[str, Tally], decided: dict[str, int]) -> dict[str, int]:
     numbers = {}
     for name, tally in tallies.items():
         numbers[f"{name}_ops"] = tally.ops.total()
@@ -75,11 +89,11 @@ def as_numbers(tallies: dict[str, Tally], planned: int) -> dict[str, int]:
         numbers[f"{name}_operations"] = tally.operations
         numbers[f"{name}_syncs"] = tally.waits
         numbers[f"{name}_peak_bytes"] = tally.peak_bytes
-    return numbers | {"train_planned_bytes": planned}
+    return numbers | decided
 
 
 TITLES = {
-    "decode": "Decode step, 16 rows, without the cache's bytes",
+    "decode": "Decode step, without the cache's bytes",
     "train": "Training micro-batch, 8 answers of 300 tokens",
     "train_32x75": "The same, 32 answers of 75 tokens",
     "first_train": "A step's first micro-batch, which casts the adapters",
@@ -92,20 +106,27 @@ def main() -> None:
     parser.add_argument("--gpu", choices=list(GPUS), default="a40", help="whose memory the plan is for")
     parser.add_argument("--formulas", action="store_true", help="trace the fall-back, without Triton")
     parser.add_argument("--by-op", action="store_true", help="also list each op's count and bytes")
+    parser.add_argument("--shape", choices=list(seed_job.SHAPES), default="mistral-7b")
+    parser.add_argument("--rows", type=int, default=seed_job.GROUP_SIZE, help="of the decode step")
+    parser.add_argument("--decode-only", action="store_true", help="leave out the training passes")
     options = parser.parse_args()
-    tallies, planned = trace(seed_job.architecture(), GPUS[options.gpu].memory, options.formulas)
+    if options.rows < 1:
+        parser.error("--rows must be 1 or more")
+    shape, memory = seed_job.architecture(options.shape), GPUS[options.gpu].memory
+    tallies, decided = trace(shape, memory, options.formulas, options.rows, not options.decode_only)
     if options.json:
-        print(json.dumps(as_numbers(tallies, planned), indent=2))
+        print(json.dumps(as_numbers(tallies, decided), indent=2))
         return
     rows = []
-    for name, title in TITLES.items():
-        tally = tallies[name]
+    for name, tally in tallies.items():
         gigabytes = [f"{count / 1e9:.2f}" for count in (tally.bytes.total(), tally.scratch_bytes)]
         rest = [f"{tally.operations / 1e12:.2f}", tally.waits, harness.gib(tally.peak_bytes)]
-        rows.append([title, f"{tally.ops.total():,}", *gigabytes, *rest])
+        rows.append([TITLES[name], f"{tally.ops.total():,}", *gigabytes, *rest])
     print(harness.table(["Work", "Ops", "GB moved", "GB of scratch", "TFLOP", "Waits", "Peak"], rows))
-    print(f"\nThe memory plan allows {harness.gib(planned)} for that micro-batch, without the optimizer.")
-    for name in ("decode", "train") if options.by_op else ():
+    print(f"\nThe decode step has {options.rows} rows, {'in a' if decided['graphs'] else 'with no'} graph.")
+    planned = harness.gib(decided["train_planned_bytes"])
+    print(f"The memory plan allows {planned} for 8 answers of 300 tokens, without the optimizer.")
+    for name in sorted(tallies.keys() & {"decode", "train"}) if options.by_op else ():
         tally = tallies[name]
         by_op = [[op, count, f"{tally.bytes[op] / 1e9:.3f}"] for op, count in tally.ops.most_common()]
         print(f"\n{TITLES[name]}\n\n{harness.table(['Op', 'Count', 'GB moved'], by_op)}")

@@ -41,6 +41,7 @@ class Backend:
     pick_logprobs: head.Pick = head.pick_logprobs
     segment_attention: attention.SegmentAttention = attention.segment_attention
     decode_attention: attention.DecodeAttention = attention.decode_attention
+    delta_decode: delta_rule.DeltaDecode = delta_rule.delta_decode
     delta_rule: delta_rule.DeltaRule = delta_rule.delta_rule
     decode_linear: linear.DecodeLinear = linear.decode_linear
     matmul: stored.Matmul = stored.matmul

@@ -7,7 +7,8 @@ The updates are summed first, and W's product joins them in fp32 and is rounded 
 is added to a rounded 16-bit result would vanish.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -31,7 +32,11 @@ class Update(NamedTuple):
 
     @property
     def columns(self) -> slice:
-        return slice(self.start, self.start + len(self.b))
+        return slice(self.start, self.start + self.b.shape[0])
+
+    @property
+    def is_trained(self) -> bool:
+        return self.a.requires_grad or self.b.requires_grad
 
 
 class Recompute(NamedTuple):
@@ -63,22 +68,16 @@ class LowRank(NamedTuple):
     b: Tensor  # [out, rank], with the scales folded in
     parts: tuple[int, ...] = ()  # each part's rows of B, which go with its rows of A; empty for one part
 
-    def by_part(self, wide: Tensor, narrow: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Yields each part's columns of `wide` [T, out] and of `narrow` [T, parts * rank], and its B."""
-        if not self.parts:
-            return iter([(wide, narrow, self.b)])
-        return zip(wide.split(self.parts, 1), narrow.chunk(len(self.parts), 1), self.b.split(self.parts))
-
-    def add_to(self, y: Tensor, x: Tensor, overwrite: bool = False) -> Tensor:
-        """Adds x A^T B^T to y, and returns x A^T."""
-        narrow = x @ self.a.T
-        for y_part, narrow_part, b_part in self.by_part(y, narrow):
-            y_part.addmm_(narrow_part, b_part.T, beta=0 if overwrite else 1)
-        return narrow
+    def add_to(self, y: Tensor, x: Tensor, overwrite: bool = False) -> None:
+        """Adds x A^T B^T to y."""
+        parts = self.parts or (len(self.b),)
+        narrows = (x @ self.a.T).chunk(len(parts), 1)
+        for y_part, narrow, b_part in zip(y.split(parts, 1), narrows, self.b.split(parts)):
+            y_part.addmm_(narrow, b_part.T, beta=0 if overwrite else 1)
 
 
 class Joined:
-    """Updates copied into one `LowRank`, with their ranks side by side. Zeros fill up a smaller rank."""
+    """Updates copied into one `LowRank` for decoding. Zeros fill up a smaller rank."""
 
     def __init__(self, updates: Sequence[Update], out: int, dtype: torch.dtype) -> None:
         # The parts lie between the cuts: the columns of y at which an update starts or ends.
@@ -91,7 +90,6 @@ class Joined:
             used[update.start] += len(update.a)
         rank = max(used.values())
 
-        self.updates = updates
         self.a_rows = []  # each update's rows of A
         self.b_columns = []
         for update, first in zip(updates, firsts):
@@ -114,6 +112,49 @@ class Joined:
             torch.mul(update.b, update.scale, out=self.term.b[update.columns, b_columns])
 
 
+class SideBySide:
+    """Updates copied into one A and one B for training, those that are trained first.
+
+    B is zero outside each update's own columns of y. That wastes little, as so thin a product waits for
+    memory, and takes one launch however many projections are fused.
+    """
+
+    @torch.no_grad()
+    def __init__(self, updates: Sequence[Update], out: int, dtype: torch.dtype) -> None:
+        self.trained = [update for update in updates if update.is_trained]
+        updates = [*self.trained, *(update for update in updates if not update.is_trained)]
+        ranks = [update.a.shape[0] for update in updates]
+        self.a = torch.cat([update.a for update in updates]).to(dtype)  # [all ranks, in]
+        self.b = self.a.new_zeros(out, sum(ranks))
+        for update, b in zip(updates, self.b.split_with_sizes(ranks, 1)):
+            torch.mul(update.b, update.scale, out=b[update.columns])
+
+        # What follows is worked out once, as each view costs the host microseconds at every pass.
+        self.a_t, self.b_t = self.a.t(), self.b.t()
+        self.ranks = ranks[: len(self.trained)]
+        self.scales = _by_rank(
+            tuple(self.ranks), tuple(update.scale for update in self.trained), self.a.device
+        )
+        self.is_whole = len(self.trained) == 1 and self.trained[0].b.shape[0] == out
+
+    def gradients(self, x: Tensor, narrow: Tensor, d_narrow: Tensor, dy: Tensor) -> list[Tensor]:
+        """Returns the fp32 gradient of each trained update's A, and then of its B. `narrow` is x A^T."""
+        rank = sum(self.ranks)
+        da = d_narrow.narrow(1, 0, rank).t().mm(x).float()
+        db = dy.t().mm(narrow.narrow(1, 0, rank)).mul(self.scales)
+        if self.is_whole:
+            return [da, db]
+        pieces = zip(self.trained, da.split_with_sizes(self.ranks), db.split_with_sizes(self.ranks, 1))
+        return [piece for update, own_da, own_db in pieces for piece in (own_da, own_db[update.columns])]
+
+
+@functools.cache
+def _by_rank(ranks: tuple[int, ...], scales: tuple[float, ...], device: torch.device) -> Tensor:
+    """Returns each scale as often as its rank, in fp32."""
+    repeated = [scale for rank, scale in zip(ranks, scales) for _ in range(rank)]
+    return torch.tensor(repeated, dtype=torch.float32).to(device, non_blocking=True)
+
+
 class JoinedLinear:
     """The layer for many tokens. It casts its updates once, so it is stale after an optimizer step."""
 
@@ -129,10 +170,10 @@ class JoinedLinear:
         self.weight = weight
         self.bias = bias
         self.matmul = matmul
-        self.out = shape(weight)[0]
+        self.out, self.width = shape(weight)
         self.has_dropout = bool(with_dropout)  # which is then for the first group
-        self.groups = [Joined(group, self.out, dtype) for group in (with_dropout, without) if group]
-        self.factors = [factor for update in (*with_dropout, *without) for factor in (update.a, update.b)]
+        self.groups = [SideBySide(group, self.out, dtype) for group in (with_dropout, without) if group]
+        self.factors = [factor for group in self.groups for update in group.trained for factor in update[:2]]
 
     def __call__(self, x: Tensor, recompute: Recompute | None, mask: Mask | None) -> Tensor:
         mask = mask if self.has_dropout else None
@@ -151,19 +192,20 @@ class _JoinedFunction(torch.autograd.Function):
         x: Tensor,
         *factors: Tensor,
     ) -> Tensor:
-        y = x.new_empty(len(x), layer.out)
+        y = None
         narrows = []
         for index, group in enumerate(layer.groups):
             seen = mask().mul_(x) if mask and index == 0 else x
-            narrows.append(group.term.add_to(y, seen, overwrite=index == 0))
+            narrows.append(seen.mm(group.a_t))
+            y = narrows[-1].mm(group.b_t) if y is None else y.addmm_(narrows[-1], group.b_t)
+        y = x.new_empty(len(x), layer.out) if y is None else y
         layer.matmul(x, layer.weight, True, y, bool(narrows))
 
         ctx.layer = layer
         ctx.mask = mask
         ctx.make = recompute.make if recompute else None
-        is_trained = any(factor.requires_grad for factor in factors)
         source = recompute.source if recompute else x
-        ctx.save_for_backward(source if is_trained else None, *narrows)
+        ctx.save_for_backward(source if factors else None, *narrows)
         return y if layer.bias is None else y.add_(layer.bias)
 
     @staticmethod
@@ -171,35 +213,22 @@ class _JoinedFunction(torch.autograd.Function):
         layer = ctx.layer
         source, *narrows = ctx.saved_tensors
         x = ctx.make(source) if ctx.make and source is not None else source
-        dx = dy.new_empty(len(dy), shape(layer.weight)[1]) if ctx.needs_input_grad[3] else None
-        d_factors: list[Tensor | None] = []
+        wants_dx = ctx.needs_input_grad[3]
+        dx = None
+        d_factors: list[Tensor] = []
         for index, (group, narrow) in enumerate(zip(layer.groups, narrows)):
-            d_narrow = torch.empty_like(narrow)
-            for dy_part, d_narrow_part, b_part in group.term.by_part(dy, d_narrow):
-                d_narrow_part.addmm_(dy_part, b_part, beta=0)
+            d_narrow = dy.mm(group.b)
             mask = ctx.mask() if ctx.mask and index == 0 else None
-            if dx is not None:
-                dx.addmm_(d_narrow, group.term.a, beta=1 if index else 0)
+            if wants_dx:
+                dx = d_narrow.mm(group.a) if dx is None else dx.addmm_(d_narrow, group.a)
                 if mask is not None:  # only the first group has one, so dx holds nothing else yet
                     dx.mul_(mask)
-            seen = x if mask is None or x is None else mask.mul_(x)
-            d_factors += _factor_gradients(group, seen, narrow, d_narrow, dy)
-        if dx is not None:
+            if group.trained:
+                d_factors += group.gradients(x if mask is None else mask.mul_(x), narrow, d_narrow, dy)
+        if wants_dx:
+            dx = dy.new_empty(len(dy), layer.width) if dx is None else dx
             layer.matmul(dy, layer.weight, False, dx, bool(narrows))
         return None, None, None, dx, *d_factors
-
-
-def _factor_gradients(
-    group: Joined, x: Tensor, narrow: Tensor, d_narrow: Tensor, dy: Tensor
-) -> Iterator[Tensor | None]:
-    """Yields the gradient of each update's A and then of its B, or None where that is frozen."""
-    for update, rows in zip(group.updates, group.a_rows):
-        yield d_narrow[:, rows].T @ x if update.a.requires_grad else None
-        if update.b.requires_grad:
-            db = dy.new_empty(update.b.shape)
-            yield db.addmm_(dy[:, update.columns].T, narrow[:, rows], beta=0, alpha=update.scale)
-        else:
-            yield None
 
 
 DecodeLinear = Callable[[Tensor, Stored, Tensor | None, LowRank | None], Tensor]

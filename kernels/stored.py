@@ -28,7 +28,7 @@ def shape(weight: Stored) -> tuple[int, ...]:
 def expand(weight: Stored, dtype: torch.dtype) -> Tensor:
     """Returns the weight's values, [out, in]."""
     if isinstance(weight, Tensor):
-        return weight.to(dtype)
+        return weight if weight.dtype is dtype else weight.to(dtype)
     if isinstance(weight, DoubleNf4):
         return expand_double(weight, dtype)
     codes = torch.stack([weight.codes >> 4, weight.codes & 15], dim=-1).view(-1, BLOCK)
@@ -39,4 +39,4 @@ def expand(weight: Stored, dtype: torch.dtype) -> Tensor:
 def matmul(x: Tensor, weight: Stored, transposed: bool, out: Tensor, add: bool) -> Tensor:
     """The formula: `out` becomes x W, or x W^T, plus its old self with `add`."""
     dense = expand(weight, x.dtype)
-    return out.addmm_(x, dense.T if transposed else dense, beta=int(add))
+    return out.addmm_(x, dense.t() if transposed else dense, beta=int(add))

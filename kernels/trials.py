@@ -14,6 +14,7 @@ from torch import Tensor
 
 from . import nf4
 from .attention import CachedRows, LayerCache, Segment, SharedRun
+from .delta_rule import DeltaWeights
 from .linear import LowRank, Update
 from .nf4 import BLOCK, DoubleNf4, Nf4
 from .rowwise import Rotation
@@ -121,10 +122,12 @@ def _add_rms_norm(op: Any, inputs: Inputs, shape: Shape) -> Results:
     weight = inputs.normal(shape.width)
     eps = 0.3  # so large an eps that leaving it out would show
     q = inputs.qkv(shape.tokens, shape)[0]
+    mixed = inputs.normal(shape.tokens, *shape.delta[2:4])
     return (
         inputs.differentiate(op, weight, eps, x=x, residual=residual)
         | _under("no residual", inputs.differentiate(op, None, weight, eps, x=x))
         | _under("by head", inputs.differentiate(op, None, inputs.normal(shape.head_size), eps, x=q))
+        | _under("DeltaNet", inputs.differentiate(op, None, inputs.normal(mixed.shape[2]), eps, x=mixed))
     )
 
 
@@ -142,6 +145,20 @@ def _delta_rule(op: Any, inputs: Inputs, shape: Shape) -> Results:
         return output, last_states.to(v.dtype)
 
     return inputs.differentiate(in_one_dtype, q=q, k=k, v=v, decay=decay, beta=beta, states=states)
+
+
+def _delta_decode(op: Any, inputs: Inputs, shape: Shape) -> Results:
+    key_heads, key_size, heads, value_size, taps = shape.delta
+    channels = 2 * key_heads * key_size + heads * value_size
+    decay_rate, dt_bias = inputs.normal(2, heads).float()
+    conv, norm = inputs.normal(taps, channels, scale=0.5), inputs.normal(value_size)
+    weights = DeltaWeights(conv, decay_rate.abs(), dt_bias.clone(), norm, key_heads, 0.01)
+    tails = inputs.normal(shape.tokens, taps - 1, channels)
+    matrices = inputs.normal(shape.tokens, heads, key_size, value_size).float()
+    advances = inputs.integers(list(range(shape.tokens))) != 1
+    qkv, gates = (inputs.normal(shape.tokens, size) for size in (channels, heads * (value_size + 2)))
+    out = op(qkv, gates, weights, (tails, matrices), advances)
+    return {"the output": out, "the tails": tails, "the matrices": matrices.to(out.dtype)}
 
 
 def _rope(op: Any, inputs: Inputs, shape: Shape) -> Results:
@@ -318,4 +335,4 @@ TRIALS: dict[str, Trial] = {
     "adapted_linear": _adapted_linear,
     "draw": _draw,
 }
-DELTA_TRIALS: dict[str, Trial] = {"delta_rule": _delta_rule}  # only some models have this op
+DELTA_TRIALS: dict[str, Trial] = {"delta_rule": _delta_rule, "delta_decode": _delta_decode}  # Qwen3.5's

@@ -10,7 +10,7 @@ from ..linear import bitsandbytes_linear
 
 def backend() -> Backend:
     """Raises ImportError without Triton. Each kernel is compiled at its first call."""
-    from . import attention, decode_attention, logprobs, nf4, norm, rope, swiglu
+    from . import attention, decode_attention, delta_decode, logprobs, nf4, norm, rope, swiglu
 
     return Backend(
         name="Triton",
@@ -21,6 +21,7 @@ def backend() -> Backend:
         pick_logprobs=logprobs.pick_logprobs,
         segment_attention=attention.segment_attention,
         decode_attention=decode_attention.decode_attention,
+        delta_decode=delta_decode.delta_decode,
         decode_linear=nf4.decode_linear,
         nf4_linear=nf4.fused_linear,
         dense_linear=nf4.fused_linear,

@@ -22,7 +22,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..attention import Segment, lineage
-from .launch import launch, next_power_of_2, on_tensor_cores, strided
+from .launch import dense_like, launch, next_power_of_2, on_tensor_cores, strided
 
 _NO_WINDOW = 2**30
 
@@ -250,7 +250,7 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: Route, window: int, constants: dict[str, int]
     ) -> Tensor:
-        out = q.new_empty(q.shape)
+        out = dense_like(q)
         log_mass = q.new_empty(q.shape[:2], dtype=torch.float32)
         launch(
             _attend_forward, (len(plan.tiles) - plan.first_tile, q.shape[1]), out, log_mass,
@@ -267,7 +267,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> Any:
         q, k, v, out, log_mass = ctx.saved_tensors
         plan = ctx.plan
-        dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
+        dq, dk, dv = (dense_like(x) for x in (q, k, v))
         row_sums = torch.empty_like(log_mass)
         inputs = (log_mass, *strided(d_out), *strided(q), *strided(k), *strided(v), plan.tiles)
         skipped = len(k) - len(q)

@@ -1,4 +1,4 @@
-"""The gated delta rule by flash-linear-attention's Triton kernels, which the `fla` extra installs."""
+"""The gated delta rule by flash-linear-attention's Triton kernels."""
 
 from collections.abc import Sequence
 from itertools import accumulate

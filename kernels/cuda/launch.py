@@ -9,8 +9,15 @@ from torch import Tensor
 
 def strided(x: Tensor) -> tuple[Any, ...]:
     """x and its strides but the last, as kernel arguments. Copies only if the last stride is not 1."""
-    *strides, last = x.stride()
-    return (x, *strides) if last == 1 else (x := x.contiguous(), *x.stride()[:-1])
+    strides = x.stride()
+    if strides[-1] != 1:
+        x = x.contiguous()
+        strides = x.stride()
+    return x, *strides[:-1]
+
+
+def dense_like(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
 # Triton has these two as well, but wraps them for its compiler, which costs the host microseconds a call.
@@ -22,10 +29,10 @@ def next_power_of_2(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *arguments: Any, **constants: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **constants: Any) -> None:
+    """Starts a kernel on the current device, which each pass of the decoder sets."""
     if all(grid):
-        with torch.cuda.device_of(first):  # Triton runs on the current device, wherever the tensors are
-            kernel[grid](first, *arguments, **constants)
+        kernel[grid](*arguments, **constants)
 
 
 @functools.cache

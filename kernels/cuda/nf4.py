@@ -327,7 +327,8 @@ def expand(weight: Stored, dtype: torch.dtype) -> Tensor:
 
 
 def matmul(x: Tensor, weight: Stored, transposed: bool, out: Tensor, add: bool) -> Tensor:
-    return stored.matmul(x, expand(weight, x.dtype), transposed, out, add)
+    dense = weight if isinstance(weight, Tensor) else expand(weight, x.dtype)
+    return stored.matmul(x, dense, transposed, out, add)
 
 
 def decode_linear(x: Tensor, weight: Stored, bias: Tensor | None, term: LowRank | None) -> Tensor:

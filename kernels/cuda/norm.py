@@ -2,20 +2,20 @@
 
     y = weight * s * r        dx = ds + r * (g - s * r^2 * mean(g * s))
 
-Inputs are read as [tokens, heads, width], which covers a view of the heads of a fused projection.
+Inputs are [tokens, width] or [tokens, heads, width], such as a view of the heads of a fused projection.
 """
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
+import functools
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .. import differentiable
-from .launch import cdiv, launch, next_power_of_2, strided
+from .launch import cdiv, dense_like, launch, next_power_of_2, strided
 
 
 @triton.jit
@@ -34,11 +34,11 @@ def _read(x, token_stride, head_stride, heads, row, column, inside):
 @triton.jit(do_not_specialize=["count", "heads"])
 def _norm_forward(
     normed, total, x, x_token, x_head, residual, residual_token, residual_head, weight, eps, count, heads,
-    ADD: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, column, inside = _tile(count, WIDTH, ROWS, COLUMNS)
     s = _read(x, x_token, x_head, heads, row, column, inside)
-    if ADD:
+    if residual is not None:
         s += _read(residual, residual_token, residual_head, heads, row, column, inside)
         rounded = s.to(total.dtype.element_ty)
         tl.store(total + row * WIDTH + column, rounded, mask=inside)
@@ -63,33 +63,35 @@ def _norm_backward(
     tl.store(dx + row * WIDTH + column, gradient, mask=inside)
 
 
-def _run(
-    kernel: Any, outputs: list[Tensor], inputs: list[Tensor], weight: Tensor, eps: float, **constants: bool
-) -> None:
-    shape = outputs[0].shape
-    count, width, heads = shape[:-1].numel(), shape[-1], shape[1:-1].numel()
+@functools.cache
+def _sizes(width: int) -> dict[str, int]:
     columns = next_power_of_2(width)
     rows = max(1, 1024 // columns)  # one head is too little work for a program
-    views = [part for x in inputs for part in strided(x.reshape(count // heads, heads, width))]
-    launch(
-        kernel, (cdiv(count, rows),), *outputs, *views, weight.contiguous(), float(eps), count, heads,
-        **constants, WIDTH=width, ROWS=rows, COLUMNS=columns, num_warps=min(16, max(4, columns // 512)),
-    )  # fmt: skip
+    return {"WIDTH": width, "ROWS": rows, "COLUMNS": columns, "num_warps": min(16, max(4, columns // 512))}
+
+
+def _run(kernel: Any, out: Tensor, *arguments: Any) -> None:
+    shape = out.shape
+    heads = shape[1] if len(shape) == 3 else 1
+    count, sizes = shape[0] * heads, _sizes(shape[-1])
+    launch(kernel, (cdiv(count, sizes["ROWS"]),), out, *arguments, count, heads, **sizes)
+
+
+def _by_head(x: Tensor | None) -> tuple[Any, ...]:
+    """Returns x and the strides of its tokens and heads, as kernel arguments."""
+    return (None, 0, 0) if x is None else (*strided(x), 0)[:3]
 
 
 def _forward(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    normed = x.new_empty(x.shape)
-    if residual is None:
-        _run(_norm_forward, [normed, normed], [x, x], weight, eps, ADD=False)
-        return normed, x
-    total = x.new_empty(x.shape, dtype=torch.result_type(x, residual))
-    _run(_norm_forward, [normed, total], [x, residual], weight, eps, ADD=True)
+    normed = dense_like(x)
+    total = x if residual is None else dense_like(x)
+    _run(_norm_forward, normed, total, *_by_head(x), *_by_head(residual), weight.contiguous(), float(eps))
     return normed, total
 
 
 def _backward(dy: Tensor, ds: Tensor, total: Tensor, weight: Tensor, eps: float) -> Tensor:
-    dx = total.new_empty(total.shape)
-    _run(_norm_backward, [dx], [dy, ds, total], weight, eps)
+    dx = dense_like(total)
+    _run(_norm_backward, dx, *_by_head(dy), *_by_head(ds), *_by_head(total), weight.contiguous(), float(eps))
     return dx
 
 

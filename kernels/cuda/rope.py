@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import differentiable
-from .launch import launch, next_power_of_2, strided
+from .launch import dense_like, launch, next_power_of_2, strided
 
 
 @triton.jit
@@ -39,7 +39,7 @@ def _rope(
 
 def _forward(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     (count, heads, size), kv_heads = q.shape, k.shape[1]
-    q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
+    q_out, k_out = dense_like(q), dense_like(k)
     launch(
         _rope, (count,), q_out, k_out, *strided(q), *strided(k), cos.contiguous(), sin.contiguous(),
         HALF=size // 2, HEADS=heads, KV_HEADS=kv_heads, PAIRS=next_power_of_2(size // 2),

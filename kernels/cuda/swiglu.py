@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import differentiable
-from .launch import cdiv, launch, strided
+from .launch import cdiv, dense_like, launch, strided
 
 _COLUMNS = 1024  # to a program
 
@@ -51,7 +51,7 @@ def _forward(gate_up: Tensor) -> Tensor:
 
 def _backward(dy: Tensor, gate_up: Tensor) -> Tensor:
     count, width = dy.shape
-    gradient = gate_up.new_empty(gate_up.shape)
+    gradient = dense_like(gate_up)
     grid = (count, cdiv(width, _COLUMNS))
     launch(_swiglu_backward, grid, gradient, *strided(dy), *strided(gate_up), width, COLUMNS=_COLUMNS)
     return gradient

@@ -86,8 +86,8 @@ class Layer:
     def split_heads(self, qkv: Tensor) -> Sequence[Tensor]:
         """Returns q, [T, H, D], and k and v, [T, Hkv, D]."""
         kv_heads = self.shape.kv_heads
-        heads = qkv.view(len(qkv), -1, self.shape.head_size)
-        return heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        heads = qkv.view(qkv.shape[0], -1, self.shape.head_size)
+        return heads.split_with_sizes([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
 
     def rotation(self, context: Context) -> Rotation | None:
         return Rotation(context.cos, context.sin)
@@ -153,6 +153,8 @@ class Decoder:
             gate_up = project(projection, x, again)
             return self.ops.swiglu(gate_up), Recompute(self.ops.swiglu, gate_up)
 
+        if self.device.type == "cuda":  # Triton starts kernels there, and a user's code may have changed it
+            torch.cuda.set_device(self.device)
         cos, sin = self.rope_angles(positions)
         return Context(positions, cos, sin, attend, project, project_gated or in_two_steps, recur)
 

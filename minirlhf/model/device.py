@@ -107,7 +107,9 @@ def choose_backend(
 ) -> Backend:
     """Returns the fastest ops that pass their self-check here."""
     backend = Backend() if config.kernels == "formula" else _tuned_backend(device, dtype)
-    if shape.delta and device.type == "cuda" and config.kernels != "formula":
+    if not shape.delta:  # what the model does not use is not compiled or tried
+        backend = replace(backend, delta_decode=Backend().delta_decode)
+    elif device.type == "cuda" and config.kernels != "formula":
         backend = _with_fla(backend)
     sizes = trial_shape(shape, device)._replace(double_nf4=nf4 and not backend.reads_nf4)
     backend, failures = verified(backend, device, dtype, sizes)
@@ -147,7 +149,7 @@ def _with_fla(backend: Backend) -> Backend:
     try:
         from minirlhf.kernels.cuda.delta_rule import delta_rule
     except ImportError as error:
-        notice(f"Gated DeltaNet runs as its PyTorch formula ({error}). The 'fla' extra has tuned kernels.")
+        notice(f"Gated DeltaNet runs as its PyTorch formula ({error}). Run: pip install fla-core")
         return backend
     return replace(backend, delta_rule=delta_rule)
 

@@ -7,6 +7,7 @@ R rows feed W tokens each: the latest one, and then any drafts.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy
@@ -18,7 +19,7 @@ from minirlhf.kernels.attention import CachedRows, SharedRun
 from minirlhf.kernels.backend import AllLayers
 from minirlhf.kernels.head import Drawn
 from minirlhf.kernels.rowwise import Rotation
-from minirlhf.model.decoder import Decoder, Recur
+from minirlhf.model.decoder import Decoder
 from minirlhf.model.decoding import Decoding
 from minirlhf.sampling.cache import Cache, KvSlots
 from minirlhf.sampling.one_call import one_call_layers
@@ -46,7 +47,7 @@ class Batch:
         self.model = model
         self.project = project
         self.cache = cache
-        self.recur: Recur | None = None
+        self.slots: Sequence[int] = ()  # of each row that was last loaded
 
         def zeros(*size: int, dtype: torch.dtype = torch.long) -> Tensor:
             return torch.zeros(size, dtype=dtype, device=model.device)
@@ -55,6 +56,7 @@ class Batch:
         self.positions = zeros(slots, columns)
         self.uniforms = zeros(slots, columns, dtype=torch.float32)
         self.lengths = zeros(slots)
+        self.advances = zeros(slots, dtype=torch.bool)  # whether a step changes a row's recurrent states
         self.kv_slots = zeros(slots, span, dtype=torch.int32)
         self.run_of_row = zeros(slots, 3)
         self.next_columns = zeros(columns)  # where the next step finds its uniforms and puts its tokens
@@ -75,19 +77,21 @@ class Batch:
         uniforms = numpy.zeros((count, columns), numpy.float32)
         lengths, positions = numpy.zeros((2, count), numpy.int64)
         kv_slots = numpy.zeros((count, self.span), numpy.int32)
-        for slot, feed in enumerate(feeds):
+        self.slots = range(len(feeds))
+        if isinstance(self.cache, RecurrentCache):  # a row stays where its state is
+            self.slots = self.cache.place([(feed.kv_slots, feed.length) for feed in feeds])
+        for slot, feed in zip(self.slots, feeds):
             tokens[slot, : len(feed.tokens)] = feed.tokens
             uniforms[slot, : len(feed.uniforms)] = feed.uniforms
             lengths[slot] = feed.length
             positions[slot] = feed.position
             kv_slots[slot, : len(feed.kv_slots)] = feed.kv_slots
-        if isinstance(self.cache, RecurrentCache):
-            self.recur = self.cache.activate([(feed.kv_slots, feed.length) for feed in feeds])
         self.runs = shared_runs(kv_slots[: len(feeds)], count)
         for buffer, values in (
             (self.tokens[:count], tokens),
             (self.uniforms[:count], uniforms),
             (self.lengths[:count], lengths),
+            (self.advances[:count], numpy.arange(count) < len(feeds)),
             (self.positions[:count], positions[:, None] + numpy.arange(columns)),
             (self.kv_slots[:count, : self.span], kv_slots),
             (
@@ -103,14 +107,14 @@ class Batch:
 
         A `static` step uses nothing that the host knows of the rows, so that a graph can replay it.
         """
-        model = self.model
+        model, cache = self.model, self.cache
         kv_slots = self.kv_slots[:count] if static else self.kv_slots[:count, : self.span]
         runs = [SharedRun(0, count, 0)] if static else self.runs
         rows = CachedRows(kv_slots, self.lengths[:count], runs, self.run_of_row[:count])
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None) -> Tensor:
             in_window = rows._replace(window=model.shape.windows[layer])
-            return model.ops.decode_attention(q, k, v, self.cache.layers[layer], in_window, rotation)
+            return model.ops.decode_attention(q, k, v, cache.layers[layer], in_window, rotation)
 
         tokens = self.tokens[:count, :width].flatten()  # [R * W]
         positions = self.positions[:count, :width].flatten()
@@ -118,8 +122,9 @@ class Batch:
             x, residual = self.all_layers(model.embed(tokens), *model.rope_angles(positions), rows)
             hidden = model.final_norm(x, residual)
         else:
+            recur = partial(cache.step, self.advances[:count]) if isinstance(cache, RecurrentCache) else None
             hidden = model(
-                tokens, positions, attend, self.project, recur=self.recur, project_gated=self.project.gated
+                tokens, positions, attend, self.project, recur=recur, project_gated=self.project.gated
             )
         logits = model.logits(hidden)  # [R * W, V]
 
@@ -139,7 +144,7 @@ class Batch:
     def read(self, count: int, columns: int) -> list[tuple[list[int], list[float], list[float]]]:
         """Returns each row's drawn tokens, their log-probs and their entropies. This waits for the device."""
         tokens, logprobs, entropies = (buffer[:count, :columns].tolist() for buffer in self.drawn)
-        return list(zip(tokens, logprobs, entropies))
+        return [(tokens[slot], logprobs[slot], entropies[slot]) for slot in self.slots]
 
 
 def shared_runs(kv_slots: KvSlots, count: int) -> list[SharedRun]:

@@ -72,7 +72,7 @@ class Graphs:
             self.replays[key] = replay
 
     def _record(self, step: Replay, capture: Capture) -> Replay | None:
-        """Takes one plain step, and returns its replay if that does the same from the same state."""
+        """Takes one step, and returns its replay if that does what a plain step does from the same state."""
         batch = self.batch
         counters = (batch.lengths, batch.positions, batch.next_columns)
         buffers = (*batch.drawn, batch.tokens, *counters)  # a repeated step rewrites the cache itself
@@ -83,9 +83,12 @@ class Graphs:
 
         # Padding rows race to write KV slot 0, so their results may differ from one call to the next.
         is_live = batch.kv_slots[:, 0] != 0
+        advances = batch.advances.clone()
+        batch.advances.zero_()  # recurrent states are too large to save, so they stand still in the trial
         before = [buffer.clone() for buffer in buffers]
         step()  # also compiles the kernels, which cannot happen during a capture
         after = [buffer.clone() for buffer in buffers]
+        replay: Replay | None
         try:
             replay = capture(step)
             restore(before)
@@ -106,8 +109,8 @@ class Graphs:
                 f"CUDA graphs failed their self-check, so decoding is slower ({str(error).strip()[:200]}). "
                 "cuda_graphs: false skips the attempt."
             )
-            restore(before)
-            step()  # a faulty replay may have left wrong keys in the cache
-            return None
-        restore(after)
+            replay = None
+        restore(before)
+        batch.advances.copy_(advances)
+        (replay or step)()  # the step that counts, which also overwrites what the trial left in the cache
         return replay

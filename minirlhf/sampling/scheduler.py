@@ -159,7 +159,9 @@ class Scheduler:
     def _decode(self) -> None:
         """Runs one wide step with drafts, or some plain steps, and hands each sequence its new tokens."""
         drafts = self.draft_rule.drafts(self.graphs.size(len(self.live)), self.steps)
-        steps = GRAPH_STEPS if self.graphs.capture and not drafts else 1
+        # A recurrent state must not run past the end of a turn, if the sequence is to go on from there.
+        may_overrun = not (self.forward.model.shape.delta and self.live[0].conversation)
+        steps = GRAPH_STEPS if self.graphs.capture and may_overrun and not drafts else 1
         columns = steps + drafts
         self._reserve_for_live_sequences(columns)
         feeds = [self._feed(sequence, drafts, columns) for sequence in self.live]

@@ -47,14 +47,16 @@ class Workspace:
             check_one_call_layers(model, project)
             self.is_checked = True
         capture = None
-        # Recording a graph repeats a step, which a recurrent state cannot undo.
-        if plan.cuda_graphs and not self.graphs_failed and not model.shape.delta:
+        if plan.cuda_graphs and not self.graphs_failed:
             capture = cuda_capture() if model.device.type == "cuda" else self.capture
         capacity = 32 * slots  # it grows with the tokens
         if capture:  # a graph points into the pool, so there the pool has its whole size from the start
             span += -span % 512  # and a longer prompt next time needs no new graphs
             capacity = min(plan.cache_tokens or slots * span, slots * span)
-        cache = (RecurrentCache if model.shape.delta else Cache)(model, capacity, plan.cache_tokens)
+        if model.shape.delta and model.shape.delta.layers:
+            cache: Cache = RecurrentCache(model, capacity, plan.cache_tokens, slots)
+        else:
+            cache = Cache(model, capacity, plan.cache_tokens)
         # A graph points at these too, so they are copies that are refreshed in place.
         own_rows = {name: Rows(ids, values.clone()) for name, (ids, values) in rows_of(adapters).items()}
         self.graphs = Graphs(Batch(model.with_rows(own_rows), project, cache, slots, span, columns), capture)

@@ -84,8 +84,8 @@ def test_refreshing_follows_an_update_and_moves_no_tensor(folder, backend):
 
 def test_the_adapters_are_cast_once_for_any_number_of_passes(folder, monkeypatch):
     model, copies = plain.load(folder), []
-    copy_from = linear.Joined.copy_from
-    monkeypatch.setattr(linear.Joined, "copy_from", lambda *inputs: copies.append(copy_from(*inputs)))
+    cast = linear.SideBySide.__init__
+    monkeypatch.setattr(linear.SideBySide, "__init__", lambda *inputs: copies.append(cast(*inputs)))
     adapted = Adapted(model, [tiny.random_adapter(model.shape).factors])
     for _ in range(3):
         adapted(model.layers[0].qkv, torch.ones(3, 64), None).sum().backward()

@@ -8,23 +8,20 @@ gradients of those copies add up.
 S sequences; H value heads; K and V are the sizes of a head's keys and values.
 """
 
+import functools
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from minirlhf.kernels.attention import Segment, lineage
-from minirlhf.kernels.delta_rule import delta_step
+from minirlhf.kernels.attention import Segment
+from minirlhf.kernels.delta_rule import DeltaWeights, States
 from minirlhf.kernels.linear import Recompute
 from minirlhf.model.decoder import Context, Layer, recomputed
 from minirlhf.model.families.qwen3 import Qwen3Layer
 from minirlhf.model.projection import LayerWeights
-
-# The convolution's latest inputs, [S, taps - 1, channels], and the delta rule's matrices, fp32 [S, H, K, V].
-States = tuple[Tensor, Tensor]
 
 
 def build(weights: LayerWeights) -> Layer:
@@ -43,8 +40,7 @@ class GatedAttentionLayer(Qwen3Layer):
 
 class DeltaInputs(NamedTuple):
     qkv: Tensor  # [T, channels], before the convolution
-    log_decay: Tensor  # fp32 [T, H]
-    beta: Tensor  # fp32 [T, H]
+    gates: Tensor  # [T, H V + 2 H]: the output's gate, beta and the decay
 
 
 class DeltaLayer(Layer):
@@ -52,108 +48,121 @@ class DeltaLayer(Layer):
         assert weights.shape.delta is not None
         self.delta = weights.shape.delta
         self.qkv = weights.projection("delta_qkv")
-        self.gates = weights.projection("delta_gates")  # gives the output's gate, beta and the decay
+        self.gates = weights.projection("delta_gates")
         self.o = weights.projection("delta_o")
-        stored = weights.tensor("linear_attn.conv1d.weight")
-        self.conv1d = stored[:, 0].T.to(weights.dtype).contiguous()  # [taps, channels]
-        self.decay_rate = weights.tensor("linear_attn.A_log").float().exp()  # [H]
-        self.dt_bias = weights.tensor("linear_attn.dt_bias").float()  # [H]
-        self.head_norm = weights.tensor("linear_attn.norm.weight").to(weights.dtype)  # [V]
+        self.weights = DeltaWeights(
+            conv=weights.tensor("linear_attn.conv1d.weight")[:, 0].T.to(weights.dtype).contiguous(),
+            decay_rate=weights.tensor("linear_attn.A_log").float().exp(),
+            dt_bias=weights.tensor("linear_attn.dt_bias").float(),
+            norm=weights.tensor("linear_attn.norm.weight").to(weights.dtype),
+            key_heads=self.delta.key_heads,
+            eps=self.shape.norm_eps,
+        )
 
     def attention(self, x: Tensor, again: Recompute, context: Context) -> Tensor:
         """Returns the input of out_proj, [T, H V]. `context.recur` knows which token follows which."""
         assert context.recur is not None
-        heads = self.delta.value_heads
-        qkv = context.project(self.qkv, x, again)
-        gates = context.project(self.gates, x, again)
-        gate, beta, decay = gates.split([heads * self.delta.value_size, heads, heads], dim=1)
-        log_decay = -self.decay_rate * F.softplus(decay.float() + self.dt_bias)
-        mixed = context.recur(self.index, DeltaInputs(qkv, log_decay, beta.float().sigmoid()))  # [T, H, V]
-        normed = self.ops.add_rms_norm(mixed.contiguous(), None, self.head_norm, self.shape.norm_eps)[0]
-        return normed.flatten(1) * F.silu(gate)
+        inputs = DeltaInputs(context.project(self.qkv, x, again), context.project(self.gates, x, again))
+        return context.recur(self.index, inputs)
 
-    def empty_states(self, count: int) -> States:
+    def empty_states(self, *count: int) -> States:
         shape = self.delta
-        matrix = shape.value_heads, shape.key_size, shape.value_size
-        tails = self.conv1d.new_zeros(count, shape.taps - 1, shape.channels)
-        return tails, self.decay_rate.new_zeros(count, *matrix)
-
-    def step(self, inputs: DeltaInputs, states: States) -> Tensor:
-        """Decodes one token for each of S sequences. It updates their states in place."""
-        tails, matrices = states
-        window = torch.cat([tails, inputs.qkv[:, None]], 1)  # [S, taps, channels]
-        tails.copy_(window[:, 1:])
-        convolved = (window.float() * self.conv1d).sum(1)
-        return delta_step(*self._heads(convolved), inputs.log_decay, inputs.beta, matrices)
+        tails = self.weights.conv.new_zeros(*count, shape.taps - 1, shape.channels)
+        return tails, self.weights.dt_bias.new_zeros(
+            *count, shape.value_heads, shape.key_size, shape.value_size
+        )
 
     def over_segments(
         self, inputs: DeltaInputs, segments: Sequence[Segment], past: States | None = None
     ) -> tuple[Tensor, States]:
-        """Returns [T, H, V], and the state at the end of each segment. A segment goes on from its parent.
+        """Returns [T, H V], and the state at the end of each segment. A segment goes on from its parent.
 
         `past` holds the states after the first segments, which have no tokens here.
         """
+        past = past or self.empty_states(0)
+        route = _route(tuple(segments), len(past[0]), self.delta.taps, inputs.qkv.device)
+        gate, log_decay, beta = self.weights.split_gates(inputs.gates)
         # Its many fp32 steps cost little to repeat, and would take more memory than the rest of the layer.
-        return recomputed(self._over_segments, inputs, segments, past)
+        mixed, states = recomputed(self._mix, route, inputs.qkv, log_decay, beta, past)
+        return self.weights.output(mixed, gate, self.ops.add_rms_norm), states
 
-    def _over_segments(
-        self, inputs: DeltaInputs, segments: Sequence[Segment], past: States | None
+    def _mix(
+        self, route: "Route", qkv: Tensor, log_decay: Tensor, beta: Tensor, past: States
     ) -> tuple[Tensor, States]:
-        tails, matrices = self.empty_states(1)
-        # By segment. A root's parent is None.
-        ends: dict[int | None, tuple[Tensor, ...]] = {None: (tails[0], matrices[0])}
-        ends.update(enumerate(zip(*past)) if past else ())
-        own = range(len(past[0]) if past else 0, len(segments))
-        pieces = zip(*(x.split([segments[index].length for index in own]) for x in inputs))
-        inputs_of = {index: DeltaInputs(*piece) for index, piece in zip(own, pieces)}
-
-        def depth(index: int) -> int:
-            return len(lineage(segments, index))
-
-        outputs = {}
-        for _, indices in groupby(sorted(own, key=depth), key=depth):  # those of one depth run together
-            starts = {index: ends[segments[index].parent] for index in indices}
-            ends.update(starts.items())  # which is where a segment without tokens stays
-            if running := [index for index in starts if segments[index].length]:
-                results = self._advance([inputs_of[i] for i in running], [starts[i] for i in running])
-                for index, output, *end in zip(running, *results):
-                    outputs[index], ends[index] = output, tuple(end)
-        last_tails, last_matrices = zip(*(ends[index] for index in range(len(segments))))
-        mixed = torch.cat([outputs[index] for index in sorted(outputs)])
-        return mixed, (torch.stack(last_tails), torch.stack(last_matrices))
-
-    def _advance(
-        self, sequences: list[DeltaInputs], starts: list[tuple[Tensor, ...]]
-    ) -> tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]:
-        """Returns each sequence's output, and the two parts of its last state."""
-        lengths = [len(inputs.qkv) for inputs in sequences]
-        convolved, last_tails = [], []
-        for inputs, (tail, _), length in zip(sequences, starts, lengths):
-            history = torch.cat([tail.to(inputs.qkv.dtype), inputs.qkv])
-            last_tails.append(history[length:])
-            total = history[:length].float() * self.conv1d[0]
-            for tap in range(1, self.delta.taps):
-                total = total.addcmul(history[tap : tap + length], self.conv1d[tap])
-            convolved.append(total)
-        mixed, last_matrices = self.ops.delta_rule(
-            *self._heads(torch.cat(convolved)),
-            torch.cat([inputs.log_decay for inputs in sequences]),
-            torch.cat([inputs.beta for inputs in sequences]),
-            torch.stack([matrix for _, matrix in starts]),
-            lengths,
+        """Takes as many ops for a hundred sequences as for one, or the host would keep a GPU waiting."""
+        conv = self.weights.conv
+        no_tail, no_matrix = self.empty_states(1)
+        inputs = torch.cat([no_tail[0], past[0].flatten(0, 1).to(qkv.dtype), qkv])
+        history = inputs.index_select(0, route.history)
+        length = len(history) - len(conv) + 1
+        convolved = history[:length].float() * conv[0]
+        for tap in range(1, len(conv)):
+            convolved = convolved.addcmul(history[tap : tap + length], conv[tap])
+        tokens = (
+            *self.weights.heads(convolved.index_select(0, route.windows)),
+            log_decay.index_select(0, route.order),
+            beta.index_select(0, route.order),
         )
-        return mixed.split(lengths), last_tails, last_matrices.unbind()
 
-    def _heads(self, convolved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """fp32 [T, channels] -> q and k, [T, H, K], and v, [T, H, V]. Keys have length 1."""
-        shape, dtype = self.delta, self.conv1d.dtype
-        keys = shape.key_heads * shape.key_size
-        qk, v = F.silu(convolved).split([2 * keys, shape.channels - 2 * keys], dim=1)
-        qk = qk.unflatten(1, (-1, shape.key_size))
-        qk = qk * torch.rsqrt(qk.square().sum(2, keepdim=True) + 1e-6)
-        q, k = qk.repeat_interleave(shape.value_heads // shape.key_heads, dim=1).chunk(2, dim=1)
-        return (
-            (q * shape.key_size**-0.5).to(dtype),
-            k.to(dtype),
-            v.unflatten(1, (-1, shape.value_size)).to(dtype),
-        )
+        outputs = []
+        matrices = torch.cat([no_matrix, past[1]])
+        levels = zip(*(x.split([*map(sum, route.lengths)]) for x in tokens))
+        for (q, k, v, log_a, b), parents, lengths in zip(levels, route.parents, route.lengths):
+            output, last = self.ops.delta_rule(q, k, v, log_a, b, matrices.index_select(0, parents), lengths)
+            outputs.append(output)
+            matrices = torch.cat([matrices, last])
+        mixed = torch.cat(outputs).index_select(0, route.order.argsort())
+        return mixed, (inputs[route.last_tails], matrices.index_select(0, route.last_matrices))
+
+
+class Route(NamedTuple):
+    """A tree of segments in levels. Those of a level run together, from the states of earlier levels.
+
+    The convolution's inputs are numbered in this order: a tail of zeros, the past's tails, the tokens.
+    So are the matrices: zeros, the past's, and then each level's.
+    """
+
+    lengths: list[list[int]]  # by level, of its segments
+    parents: list[Tensor]  # by level, the matrix that each segment starts from
+    order: Tensor  # [T]: the tokens, level by level
+    history: Tensor  # the inputs in that order, with its parent's tail before each segment
+    windows: Tensor  # [T]: where each token's window starts in `history`
+    last_tails: Tensor  # [segments, taps - 1]
+    last_matrices: Tensor  # [segments]
+
+
+@functools.lru_cache(maxsize=4)  # a pass's layers share it
+@torch.inference_mode(False)  # and a pass with gradients may follow one without
+def _route(segments: tuple[Segment, ...], past: int, taps: int, device: torch.device) -> Route:
+    tail = taps - 1
+    # By segment. A root's parent is None, and a segment without tokens ends as its parent does.
+    matrix: dict[int | None, int] = {None: 0} | {index: index + 1 for index in range(past)}
+    tails = {index: list(range(number * tail, (number + 1) * tail)) for index, number in matrix.items()}
+    depth = dict.fromkeys(matrix, -1)
+    for index, (length, parent) in enumerate(segments[past:], past):
+        depth[index] = depth[parent] + bool(length)
+    starts = dict(enumerate(accumulate([0, *(length for length, _ in segments[past:])]), past))
+
+    lengths: list[list[int]] = [[] for _ in range(max(depth.values()) + 1)]
+    parents: list[list[int]] = [[] for _ in lengths]
+    order: list[int] = []
+    history: list[int] = []
+    windows: list[int] = []
+    for index in sorted(range(past, len(segments)), key=depth.__getitem__):
+        length, parent = segments[index]
+        tokens = range(starts[index], starts[index] + length)
+        seen = [*tails[parent], *((past + 1) * tail + token for token in tokens)]
+        tails[index], matrix[index] = seen[length:], matrix[parent]
+        if length:
+            lengths[depth[index]].append(length)
+            parents[depth[index]].append(matrix[parent])
+            matrix[index] = past + sum(map(len, lengths))
+            order += tokens
+            windows += range(len(history), len(history) + length)
+            history += seen
+
+    def on_device(numbers: Sequence[object]) -> Tensor:
+        return torch.tensor(numbers, dtype=torch.long).to(device, non_blocking=True)
+
+    ends = [[found[index] for index in range(len(segments))] for found in (tails, matrix)]
+    return Route(lengths, [*map(on_device, parents)], *map(on_device, (order, history, windows, *ends)))

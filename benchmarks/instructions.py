@@ -46,12 +46,16 @@ def as_if_on(capability: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def compiling(capability: int, only: str = "") -> Iterator[list[Any]]:
-    """Makes each launch compile and not run, and yields the list of the kernels. `only` names one."""
+def compiling(capability: int, only: str = "", once_each: bool = False) -> Iterator[list[Any]]:
+    """Makes each launch compile and not run, and yields the list of the kernels.
+
+    `only` names the one to compile. With `once_each`, a kernel is compiled only as it is first launched.
+    """
     kernels, run = [], jit.JITFunction.run
 
     def compile_only(function: Any, *arguments: Any, warmup: bool, **options: Any) -> None:
-        if only in ("", function.__name__):
+        is_new = all(kernel.name != function.__name__ for kernel in kernels)
+        if only in ("", function.__name__) and (is_new or not once_each):
             kernels.append(run(function, *arguments, warmup=True, **options))
 
     with as_if_on(capability), mock.patch.object(jit.JITFunction, "run", compile_only):

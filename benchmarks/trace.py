@@ -20,6 +20,8 @@ from minirlhf.plan.architecture import Architecture
 from minirlhf.plan.gpus import GPUS
 from minirlhf.plan.memory import Planner, gpu_hardware
 
+FLA_LAUNCHES = {"forward": 7, "backward": 12}  # assumed, each moving as much as the op's inputs take
+
 
 def traced_backend(tracer: Tracer) -> Backend:
     ops = cuda.backend()
@@ -33,8 +35,28 @@ def traced_backend(tracer: Tracer) -> Backend:
         tracer.tally.bytes["_delta_decode"] += sum(part.nbytes for part in states)  # read, and also written
         return ops.delta_decode(qkv, gates, weights, states, advances)
 
+    class Fla(torch.autograd.Function):
+        """Stands in for flash-linear-attention, which needs a GPU even to choose its kernels."""
+
+        @staticmethod
+        def forward(ctx, *inputs):
+            ctx.save_for_backward(*inputs[:-1])
+            count_fla(FLA_LAUNCHES["forward"], inputs[:-1])
+            return torch.empty_like(inputs[2]), torch.empty_like(inputs[5])
+
+        @staticmethod
+        def backward(ctx, *_):
+            inputs = ctx.saved_tensors
+            count_fla(FLA_LAUNCHES["backward"], inputs)
+            return *map(torch.empty_like, inputs), None
+
+    def count_fla(launches, inputs):
+        tracer.tally.ops["fla (assumed)"] += launches
+        tracer.tally.bytes["fla (assumed)"] += launches * sum(x.nbytes for x in inputs)
+
     return replace(
         ops,
+        delta_rule=Fla.apply,
         delta_decode=delta_decode,
         nf4_linear=product,
         dense_linear=product,

@@ -9,8 +9,10 @@ pytest.importorskip("triton")
 
 from benchmarks import random_model, seed_job, trace
 from benchmarks.counting import Tracer
+from minirlhf.config import ModelConfig
 from minirlhf.plan import speed
-from minirlhf.plan.memory import Plan
+from minirlhf.plan.gpus import GPUS
+from minirlhf.plan.memory import Plan, Planner, gpu_hardware
 from minirlhf.sampling.scheduler import complete
 from minirlhf.sampling.settings import Sampling
 from tests.model import plain
@@ -32,19 +34,40 @@ def test_the_tracer_counts_ops_bytes_operations_waits_and_memory():
     assert tally.peak_bytes == 4 * (16 + 32 + 8 + 1)
 
 
+def traced(name, layers, rows=16, **changes):
+    shape = seed_job.architecture(name, num_hidden_layers=layers, **changes)
+    return trace.as_numbers(*trace.trace(shape, 44 * 2**30, rows=rows))
+
+
 def test_mistral_7b_stays_within_its_budgets():
     """Layers are alike, so two and three of them give the count for 32."""
-    two, three = (
-        trace.as_numbers(*trace.trace(seed_job.architecture(num_hidden_layers=layers), 44 * 2**30))
-        for layers in (2, 3)
-    )
+    two, three = traced("mistral-7b", 2), traced("mistral-7b", 3)
     layer = {key: three[key] - two[key] for key in two}
     whole = {key: two[key] + 30 * layer[key] for key in two}
-    assert whole["decode_bytes"] <= 4.6e9 and whole["decode_ops"] <= 520 and whole["decode_syncs"] == 0
-    assert whole["train_32x75_ops"] <= whole["train_ops"] <= 3300 and whole["train_syncs"] == 0
+    assert whole["decode_bytes"] <= 4.6e9 and whole["decode_ops"] <= 420 and whole["decode_syncs"] == 0
+    assert whole["train_32x75_ops"] <= whole["train_ops"] <= 2300 and whole["train_syncs"] == 0
     assert three["train_peak_bytes"] <= three["train_planned_bytes"] <= 1.3 * three["train_peak_bytes"]
-    assert layer["decode_ops"] == pytest.approx(speed.TUNED.decode_ops, abs=1)
-    assert layer["train_ops"] == pytest.approx(speed.TUNED.training_ops, abs=5)
+    assert (layer["decode_ops"], layer["train_ops"]) == (speed.TUNED.decode_ops, speed.TUNED.training_ops)
+
+
+def test_a_recurrent_layer_takes_what_the_estimate_assumes_for_any_number_of_answers():
+    one, two = (traced("qwen3.5-4b", count, layer_types=["linear_attention"] * count) for count in (1, 2))
+    assert two["decode_ops"] - one["decode_ops"] == speed.RECURRENT.decode_ops
+    assert two["train_ops"] - one["train_ops"] == speed.RECURRENT.training_ops
+    assert two["train_32x75_ops"] <= two["train_ops"] and two["train_syncs"] == 0
+    assert two["train_peak_bytes"] <= two["train_planned_bytes"]
+
+
+@pytest.mark.parametrize(("name", "ops", "gigabytes"), [("qwen3-4b", 560, 9.5), ("qwen3.5-4b", 700, 17)])
+def test_a_wide_step_stays_within_its_budget_and_the_estimate_counts_its_bytes(name, ops, gigabytes):
+    shape, card = seed_job.architecture(name), GPUS["a40"]
+    step = trace.as_numbers(*trace.trace(shape, card.memory, rows=64, training=False))
+    assert step["graphs"] is True and step["decode_syncs"] == 0
+    assert step["decode_ops"] <= ops and step["decode_bytes"] <= gigabytes * 1e9
+    planner = Planner(shape, seed_job.workload(shape, rows=64), gpu_hardware(ModelConfig(), card.memory))
+    moving = (step["decode_bytes"] + step["decode_scratch_bytes"]) / card.bandwidth
+    estimate = speed.Speed(planner, planner.choose(), card).decode_step(64, 0)
+    assert estimate == pytest.approx(moving + step["decode_ops"] * speed.KERNEL_SECONDS, rel=0.05)
 
 
 def test_the_random_model_ends_its_completions_at_varied_lengths(tmp_path):

@@ -41,6 +41,11 @@ def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else (8, 6)
 
 
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 84
+
+
 def on_tensor_cores(x: Tensor) -> bool:
     """True if `tl.dot` uses them for x. In fp32, or before Ampere, it needs small tiles not to spill."""
     return x.dtype != torch.float32 and capability(x.device) >= (8, 0)

@@ -27,7 +27,7 @@ from .. import linear, rowwise, stored
 from ..linear import LowRank
 from ..nf4 import BLOCK, DoubleNf4, Nf4
 from ..stored import Stored
-from .launch import cdiv, launch, next_power_of_2, on_tensor_cores, strided
+from .launch import cdiv, launch, multiprocessors, next_power_of_2, on_tensor_cores, strided
 
 _MOST_SPLITS = 8
 _MOST_PARTS = 4
@@ -262,18 +262,13 @@ def _has_too_many_parts(*things: object) -> bool:
 class Tiles(NamedTuple):
     rows: int  # of x, to a program
     columns: int  # of y
-    programs: int  # to aim for: two to four for each multiprocessor
     step: int  # blocks of W in a turn of the loop
-    warps: int = 4
+    warps: int
+    programs: int  # to aim for on each multiprocessor. More would only leave more partial sums to add.
 
 
 # By the rows that they serve. Each tile of columns reads x again, and each tile of rows expands W again.
-TILES = [
-    Tiles(16, 64, 384, 2),
-    Tiles(32, 128, 256, 1),
-    Tiles(64, 128, 256, 1),
-    Tiles(128, 128, 160, 1, warps=8),
-]
+TILES = [Tiles(16, 64, 2, 4, 4), Tiles(32, 128, 1, 4, 2), Tiles(64, 128, 1, 4, 2), Tiles(128, 128, 1, 8, 2)]
 
 
 def fused_linear(
@@ -293,10 +288,11 @@ def fused_linear(
     # All counts up to one power of two get the same binaries, so one self-check serves them.
     most = next_power_of_2(count)
     fitting = next((tile for tile in TILES if tile.rows >= most), TILES[-1])
-    rows, columns, programs, step, warps = fitting if on_tensor_cores(x) else TILES[0]
+    rows, columns, step, warps, programs = fitting if on_tensor_cores(x) else TILES[0]
     blocks = width // BLOCK
     step = step if blocks % step == 0 and on_tensor_cores(x) else 1
     tiles = cdiv(narrow_width, columns) + cdiv(outputs, columns)
+    programs *= multiprocessors(x.device)
     splits = max(1, min(programs // (tiles * max(1, most // rows)), _MOST_SPLITS, blocks // 4))
     partials = x.new_empty(splits, count, narrow_width + outputs, dtype=torch.float32)
     launch(

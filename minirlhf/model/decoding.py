@@ -92,7 +92,7 @@ class Decoding:
         }
         if model.device.type == "meta":  # a trace, which has no values
             return next(iter(ways))
-        x, bias, term = self._trial_inputs(projection, rows)
+        x, bias, term = self.trial_inputs(projection, rows)
         wanted = linear.decode_linear(x, projection.weight(), bias, term)
         wanted = rowwise.swiglu(wanted) if gated else wanted
         label = f"{projection.kind} for {rows} rows"
@@ -113,12 +113,11 @@ class Decoding:
             notice(f"On this GPU {best} is faster than {first} in {label}. It runs wherever that is so.")
         return best
 
-    def _trial_inputs(
-        self, projection: Projection, rows: int
-    ) -> tuple[Tensor, Tensor | None, LowRank | None]:
+    def trial_inputs(self, projection: Projection, rows: int) -> tuple[Tensor, Tensor | None, LowRank | None]:
         """Returns random values in the shapes of x, the bias and the term: a new adapter's B is all zeros."""
         model, term = self.model, self.terms[projection]
-        normal = Inputs(model.device, model.dtype, model.dtype, drawn_on=model.device).normal
+        drawn_on = model.device if model.device.type == "cuda" else "cpu"
+        normal = Inputs(model.device, model.dtype, model.dtype, drawn_on).normal
         outputs, width = stored.shape(projection.weight())
         if term:
             a = normal(*term.a.shape, scale=width**-0.5)

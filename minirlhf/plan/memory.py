@@ -1,7 +1,8 @@
 """The memory plan: how much work to do at once, from the model's shape, the lengths and the free memory.
 
 No choice made here changes a gradient. In order, a plan gives up: tokens beyond the micro-batch
-size at which speed levels off, expanded NF4 weights, kept activations, and rows decoded at once.
+size at which speed levels off, expanded NF4 weights, kept activations, CUDA graphs that are kept from
+one rollout to the next, and rows decoded at once.
 """
 
 import math
@@ -9,6 +10,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain, takewhile
 from pathlib import Path
 
 from minirlhf.config import ModelConfig, parse_bytes
@@ -130,16 +132,18 @@ class Planner:
         prefill = max(work.prompt_tokens, min(plan.micro_batch_tokens, to_prefill))
         total = self._cache(plan) + prefill * 3 * self._layer_bytes
         total += 16 * rows * shape.vocab  # the logits, and the fp32 tensors that a draw makes of them
-        total += layer_memory.state_bytes(shape, self.hardware.value_bytes) * (rows + prompts)
         total += layer_memory.delta_scratch(shape, prefill, prompts, training=False)
         if self.hardware.formulas:  # attention copies one layer's keys and values for each row
             total += 2 * rows * (work.prompt_tokens + work.answer_tokens) * self._layer_keys
         return total
 
     def _cache(self, plan: Plan) -> float:
-        """Returns the bytes of the cache, with those of decoding's copy of the adapters."""
-        tokens = plan.cache_tokens or self.full_cache(min(plan.decode_rows, self.most_rows))
-        return tokens * self._keys + 1.5 * self._cast_adapters
+        """Returns the bytes of the cache, with any recurrent states and decoding's copy of the adapters."""
+        rows = min(plan.decode_rows, self.most_rows)
+        states = layer_memory.state_bytes(self.shape, self.hardware.value_bytes) * (
+            rows + self._prompts(rows)
+        )
+        return (plan.cache_tokens or self.full_cache(rows)) * self._keys + states + 1.5 * self._cast_adapters
 
     def _training(self, plan: Plan) -> float:
         shape, work, value = self.shape, self.work, self.hardware.value_bytes
@@ -159,13 +163,13 @@ class Planner:
         kept = (shape.layers - plan.recompute_layers) * self._layer_bytes + plan.recompute_layers * inputs
         if shape.vision and work.image_tokens:
             kept += shape.vision.token_values * value
-        logits = min(plan.logit_chunk, tokens) * shape.vocab * value
-        if self.hardware.formulas:  # two more copies, in fp32
-            logits += logits * 8 // value
+        # A logit takes 4 bytes, its gradient 2 more in a 16-bit model, and the formulas two more copies.
+        logit_bytes = 4 + (2 if value == 2 else 0) + (8 if self.hardware.formulas else 0)
+        logits = min(plan.logit_chunk, tokens) * shape.vocab * logit_bytes
         # The layer that is running holds more for a while: its gradients, or the delta rule's steps.
         delta = layer_memory.delta_scratch(shape, tokens, math.ceil(tokens / row), training=True)
         running = max(2 * tokens * self._layer_bytes, delta)
-        total = tokens * kept + running + copies + logits + self._cast_adapters
+        total = tokens * kept + running + copies + logits + 1.5 * self._cast_adapters
         return total * self.hardware.gaps + (self._cache(plan) if plan.keep_cache else 0)
 
     @cached_property
@@ -229,20 +233,30 @@ class Planner:
 
     def choose(self) -> Plan:
         """The fastest plan that fits."""
-        work = self.work
-        for plan in self._training_plans():
-            if self.fits(plan):
-                most = min(self.most_rows, 512 if self.hardware.gpu else 128) or 1  # wider is no faster
-                fitting = (replace(plan, decode_rows=rows) for rows in range(most, 0, -1))
-                best = next(filter(self.fits, fitting))
-                # A copy of the weights is not worth decoding less than a group at a time.
-                enough = min(most, max(16, work.group_size))
-                if not plan.hold_expanded or best.decode_rows >= enough:
-                    return self._with_cache(best, most)
+        plans = filter(None, map(self._with_rows, self._training_plans()))
+        if first := next(plans, None):
+            if not (self.hardware.gpu and self.work.decode_rows):
+                return first
+            # Recording the graphs again at each rollout costs more than a slightly leaner training does.
+            most_recomputed = first.recompute_layers + self.shape.layers // 4
+            near = takewhile(lambda plan: plan.recompute_layers <= most_recomputed, chain([first], plans))
+            return next((p for p in near if p.keep_cache and p.decode_rows >= first.decode_rows), first)
+        *_, plan = self._training_plans()
         raise UserError(
             f"this job needs at least {size_text(self.peak(plan) / HEADROOM)} of memory, but "
             f"{size_text(self.hardware.budget)} is available ({self.breakdown(plan)}). {self.remedies()}"
         )
+
+    def _with_rows(self, plan: Plan) -> Plan | None:
+        """Returns the plan with as many rows to decode as fit, or None if it does not fit."""
+        if not self.fits(plan):
+            return None
+        most = min(self.most_rows, 512 if self.hardware.gpu else 128) or 1  # wider is no faster
+        best = next(filter(self.fits, (replace(plan, decode_rows=rows) for rows in range(most, 0, -1))))
+        # A copy of the weights is not worth decoding less than a group at a time.
+        if plan.hold_expanded and best.decode_rows < min(most, max(16, self.work.group_size)):
+            return None
+        return self._with_cache(best, most)
 
     def _with_cache(self, plan: Plan, most_rows: int) -> Plan:
         """Sizes the cache. Few rows reach the length limit, so more may decode than would fit if all did."""

@@ -103,7 +103,7 @@ class Sampler:
         lengths = self.lengths
         slots = min(rows, self.speed.plan.decode_rows)
         full_steps = (rows - slots) * lengths.mean / slots
-        seconds = full_steps * self._step(slots, lengths.mean_position)
+        seconds = self.speed.recording() + full_steps * self._step(slots, lengths.mean_position)
         for length, share in lengths.longer.items():
             any_live = 1 - (1 - share) ** slots
             if any_live > 0:
@@ -117,7 +117,8 @@ class Sampler:
         work = overlapped_work(lengths, rows, self.speed.plan.decode_rows, max_staleness)
         context = self.lengths.mean_position
         decoding = sum(steps * self._step(live, context) for live, steps in work.steps.items())
-        return decoding / rollouts + self.speed.forward(work.prefilled_again / rollouts, context / 2)
+        prefill = self.speed.forward(work.prefilled_again / rollouts, context / 2)
+        return self.speed.recording() + decoding / rollouts + prefill
 
     def _step(self, rows: float, context: float) -> float:
         """Returns the seconds in which each of `rows` rows gains one token."""
@@ -125,7 +126,7 @@ class Sampler:
         if drafts is None:
             drafts = max(0, min(MOST_DRAFTS, int(FREE_TOKENS / rows) - 1))
         plain = self.speed.decode_step(rows, context)
-        if drafts == 0:
+        if drafts == 0 or self.speed.planner.shape.delta:  # a recurrent state cannot take back a guess
             return plain
         drafted = self.speed.decode_step(rows, context, 1 + drafts) / self.draft_gain
         return min(plain, drafted) if self.draft_tokens is None else drafted

@@ -9,27 +9,37 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from minirlhf.plan import layer_memory
 from minirlhf.plan.gpus import Gpu
 from minirlhf.plan.memory import Plan, Planner
 
 KERNEL_SECONDS = 3e-6  # of the GPU's time for each kernel in a graph
-HOST_SECONDS = 22e-6  # of the host's time for each op outside a graph
+# Of the host's time for each op outside a graph, as measured on a busy CPU with the launches stubbed.
+HOST_SECONDS = 35e-6  # in a pass over many tokens
+EAGER_SECONDS = 60e-6  # in a decoding step, whose ops are all Triton's
+RECORDING_STEPS = 20  # eager ones, that take as long as recording a rollout's graphs
+NF4_RATE_SHARE = 0.75  # of the card's rate, for a product that also expands its weights
 FP32_SLOWDOWN = 6  # of products, which then do not use the tensor cores
+LOGIT_BYTES = {"decode": 40, "forward": 8, "training": 14}  # that are moved for each logit
 
 
 class Counts(NamedTuple):
     """What a layer asks of the GPU. Traffic is for a token, in multiples of its projections' ins and outs."""
 
-    decode_ops: int
-    forward_ops: int
-    training_ops: int  # forward and backward
+    decode_ops: float
+    forward_ops: float
+    training_ops: float  # forward and backward
     decode_traffic: float
     forward_traffic: float  # beside that of the large products, whose operations hide it
     training_traffic: float
 
 
-TUNED = Counts(16, 21, 84, 8.3, 2.0, 7.0)
-FORMULAS = Counts(97, 150, 500, 120.0, 11.0, 35.0)  # for 8 answers; each further one adds ops
+TUNED = Counts(12, 18, 66, 7.9, 2.0, 7.0)
+FORMULAS = Counts(90, 246, 700, 189.0, 13.0, 43.0)  # for 8 answers; each further one adds ops
+# A Gated DeltaNet layer. The traffic of its states in decoding is counted apart.
+RECURRENT = Counts(13, 77, 276, 7.6, 10.2, 44.0)
+RECURRENT_FORMULAS = Counts(85, 220, 824, 84.0, 22.0, 95.0)
+NORM = Counts(2, 1, 6, 0.2, 0.2, 0.5)  # each beyond Mistral's two, but for those of q and k in decoding
 
 
 @dataclass(frozen=True)
@@ -40,42 +50,42 @@ class Speed:
 
     def decode_step(self, rows: float, context: float, width: int = 1) -> float:
         """Returns the seconds for `rows` rows to feed `width` tokens each, after `context` of their own."""
-        work, layers = self.planner.work, self.planner.shape.layers
-        tokens = rows * width
+        work, tokens = self.planner.work, rows * width
+        arithmetic = 2 * tokens * (self._weights + self._adapters) / self._rate
         dense = self._value_bytes * (self._weights + self._adapters) / self.gpu.bandwidth
-        reading = dense
-        if work.nf4:
-            ways = [dense if self.plan.hold_expanded else dense + self._expansion()]
-            if not self.planner.hardware.formulas:
-                ways.append(self._stored_bytes / (self.gpu.nf4_share * self.gpu.bandwidth))
-            reading = min(ways)
-        products = max(reading, 2 * tokens * (self._weights + self._adapters) / self._rate)
-        other_bytes = self._value_bytes * (
-            self._head + tokens * self._counts.decode_traffic * self._activations
-        )
-        other_bytes += rows * context * self._cache_bytes
-        ops = layers * self._counts.decode_ops
+        products = max(dense, arithmetic) + self._expansion()
+        if work.nf4 and not self.planner.hardware.formulas:
+            reading = self._stored_bytes / (self.gpu.nf4_share * self.gpu.bandwidth)
+            products = min(products, max(reading, arithmetic / NF4_RATE_SHARE))
+        other_bytes = tokens * self._bytes_a_token(self._counts.decode_traffic, "decode")
+        other_bytes += self._value_bytes * self._head + self._past_bytes(rows, context)
+        ops = self._counts.decode_ops
         seconds = products + other_bytes / self.gpu.bandwidth + ops * KERNEL_SECONDS
-        return seconds if self.plan.cuda_graphs else max(seconds, ops * HOST_SECONDS)
+        return seconds if self.plan.cuda_graphs else max(seconds, ops * EAGER_SECONDS)
+
+    def recording(self) -> float:
+        """Returns the seconds that a rollout spends on its graphs, where there is no room to keep them."""
+        records = self.plan.cuda_graphs and not self.plan.keep_cache
+        return records * RECORDING_STEPS * self._counts.decode_ops * EAGER_SECONDS
 
     def decode_roofline(self, rows: float, context: float) -> float:
         """Returns the seconds that it takes only to read the weights, the adapters and the cache."""
-        read = self._stored_bytes + self._value_bytes * self._head + rows * context * self._cache_bytes
+        read = self._stored_bytes + self._value_bytes * self._head + self._past_bytes(rows, context)
         return read / self.gpu.bandwidth
 
     def forward(self, tokens: float, context: float) -> float:
         """Returns the seconds for a pass with no gradient. A token sees `context` others on average."""
         counts = self._counts
         operations = self._operations(tokens, context, training=False)
-        return self._passes(tokens, operations, counts.forward_traffic, counts.forward_ops, self._expansion())
+        traffic = self._bytes_a_token(counts.forward_traffic, "forward")
+        return self._passes(tokens, operations, traffic, counts.forward_ops, self._expansion())
 
     def training(self, tokens: float, context: float) -> float:
         """Returns the seconds for a forward and a backward pass."""
         counts = self._counts
         operations = self._operations(tokens, context, training=True)
-        seconds = self._passes(
-            tokens, operations, counts.training_traffic, counts.training_ops, 2 * self._expansion()
-        )
+        traffic = self._bytes_a_token(counts.training_traffic, "training")
+        seconds = self._passes(tokens, operations, traffic, counts.training_ops, 2 * self._expansion())
         recomputed = self.plan.recompute_layers / self.planner.shape.layers
         return seconds + recomputed * self.forward(tokens, context)
 
@@ -87,16 +97,18 @@ class Speed:
         """Returns the seconds for AdamW, which passes over fp32 values 20 times, and for the next cast."""
         return (80 * self.planner.work.trained_parameters + 8 * self._adapters) / self.gpu.bandwidth
 
-    def _passes(self, tokens: float, operations: float, traffic: float, ops: int, expansion: float) -> float:
+    def _passes(
+        self, tokens: float, operations: float, traffic: float, ops: float, expansion: float
+    ) -> float:
         passes = math.ceil(tokens / self.plan.micro_batch_tokens)
-        moved = tokens * traffic * self._activations * self._value_bytes
-        on_gpu = operations / self._rate + moved / self.gpu.bandwidth + passes * expansion
-        return max(on_gpu, passes * self.planner.shape.layers * ops * HOST_SECONDS)
+        on_gpu = operations / self._rate + tokens * traffic / self.gpu.bandwidth + passes * expansion
+        return max(on_gpu, passes * ops * HOST_SECONDS)
 
     def _operations(self, tokens: float, context: float, training: bool) -> float:
         """A product takes two operations a weight. A gradient takes one more, for inputs and for weights."""
         shape = self.planner.shape
-        attention = 4 * shape.layers * shape.heads * shape.head_size * context
+        attending = shape.layers - len(shape.delta.layers if shape.delta else ())
+        attention = 4 * attending * shape.heads * shape.head_size * context
         forward = 2 * (self._weights + self._head + self._adapters)
         if not training:
             return tokens * (forward + attention)
@@ -108,9 +120,30 @@ class Speed:
             return 0.0
         return self._weights * (self.planner.hardware.nf4_bytes + self._value_bytes) / self.gpu.bandwidth
 
-    @property
+    def _bytes_a_token(self, traffic: float, phase: str) -> float:
+        shape = self.planner.shape
+        return (
+            traffic * self._activations / shape.layers * self._value_bytes + LOGIT_BYTES[phase] * shape.vocab
+        )
+
+    def _past_bytes(self, rows: float, context: float) -> float:
+        """Returns a step's bytes of keys and values, and of recurrent states, which it also writes."""
+        state = layer_memory.state_bytes(self.planner.shape, self._value_bytes)
+        return rows * (context * self._cache_bytes + 2 * state)
+
+    @cached_property
     def _counts(self) -> Counts:
-        return FORMULAS if self.planner.hardware.formulas else TUNED
+        """Of all the layers together."""
+        shape, formulas = self.planner.shape, self.planner.hardware.formulas
+        parts = []
+        for layer in range(shape.layers):
+            if shape.is_recurrent(layer):
+                parts.append(RECURRENT_FORMULAS if formulas else RECURRENT)
+                continue
+            parts.append(FORMULAS if formulas else TUNED)
+            norms = [name for name in shape.layer_tensors(layer) if "norm" in name]
+            parts += [NORM._replace(decode_ops=0) if "attn" in name else NORM for name in norms[2:]]
+        return Counts(*map(sum, zip(*parts)))
 
     @property
     def _value_bytes(self) -> int:

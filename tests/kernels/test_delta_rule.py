@@ -33,7 +33,7 @@ def by_definition(q, k, v, log_decay, beta, states, lengths):
     return torch.stack(outputs), torch.stack(last)
 
 
-@pytest.mark.parametrize("lengths", [[1], [64, 65], [131, 2]])
+@pytest.mark.parametrize("lengths", [[1], [64, 65], [131, 2], [3, 40, 1, 17]])
 @pytest.mark.parametrize("forgetting", [0.0, 0.05, 20.0])
 def test_values_and_gradients(lengths, forgetting):
     results = []

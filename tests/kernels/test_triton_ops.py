@@ -92,6 +92,18 @@ def test_decode_attention_across_tiles(shape):
     compare("decode_attention", TRITON, DEVICE, torch.float32, shape)
 
 
+@pytest.mark.parametrize(
+    ("delta", "dtype"),
+    [
+        ((2, 8, 4, 16, 4), torch.float32),
+        ((1, 12, 3, 5, 3), torch.float32),
+        ((1, 128, 1, 128, 4), torch.bfloat16),
+    ],
+)
+def test_a_gated_deltanet_step(delta, dtype):
+    compare("delta_decode", TRITON, DEVICE, dtype, Shape(1, 1, 1, 2, tokens=3, delta=delta))
+
+
 LAYOUTS = {
     "sliced": lambda x: torch.cat([x, x], -1)[..., 1 : 1 + x.shape[-1]],
     "first axes swapped": lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),

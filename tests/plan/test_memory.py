@@ -145,3 +145,10 @@ def test_the_cache_shrinks_a_little_to_stay_beside_training():
     assert plan.keep_cache and plan.decode_rows == 64 and plans.fits(plan)
     assert plans.full_cache(64) // 2 <= plan.cache_tokens < plans.full_cache(64)
     assert plans.shrink(plan, sampling=False) == replace(plan, keep_cache=False)
+
+
+@pytest.mark.parametrize("gib", [22, 23, 39, 44, 78])
+@pytest.mark.parametrize("rows", [16, 64])
+def test_the_usual_cards_keep_their_graphs_from_rollout_to_rollout(gib, rows):
+    plan = planner(gib, decode_rows=rows, frozen_parameters=2 * JOB.trained_parameters).choose()
+    assert (plan.keep_cache, plan.decode_rows, plan.recompute_layers) == (True, rows, 0)

@@ -62,6 +62,27 @@ def test_rows_that_pause_for_a_reply_or_give_way_keep_their_past(model, cache_to
     assert_as_in_one_pass(model, completions)
 
 
+@pytest.mark.parametrize("converses", [False, True])
+def test_graphs_give_the_same_completions_while_rows_leave_pause_and_join(model, converses, capsys):
+    """A captured step is a closure with fixed arguments, so calling it later is what a replay does."""
+    captured = []
+
+    def run(capture):
+        conversations = [Scripted(number) for number in range(15)] if converses else None
+        return complete(model, plan=Plan(99, decode_rows=7), capture=capture, conversations=conversations)
+
+    completions = run(lambda step: captured.append(step) or step)
+    assert len(captured) == 2 and capsys.readouterr().err == ""  # for 7 slots and for 4
+    assert any(completion.sampled for completion in completions) == converses
+    assert_same(completions, run(None))
+    assert_as_in_one_pass(model, completions)
+
+
+def test_a_graph_that_fails_its_check_leaves_the_states_as_they_were(model, capsys):
+    assert_same(complete(model, capture=lambda step: lambda: None), complete(model))
+    assert "CUDA graphs failed" in capsys.readouterr().err
+
+
 def test_unfinished_rows_go_on_where_they_stopped(model):
     earlier = complete(model, needed=1)
     assert any(each.ids and not each.finished for each in earlier)
@@ -69,9 +90,9 @@ def test_unfinished_rows_go_on_where_they_stopped(model):
 
 
 def test_states_are_held_only_for_slots_and_their_prompts(model, monkeypatch):
-    held, slot = [], RecurrentCache.activate
+    held, slot = [], RecurrentCache.place
     monkeypatch.setattr(
-        RecurrentCache, "activate", lambda *given: held.append(len(given[0].states)) or slot(*given)
+        RecurrentCache, "place", lambda *given: held.append(len(given[0].states)) or slot(*given)
     )
     prompts = [some_ids(3, seed) for seed in range(12)]
     complete(model, plan=Plan(99, decode_rows=3), prompts=prompts, seeds=range(12))

@@ -29,7 +29,7 @@ class Response(NamedTuple):
 
 def as_response(format: PromptFormat, sample: "Sample") -> Response:
     if sample.episode:
-        return Response(sample.text, sample.episode.transcript.messages, sample.truncated)
+        return Response(str(sample.text), sample.episode.transcript.messages, sample.truncated)
     text = format.decode_completion(sample.prompt_ids, sample.completion_ids)
     return Response(text, [read_turn(text, as_turn(sample.text).opened).as_message()], sample.truncated)
 

@@ -88,11 +88,11 @@ def read_turn(text: str, opened: Thought | None = None, call_form: CallForm | No
                 reply, rest = reply + before, after.lstrip().removeprefix(call_form.closer)
         elif marker == _BY_MARKER[marker].opener:
             shown, reply, thought = shown + marker, reply + before, _BY_MARKER[marker]
-        elif thoughts or calls:  # a stray closer
+        elif thoughts or any(call.problem for call in calls):  # a stray closer
             shown, reply = shown + marker, reply + before + marker
-        else:  # some models leave the opener out
-            thoughts.append(before)
-            shown += marker
+        else:  # some models leave the opener out, so all that came before was thinking
+            shown, reply, calls = text[: len(text) - len(rest)], "", []
+            thoughts.append(shown.removesuffix(marker))
     turn = Turn(shown.strip() if calls else shown)
     turn.thinking = "\n\n".join(part.strip() for part in thoughts) if thoughts else None
     turn.reply = reply.strip() if thoughts or calls else reply

@@ -56,12 +56,14 @@ class Guard:
         try:
             result = self._watch(function) if _TICK and _is_main() else self._wait(in_a_thread(function))
             return self._await(result) if inspect.isawaitable(result) else result
-        except (Stopped, UserError, KeyboardInterrupt):
-            raise
         except _Interrupted as interrupted:
             late = f"was still running{user_line(interrupted)} after {self.key}={self.seconds:g} seconds"
             reason: Exception = interrupted.args[0] if interrupted.args else Failure(late, None)
         except BaseException as error:
+            if isinstance(error, Stopped | UserError) or (
+                isinstance(error, KeyboardInterrupt) and _is_main()
+            ):
+                raise
             raise Failure(f"raised {describe(error)}{user_line(error)}", error) from error
         raise reason  # out here, so that the interruption is dropped now and not as Python exits
 

@@ -78,6 +78,7 @@ def xml(value):
         ),
         (MISTRAL, '[TOOL_CALLS] [{"name": "f", "arguments": {"x": 1}}, {"name": "g"}]', "", [ONE, TWO]),
         (MISTRAL, 'So[TOOL_CALLS]f[ARGS]{"x": 1}[TOOL_CALLS]g[ARGS]{}', "So", [ONE, TWO]),
+        (TAGGED_JSON, f"{tagged('f')}?</think>{tagged('g')}", "", [TWO]),
         (MISTRAL, "[TOOL_CALLS]g[CALL_ID]abcdefghi[ARGS]{}", "", [Call("g", {}, "abcdefghi")]),
         (MISTRAL, BRACKETS.form.format("[TOOL_CALLS]g[ARGS]{}") + "No.", "No.", []),
         (GEMMA, '<|tool_call>call:f{x:<|"|>{a:None}<|"|>}<tool_call|>', "", [Call("f", {"x": "{a:None}"})]),

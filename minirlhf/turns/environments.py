@@ -86,7 +86,7 @@ class Pool:
         self.taken = 0  # by the rollout in hand
         self._streaks: dict[str, Streak] = defaultdict(Streak)  # by method
         self._warnings = Warnings()
-        weakref.finalize(self, _close_all, self.environments)
+        weakref.finalize(self, close_all, self.environments)  # where no run does, as after `generate`
         first = self.take().instance
         self.type = type(first)
         if not callable(getattr(first, "reset", None)):
@@ -162,7 +162,7 @@ def _can_close(instance: Any) -> bool:
     )
 
 
-def _close_all(environments: list[Environment]) -> None:
+def close_all(environments: list[Environment]) -> None:
     for environment in environments:
         environment.close()
 

@@ -23,7 +23,7 @@ from minirlhf.rewards.guard import Guard
 from minirlhf.rewards.played import Transcript
 from minirlhf.turns.conversation import Conversation
 from minirlhf.turns.dialect import Dialect
-from minirlhf.turns.environments import Pool
+from minirlhf.turns.environments import Pool, close_all
 from minirlhf.turns.metrics import ENOUGH_CALLS, Streak, Warnings, call_metrics, failure_warning
 from minirlhf.turns.tools import Tool
 
@@ -107,6 +107,11 @@ class Turns:
             conversation.replace_result = partial(replace_result, index) if replace_result else None
         return started
 
+    def close(self) -> None:
+        """Closes the environments' instances. A later rollout would make new ones."""
+        for pool in self.pools.values():
+            close_all(pool.environments)
+
     def metrics(self, transcripts: Sequence[Transcript]) -> dict[str, float]:
         """Returns the metrics of a batch of episodes. Warns if nearly all calls fail, and stops if all do."""
         # A small batch makes too few calls to judge by, so they are gathered over several.
@@ -115,7 +120,9 @@ class Turns:
             judged, self._unjudged = self._unjudged, []
             warning = failure_warning(judged)
             if self._streak.is_hopeless_after([failure for one in judged for failure in one.failures]):
-                raise UserError(f"No call of the last {len(self._streak.failures)} has worked: {warning}")
+                raise UserError(
+                    f"No call of the last {len(self._streak.failures)} has worked. Of late, {warning}"
+                )
             if warning:
                 self._warnings.give("failures", warning)
         return call_metrics(transcripts)

@@ -29,7 +29,7 @@ def policy_gradient(tokens, samples, logprobs):
 
 
 def main(model="HuggingFaceTB/SmolLM2-135M-Instruct", folder="runs/own-grpo", steps=10, **keys):
-    policy = Policy.load(model, **{"learning_rate": 1e-4, "max_completion_length": 24} | keys)
+    policy = Policy.load(model, **{"max_completion_length": 24} | keys)
 
     with Run(policy, folder, max_steps=steps) as run:
         for _ in run.steps():
@@ -47,7 +47,7 @@ def main(model="HuggingFaceTB/SmolLM2-135M-Instruct", folder="runs/own-grpo", st
             tokens = sum(sample.length for sample in samples)
             useful = [sample for sample in samples if sample.info["advantage"]]  # the rest have no gradient
             policy.forward_backward(useful, partial(policy_gradient, tokens))
-            metrics = policy.optim_step(run.learning_rate)
+            metrics = policy.optim_step()  # at the default rate; run.learning_rate would follow a schedule
             run.log(metrics, reward=fmean(brevity(sample.text) for sample in samples))
     return run.folder
 

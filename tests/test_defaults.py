@@ -26,7 +26,8 @@ def base(tmp_path_factory):
 
 
 def test_the_rule_lands_in_the_fields_range_for_a_7b_model():
-    assert 5e-6 <= usual_rate(4096, 64) <= 8e-5 and usual_rate(576, 16) == 4 * usual_rate(576, 64)
+    assert 5e-6 <= usual_rate(4096, 64) <= 8e-5
+    assert usual_rate(576, 16) == pytest.approx(4 * usual_rate(576, 64))
 
 
 @pytest.mark.parametrize(
@@ -58,15 +59,17 @@ def test_dpo_learns_with_its_defaults(base, tmp_path):
     assert tiny.read_lines(tmp_path / "metrics.jsonl")[-1]["loss"] < 0.3
 
 
-@pytest.mark.parametrize(("is_old", "wanted"), [(True, (1e-6, 8)), (False, (0.0018, None))])
+@pytest.mark.parametrize(
+    ("is_old", "wanted"), [(True, (1e-6, 8, "cosine")), (False, (0.0015, None, "constant_with_warmup"))]
+)
 def test_a_run_of_the_last_release_keeps_the_defaults_that_it_began_with(base, tmp_path, is_old, wanted):
-    identity = {"stage": "grpo", "learning_rate": 1e-6, "batch_size": 8}
+    identity = {"stage": "grpo", "learning_rate": 1e-6, "batch_size": 8, "lr_scheduler_type": "cosine"}
     identity |= {} if is_old else {"continue_adapter": False}
     (tmp_path / "run.json").write_text(
         json.dumps({"format_version": 1, "status": "finished", "identity": identity})
     )
     config = load_job(GRPOConfig(model_name=base, output_dir=tmp_path), ROWS, [low_ids]).config
-    assert (config.learning_rate, config.batch_size) == wanted
+    assert (config.learning_rate, config.batch_size, config.lr_scheduler_type) == wanted
 
 
 @pytest.mark.parametrize(
@@ -117,3 +120,9 @@ def test_a_run_in_which_no_reward_ever_applied_fails(base, tmp_path):
     with pytest.raises(UserError, match="no reward has applied to any completion of 16 prompts"):
         grpo.train(config, ROWS, [lambda completions, **_: [None] * len(completions)])
     assert status(tmp_path)["status"] == "failed"
+
+
+def test_a_narrower_step_gets_a_lower_rate(base, tmp_path):
+    configs = [GRPOConfig(model_name=base, output_dir=tmp_path, batch_size=size) for size in (16, 64, 256)]
+    narrow, usual, wide = (load_job(config, ROWS, [low_ids]).config.learning_rate for config in configs)
+    assert narrow == pytest.approx(usual / 2, rel=0.05) and wide == usual

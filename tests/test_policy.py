@@ -303,9 +303,7 @@ def test_a_state_that_cannot_be_saved_fails_in_the_first_step(policy, tmp_path):
 def test_the_example_loop_gives_the_adapter_of_grpo(base, tmp_path):
     own = own_grpo.main(base, tmp_path / "own", 3, **KEYS)
     sizes = {"batch_size": own_grpo.PROMPTS * own_grpo.GROUP, "num_generations": own_grpo.GROUP}
-    config = grpo.GRPOConfig(
-        model_name=base, output_dir=tmp_path / "ours", max_steps=3, learning_rate=1e-4, **sizes | KEYS
-    )
+    config = grpo.GRPOConfig(model_name=base, output_dir=tmp_path / "ours", max_steps=3, **sizes | KEYS)
 
     def reward(completions, **_):
         return [own_grpo.brevity(text) for text in completions]

@@ -2,18 +2,23 @@
 
 import math
 
-RATE_CONSTANT = 7.4
+RATE_CONSTANT = 400
+NARROWEST = 256  # only toy models are narrower, and their rate would have no bound
 LEAST_PROMPTS, LEAST_COMPLETIONS = 8, 64  # in a step
 FAR_OFF = 10  # times the usual learning rate, or a tenth of it
 
 
-def usual_rate(width: int, alpha: float) -> float:
-    """Returns the learning rate for LoRA in GRPO and DPO:  7.4 / (alpha x the model's width).
+def usual_rate(width: int, alpha: float, share_of_step: float = 1.0) -> float:
+    """Returns the learning rate for LoRA in GRPO and DPO:  400 / (alpha x the model's width ^ 1.5).
 
     An Adam step moves each of B's r columns by about the rate, and LoRA scales their sum by alpha / r. So
-    the output moves with alpha, whatever the rank. The width's part is fitted.
+    the output moves with alpha, whatever the rank. The width's power joins what small models were measured
+    to need with what the field uses for large ones.
+
+    A step that has only a share of the usual completions has a noisier gradient, and gets a lower rate.
     """
-    return float(f"{RATE_CONSTANT / (alpha * width):.2g}")
+    rate = RATE_CONSTANT / (alpha * max(width, NARROWEST) ** 1.5)
+    return float(f"{rate * math.sqrt(share_of_step):.2g}")
 
 
 def usual_completions(group_size: int) -> int:

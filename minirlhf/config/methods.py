@@ -7,10 +7,10 @@ from types import MappingProxyType
 from typing import Literal
 
 from minirlhf.config.data import EpisodeConfig, TaskConfig
-from minirlhf.config.defaults import usual_completions
+from minirlhf.config.defaults import LEAST_COMPLETIONS, usual_completions
 from minirlhf.config.model import ToolConfig
 from minirlhf.config.peers import takes_peer_keys
-from minirlhf.config.run import MAX_STEP_SIZE, Advice, Passes, Sizes, TrainConfig
+from minirlhf.config.run import MAX_STEP_SIZE, Advice, Passes, Schedule, Sizes, TrainConfig
 from minirlhf.config.types import Function
 from minirlhf.errors import UserError
 from minirlhf.seeds import rollout_rows
@@ -109,6 +109,10 @@ class RolloutConfig(TrainConfig, TaskConfig):
         rollout = self.generation_batch_size or step
         return rollout if rollout % step else step  # so that no rollout is rounded up for it
 
+    @property
+    def share_of_usual_step(self) -> float:
+        return min(1.0, self.sizes(1).step / LEAST_COMPLETIONS)
+
     def cautions(self, sizes: Sizes) -> list[str]:
         usual = usual_completions(self.num_generations)
         if sizes.rollout > usual / 4:
@@ -139,8 +143,11 @@ class RolloutConfig(TrainConfig, TaskConfig):
 @dataclass(frozen=True, kw_only=True)
 class GRPOConfig(RolloutConfig):
     stage = "grpo"
-    earlier_defaults = MappingProxyType({"learning_rate": 1e-6, "batch_size": 8})
+    earlier_defaults = MappingProxyType(
+        {"learning_rate": 1e-6, "batch_size": 8, "lr_scheduler_type": "cosine"}
+    )
 
+    lr_scheduler_type: Schedule | None = None  # unset: constant, after any warm-up
     num_generations: int = 8  # G
     num_iterations: int = 1  # passes over a rollout
     loss_type: Literal["grpo", "dapo", "dr_grpo", "cispo"] = "dapo"

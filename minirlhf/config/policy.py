@@ -21,7 +21,7 @@ class AdapterConfig(ModelConfig):
     trainable_tokens: list[str] = field(default_factory=list)  # whose embeddings and head rows train too
     disable_dropout: bool = True  # policy and reference must see the same network
     continue_adapter: bool = False  # train the starting adapter further, in place of a new one beside it
-    learning_rate: float | None = None  # unset: 7.4 / (lora_alpha x the model's width)
+    learning_rate: float | None = None  # unset: 400 / (lora_alpha x the model's width ^ 1.5)
     weight_decay: float = 0.0
     adam_beta1: float = 0.9
     adam_beta2: float = 0.999
@@ -49,6 +49,11 @@ class AdapterConfig(ModelConfig):
                 raise UserError(
                     f"lora_target_modules: '{name}' is not one of {', '.join(PROJECTIONS)}.{hint}"
                 )
+
+    @property
+    def share_of_usual_step(self) -> float:
+        """How much of the step that the default learning rate is made for this config takes, up to 1."""
+        return 1.0
 
 
 @takes_peer_keys

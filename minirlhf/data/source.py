@@ -49,7 +49,8 @@ class Source:
     def usual_rate(self, config: AdapterConfig) -> float:
         """Returns the default learning rate for the adapter that this config trains."""
         is_continued = config.continue_adapter and self.adapter_alpha > 0
-        return usual_rate(self.shape.width, self.adapter_alpha if is_continued else config.lora_alpha)
+        alpha = self.adapter_alpha if is_continued else config.lora_alpha
+        return usual_rate(self.shape.width, alpha, config.share_of_usual_step)
 
     def token_ids(self, tokens: Sequence[str], key: str) -> list[int]:
         """Returns the id of each token that a config key lists, once."""

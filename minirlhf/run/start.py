@@ -54,7 +54,7 @@ def find_start(job: Outline, folder: RunFolder, processes: int) -> Start | None:
             "Raise them, or use the checkpoint as it is: it is an adapter too."
         )
     notice(f"Resuming from {checkpoint}, at step {progress.step} of {total}.")
-    rate_decays = not job.config.lr_scheduler_type.startswith("constant")
+    rate_decays = job.config.lr_scheduler_type not in ("constant", "constant_with_warmup")
     if rate_decays and status.get("total_steps", total) != total:
         notice(f"The learning rate now follows a schedule of {total} steps, not {status['total_steps']}.")
     if (step_size, rollout_size) != (progress.step_size, progress.rollout_size):

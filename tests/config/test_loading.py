@@ -336,4 +336,4 @@ def test_any_file_gives_a_config_or_a_message(folder, content):
 def test_any_command_line_gives_a_config_or_a_message(argv):
     with suppress(UserError):
         config = load_config(GRPOConfig, [word for word in argv if word != "-h"])
-        assert isinstance(config.learning_rate, float)
+        assert isinstance(config.learning_rate, float | None) and isinstance(config.beta, float)

@@ -11,7 +11,8 @@ from benchmarks.harness import ROOT
 
 TEMPLATE = "Question: {prompt}\nAnswer:"
 SAMPLING = {"max_completion_length": 8, "stop_strings": ["\n"]}
-HELD_OUT = 64  # prompts
+UNSEEN = "products"
+HELD_OUT = 40  # prompts
 GENERATED = 1200  # of which some are alike
 
 
@@ -23,9 +24,9 @@ class Task(NamedTuple):
 
 TWO_TERMS = {"min_terms": 2, "max_terms": 2, "min_digits": 1, "max_digits": 2}
 TASKS = {
-    "animals": Task(0.8),
+    "animals": Task(0.7),
     "sums": Task(0.3, "chain_sum", TWO_TERMS),
-    "needle": Task(0.8, "needle_haystack", {"min_num_statements": 2, "max_num_statements": 3}),
+    "needle": Task(0.4, "needle_haystack", {"min_num_statements": 2, "max_num_statements": 3}),
     "products": Task(0.3, "products", TWO_TERMS),
 }
 

@@ -1,215 +1,189 @@
-"""Seconds and decode steps until a held-out reward: TRL, our default, and ours with its two options on.
+"""The time to a held-out reward: our defaults against tuned TRL, and against our own best setting.
 
-The task is to explain a noun, by name, in fewer than GOAL tokens. Every side saves its adapter
-along the way, and our sampler scores them all afterwards, outside the timing.
+Each run is kept in --results, so a benchmark that was stopped goes on, and parts can run side by side.
 """
 
+import argparse
 import json
-import re
-import tempfile
-from itertools import pairwise
+import math
+import os
+from itertools import pairwise, product
 from pathlib import Path
-from statistics import fmean
+from statistics import geometric_mean, median
 from typing import Any
 
 from benchmarks import harness
 from benchmarks.harness import Job, Result
+from benchmarks.tasks import TASKS, UNSEEN
 
-NOUNS = """
-    bear book bottle box bridge car cat chair clock cow deer dog door duck fox frog goat hat horse key knife
-    lamp lion monkey mouse pencil phone pig rabbit rope sheep shoe snake spoon table tiger train whale window
-    wolf
-""".split()  # noqa: SIM905
-QUESTIONS = ("What is a {}?", "Describe a {}.", "Tell me about a {}.", "What does a {} look like?")
-ROLLOUT = 16
-LIMIT = 48
-GOAL = 24  # tokens; about a fifth of the base model's answers are shorter
-SETTINGS = {
-    "num_generations": 8,
-    "max_completion_length": LIMIT,
-    "learning_rate": 5e-4,
-    "lr_scheduler_type": "constant",
-    "loss_type": "dapo",
-}
-SIDES = {
-    "TRL": None,
-    "default": {},
-    "overlap and dynamic sampling": {"overlap_rollouts": True, "dynamic_sampling": True},
-}
+RATES = (6e-4, 3e-4, 1.2e-3, 1.5e-4)
+BATCH_SIZES = (64, 32, 16)
+SEARCH_SEED, SEEDS = 0, (1, 2, 3)
+COMPLETIONS, SCORE_EVERY = 768, 128  # in a run, and between two held-out scores
+SIDES = ("defaults", "formulas", "searched", "TRL")
+Points = list[dict[str, Any]]
 
 
-def rows_of(nouns: list[str]) -> list[dict[str, Any]]:
-    system = {"role": "system", "content": "Be helpful."}
-    rows = []
-    for noun in nouns:
-        for question in QUESTIONS:
-            user = {"role": "user", "content": f"{question.format(noun)} Answer in one sentence."}
-            rows.append({"prompt": [system, user], "noun": noun})
-    return rows
+class Race:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+
+    def run(self, function: str, job: Job, **more: Any) -> Result:
+        """Returns the result of a function of learners.py. `more` does not set one job apart from another."""
+        job = {"model": self.options.model, **job}
+        path = self.options.results
+        for line in harness.read_jsonl(path) if path.exists() else []:
+            if (line["function"], line["job"]) == (function, job):
+                return line["result"]
+        result = harness.must_measure(f"benchmarks.learners:{function}", job | more)
+        with open(path, "a", encoding="utf-8") as file:
+            file.write(json.dumps({"function": function, "job": job, "result": result}) + "\n")
+        return result
+
+    def search(self, task: str) -> dict[str, Job]:
+        """Returns each side's fastest rate and batch size, by the training reward of a seed of its own.
+
+        The maths is the same, so the completions that a setting needs are counted once, with our trainer.
+        TRL's seconds are those completions at its own measured price for that batch size.
+        """
+        target, best = TASKS[task].target, {side: (math.inf, {}) for side in ("searched", "TRL")}
+        for size, rate in product(BATCH_SIZES, RATES):
+            settings = {"batch_size": size, "learning_rate": rate, "lr_scheduler_type": "constant"}
+            job = {"task": task, "completions": COMPLETIONS, "settings": settings | {"seed": SEARCH_SEED}}
+            price = self.peer_price(size)
+            too_late = {"seconds": best["searched"][0], "completions": best["TRL"][0] / price}
+            points = self.run("ours", job, stop_at=target, give_up_past=too_late)["points"]
+            costs = {
+                "searched": first_at(points, target, "seconds", "training_reward"),
+                "TRL": first_at(points, target, "completions", "training_reward") * price,
+            }
+            for side, cost in costs.items():
+                if cost < best[side][0]:
+                    best[side] = cost, settings
+        return {side: settings for side, (_, settings) in best.items()}
+
+    def peer_price(self, size: int) -> float:
+        """Returns TRL's seconds for a completion, after a first step that warms it up."""
+        settings = {"batch_size": size, "seed": SEARCH_SEED}
+        job = {"task": "sums", "completions": size + max(size, 32), "settings": settings}
+        first, *_, last = self.run("peer", job | {"peer": self.peer_settings()})["points"]
+        return (last["seconds"] - first["seconds"]) / (last["completions"] - first["completions"])
+
+    def peer_settings(self) -> Job:
+        choices = {
+            "dtype": harness.dtypes(),
+            "micro_batch": [8, 16, 4, 32, 2],
+            "attention": ["sdpa", "eager"],
+            "checkpointing": [False],
+        }
+        job = {"model": self.options.model, "task": "sums", "completions": 32, "settings": {"batch_size": 32}}
+        name = f"time to a result | {self.options.model}"
+        again, self.options.tune = self.options.tune, False
+        return harness.tuned(name, "benchmarks.learners:peer_trial", choices, job, again)
+
+    def race(self, task: str, side: str) -> list[Result]:
+        """Returns a side's runs. Only the defaults and TRL go on past the target, for their final reward."""
+        settings = {"defaults": {}, "formulas": {"kernels": "formula"}}.get(side)
+        if settings is None:
+            settings = self.search(task)[side]
+        start = {"completions": 0, "seconds": 0, "tokens": 0, "decode_steps": 0}
+        start["reward"] = self.run("base_reward", {"task": task})["reward"]
+        results = []
+        for seed in SEEDS:
+            job = {"task": task, "completions": COMPLETIONS, "score_every": SCORE_EVERY}
+            job |= {"settings": settings | {"seed": seed}, "goes_on": side in ("defaults", "TRL")}
+            if side == "TRL":
+                result = self.run("peer", job | {"peer": self.peer_settings()})
+            else:
+                result = self.run("ours", job)
+            scored = [point for point in result["points"] if "reward" in point]
+            results.append(result | {"points": [start, *scored], "settings": settings})
+        return results
 
 
-HELD_OUT = rows_of(NOUNS[::4])
-TRAIN = rows_of([noun for noun in NOUNS if noun not in NOUNS[::4]])
-
-
-def is_good(text: str, tokens: int, noun: str) -> float:
-    return float(tokens < GOAL and bool(re.search(rf"\b{noun}", text.lower())))
-
-
-def explains_briefly(completions: Any, completion_ids: Any, noun: list[str], **_: Any) -> list[float]:
-    answers = zip(completions, completion_ids, noun)
-    return [is_good(turns[-1]["content"], len(ids), word) for turns, ids, word in answers]
-
-
-def ours(job: Job) -> Result:
-    from minirlhf.grpo import GRPOConfig, train
-
-    saving = {"output_dir": job["folder"], "save_steps": job["every"], "save_total_limit": None}
-    sizes = {"batch_size": ROLLOUT, "lora_r": job["lora_r"], "lora_alpha": 2 * job["lora_r"]}
-    config = GRPOConfig(model_name=job["model"], **job["settings"], **saving, **sizes, **job["ours"])
-    lines: list[dict[str, Any]] = []
-    train(config, TRAIN, [explains_briefly], on_log=lines.append)
-    seconds, points = 0.0, []
-    for line in lines:  # the phases, without saving
-        seconds += sum(value for key, value in line.items() if key.startswith("seconds/"))
-        if line["step"] % job["every"] == 0:
-            points.append({"step": line["step"], "seconds": seconds, "decode_steps": line["decode_steps"]})
-    return {"points": points}
-
-
-def peer(job: Job) -> Result:
-    import time
-
-    from datasets import Dataset
-    from transformers import AutoTokenizer, TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
-
-    from benchmarks.peer import load_model, lora, trainer_arguments
-
-    total, points = {"seconds": 0.0, "decode_steps": 0}, []
-
-    def counting(completion_ids: Any, **columns: Any) -> list[float]:
-        total["decode_steps"] += max(map(len, completion_ids))
-        return explains_briefly(completion_ids=completion_ids, **columns)
-
-    class Save(TrainerCallback):
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            self.start = time.perf_counter()
-
-        def on_step_end(self, _: Any, state: Any, *__: Any, model: Any, **___: Any) -> None:
-            total["seconds"] += time.perf_counter() - self.start
-            if state.global_step % job["every"] == 0:
-                points.append({"step": state.global_step, **total})
-                model.save_pretrained(Path(job["folder"], f"checkpoint-{state.global_step}"))
-
-    GRPOTrainer(
-        model=load_model(job),
-        processing_class=AutoTokenizer.from_pretrained(job["model"], padding_side="left"),
-        reward_funcs=[counting],
-        args=GRPOConfig(**job["settings"], **trainer_arguments(job, ROLLOUT)),
-        train_dataset=Dataset.from_list(TRAIN),
-        peft_config=lora(job),
-        callbacks=[Save()],
-    ).train()
-    return {"points": points}
-
-
-def held_out_rewards(job: Job) -> Result:
-    """Two samples of each held-out prompt at temperature 1, with the same seeds for every adapter."""
-
-    from minirlhf.policy import Policy
-
-    base = Policy.load(job["model"], num_generations=2, max_completion_length=LIMIT)
-    rewards = []
-    for folder in job["adapters"]:
-        groups = base.with_adapter(folder).sample(HELD_OUT, seed=0)
-        scores = [
-            is_good(s.text, s.length, row["noun"]) for row, group in zip(HELD_OUT, groups) for s in group
-        ]
-        rewards.append(fmean(scores))
-    return {"rewards": rewards}
-
-
-def first_at(points: list[dict[str, float]], target: float, key: str) -> float | None:
+def first_at(points: Points, target: float, key: str, reward: str = "reward") -> float:
     """Returns `key` where the curve first reaches the target, by a straight line between two points."""
     for before, after in pairwise(points):
-        if after["reward"] >= target > before["reward"]:
-            share = (target - before["reward"]) / (after["reward"] - before["reward"])
+        if after[reward] >= target > before[reward]:
+            share = (target - before[reward]) / (after[reward] - before[reward])
             return before[key] + share * (after[key] - before[key])
-    return None
+    return math.inf
 
 
-def plot(curves: dict[str, list[list[dict[str, float]]]], path: Path) -> None:
+def to_target(task: str, runs: list[Result], key: str) -> list[float]:
+    return [first_at(run["points"], TASKS[task].target, key) for run in runs]
+
+
+def table_row(task: str, side: str, runs: list[Result]) -> list[str]:
+    def whole(value: float) -> str:
+        return f"{value:,.0f}" if value < math.inf else "never"
+
+    settings, seconds = runs[0]["settings"], to_target(task, runs, "seconds")
+    given = f" ({settings['learning_rate']:g}, {settings['batch_size']})" if "batch_size" in settings else ""
+    final = median(run["points"][-1]["reward"] for run in runs)
+    return [
+        f"`{task}`, {runs[0]['points'][0]['reward']:.2f} to {TASKS[task].target}",
+        side + given,
+        f"{whole(median(seconds))} ({', '.join(map(whole, seconds))})",
+        whole(median(to_target(task, runs, "tokens"))),
+        whole(median(to_target(task, runs, "decode_steps"))),
+        f"{final:.2f}" if side in ("defaults", "TRL") else "",
+        f"{median(run['start_up'] for run in runs):.0f}",
+        harness.gib(median(run["peak"] for run in runs)),
+    ]
+
+
+def plot(results: dict[str, dict[str, list[Result]]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
-    for axes, key in zip(figure.subplots(1, 2, sharey=True), ("seconds", "decode_steps")):
-        for colour, (side, runs) in enumerate(curves.items()):
-            for number, points in enumerate(runs):
-                x, y = ([point[name] for point in points] for name in (key, "reward"))
-                axes.plot(x, y, "o-", color=f"C{colour}", markersize=3, label=None if number else side)
-        axes.set(xlabel=key.replace("_", " "), ylabel="held-out reward", ylim=(0, 1.02))
-    axes.legend(loc="lower right")
-    figure.savefig(path, dpi=90)
+    raced = {task: sides for task, sides in results.items() if "TRL" in sides}
+    figure = Figure(figsize=(3 * len(raced), 2.8), layout="constrained")
+    for axes, (task, sides) in zip(
+        figure.subplots(1, len(raced), sharey=True, squeeze=False)[0], raced.items()
+    ):
+        for colour, (side, label) in enumerate(
+            {"defaults": "minirlhf, defaults", "TRL": "TRL, tuned"}.items()
+        ):
+            for number, run in enumerate(sides[side]):
+                x, y = ([point[name] for point in run["points"]] for name in ("seconds", "reward"))
+                axes.plot(x, y, "o-", color=f"C{colour}", markersize=3, label=None if number else label)
+        axes.axhline(TASKS[task].target, color="grey", linestyle=":")
+        axes.set(title=task, xlabel="seconds", ylim=(0, 1.02))
+    figure.axes[0].set(ylabel="held-out reward")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
+    figure.savefig(path, dpi=100)
 
 
 def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument("--steps", type=int, default=12)
-    parser.add_argument("--every", type=int, default=4, help="steps between two held-out scores")
-    parser.add_argument("--target", type=float, default=0.7, help="the held-out reward to reach")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument("--tune", action="store_true", help="search TRL's dtype and micro-batch again")
+    parser.add_argument("--results", type=Path, default=Path("time-to-result.jsonl"))
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
-    from benchmarks import grpo
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the runs, which count their own processor time
+    race = Race(options)
+    results = {}
+    for task in options.tasks:  # the unseen task only tests the defaults
+        sides = [side for side in options.sides if task != UNSEEN or side in ("defaults", "searched")]
+        results[task] = {side: race.race(task, side) for side in sides}
 
-    base = {"model": options.model, "lora_r": 32, "every": options.every}
-    sides = {side: ours for side, ours in SIDES.items() if options.only != ("peer", "ours")[ours is None]}
-    if "TRL" in sides:
-        short = grpo.make_job("short", options.model, options.data)
-        base["peer"] = grpo.peer_settings("short", short, options.tune)
-    curves: dict[str, list[list[dict[str, float]]]] = {side: [] for side in sides}
-    with tempfile.TemporaryDirectory() as scratch:
-        adapters = [""]
-        for seed in options.seeds:
-            for side, settings in sides.items():
-                folder = f"{scratch}/{side}-{seed}"
-                job = base | {
-                    "settings": SETTINGS | {"seed": seed, "max_steps": options.steps},
-                    "folder": folder,
-                }
-                function = f"benchmarks.time_to_result:{'peer' if settings is None else 'ours'}"
-                points = harness.must_measure(function, job | {"ours": settings})["points"]
-                curves[side].append(points)
-                adapters += [f"{folder}/checkpoint-{point['step']}" for point in points]
-        scored = harness.must_measure(
-            "benchmarks.time_to_result:held_out_rewards", base | {"adapters": adapters}
-        )
-    start, *rewards = scored["rewards"]
-    for number in range(len(options.seeds)):
-        for runs in curves.values():
-            runs[number] = [point | {"reward": rewards.pop(0)} for point in runs[number]]
-            runs[number].insert(0, {"step": 0, "seconds": 0, "decode_steps": 0, "reward": start})
-
-    def cell(values: list[float | None], digits: int = 0) -> str:
-        return ", ".join("never" if value is None else f"{value:.{digits}f}" for value in values)
-
-    table = [
-        [
-            side,
-            cell([first_at(points, options.target, "seconds") for points in runs]),
-            cell([first_at(points, options.target, "decode_steps") for points in runs]),
-            cell([points[-1]["reward"] for points in runs], 2),
-            cell([points[-1]["seconds"] for points in runs]),
+    print(f"{options.model} on {harness.machine()}; {harness.versions()}")
+    header = ["Task", "Side", "Seconds", "Tokens", "Decode steps", "Final reward", "Start-up, s", "Peak"]
+    rows = [table_row(task, *side) for task, sides in results.items() for side in sides.items()]
+    print(harness.table(header, rows))
+    for side, other in (("TRL", "defaults"), ("TRL", "formulas"), ("defaults", "searched")):
+        ratios = [
+            median(to_target(task, sides[side], "seconds")) / median(to_target(task, sides[other], "seconds"))
+            for task, sides in results.items()
+            if side in sides and other in sides
         ]
-        for side, runs in curves.items()
-    ]
-    print(json.dumps(curves))
-    print(f"{options.model} on {harness.machine()}. The held-out reward starts at {start:.2f}.")
-    header = ["Side", f"Seconds to {options.target}", "Decode steps to it", "Last reward", "Seconds in all"]
-    print(harness.table(header, table))
+        mean = f"{geometric_mean(ratios):.1f}" if ratios and all(0 < r < math.inf for r in ratios) else "none"
+        print(f"{side} / {other}: {', '.join(f'{ratio:.1f}' for ratio in ratios)}; geometric mean {mean}")
     if options.plot:
-        plot(curves, options.plot)
+        plot(results, options.plot)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ COMMANDS = {
     "sft": ("sft", "supervised fine-tuning"),
     "dpo": ("dpo", "direct preference optimisation"),
     "grpo": ("grpo", "group relative policy optimisation"),
+    "distill": ("distill", "learn a teacher's distribution, or the model's own given a hint"),
     "check": ("jobs.check", "read a job's config and data, and plan its memory, without the weights"),
     "eval": ("eval", "compare adapters on held-out prompts, and write a report"),
     "show": ("show", "summarise runs, live or finished, and write a page of curves and answers"),
@@ -28,7 +29,7 @@ COMMANDS = {
     "cloud": ("launch.cli", "run a job on Lambda or Azure"),
     "doctor": ("cli.doctor", "check this machine's GPU, libraries, cache and disk"),
 }
-TRAINING = ("quickstart", "sft", "dpo", "grpo")
+TRAINING = ("quickstart", "sft", "dpo", "grpo", "distill")
 
 
 def dispatch(argv: Sequence[str]) -> None:

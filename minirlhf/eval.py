@@ -26,6 +26,7 @@ from minirlhf.jobs.evaluation import load_evaluation
 from minirlhf.records.folder import eval_folder, trained_adapter
 from minirlhf.records.journals import journal_path, remove_journal
 from minirlhf.records.outputs import check_outputs, write_outputs
+from minirlhf.rewards.by_model import find_models, load_models
 from minirlhf.rewards.combined import Rewards
 from minirlhf.seeds import held_out_seeds
 from minirlhf.spec import Spec, shared_keys, trained_stops
@@ -158,7 +159,9 @@ def _answer(
         Spec(settings, dataclasses.replace(c.source, adapter=c.adapter), c.format, c.turns)
         for c in candidates
     ]
-    first = Policy(specs[0].for_sampling([prompt.ids for prompt in longest], ranks))
+    models = find_models(rewards, specs[0].source)
+    first = Policy(specs[0].for_sampling([prompt.ids for prompt in longest], ranks, [*models.values()]))
+    load_models(models, first)
     policies = [first, *map(first.with_adapter, specs[1:])]
     answers = {}
     for candidate, policy in zip(candidates, policies):

@@ -26,6 +26,8 @@ import torch
 from torch import Tensor
 
 from minirlhf import saving
+from minirlhf.data.beside import find_beside, require_same_tokenizer, shares_weights
+from minirlhf.data.source import Source
 from minirlhf.errors import UserError
 from minirlhf.model.adapter_files import load_adapter
 from minirlhf.model.adapters import adapters_to_train, dropout_for
@@ -34,6 +36,7 @@ from minirlhf.model.distributed import ProcessGroup
 from minirlhf.model.dropout import Dropout
 from minirlhf.model.forward import ForwardPass
 from minirlhf.model.lora import Adapter, rows_of
+from minirlhf.model.reading import Teaching, next_logits
 from minirlhf.model.runtime import Runtime
 from minirlhf.model.sample import Sample, Unit, unit_tokens
 from minirlhf.model.sample_checks import by_temperature, checked_units, memory_needs, rounded
@@ -102,6 +105,16 @@ class Policy:
             raise UserError(f"{other.spec.source.base} is not the base that is loaded. Load it anew.")
         return other
 
+    def with_model(self, model: str | os.PathLike[str] | Source, use_4bit: bool | None = None) -> "Policy":
+        """Returns a teacher or a judge, within the same memory plan. The same base is not loaded again."""
+        own = self.spec.source
+        source = model if isinstance(model, Source) else find_beside("with_model", str(model), use_4bit, own)
+        other = copy.copy(self)
+        other._set_up(self.spec.with_source(source))
+        if not shares_weights(source, own):
+            other.model, other.workspace = self.runtime.load_beside(source), Workspace()
+        return other
+
     def encode(self, prompt: Any) -> Encoded:
         """Returns the ids of a text, a chat or a row, as training and serving show it to the model."""
         return encode(self.spec, prompt)
@@ -162,8 +175,13 @@ class Policy:
             self._count_sampled(groups)
         return groups
 
-    def logprobs(self, samples: Samples, reference: bool = False) -> list[Tensor]:
-        """Returns each sample's log-probs, [length], with no gradient. `reference` is before any step."""
+    def logprobs(
+        self, samples: Samples, reference: bool = False, teacher: "Policy | None" = None, beta: float = 1.0
+    ) -> list[Tensor]:
+        """Returns each sample's log-probs, [length], with no gradient. `reference` is before any step.
+
+        With a `teacher`, each token's divergence from it takes the log-prob's place: see distill.py.
+        """
         units = self._units(samples)
         processes = ProcessGroup(alone=True) if self._is_in_loss else self.processes  # then each has its own
         with self._doing("reference" if reference else "logprobs", may_nest=True), torch.no_grad():
@@ -177,16 +195,31 @@ class Policy:
             for attempt in self.runtime.attempts():
                 with attempt:
                     forward = self._forward(self.reference if reference else self.adapters)
+                    forward.teaching = teacher and teacher._teaching(self, mine, beta)
                     for temperature, part in by_temperature(mine, self.config.temperature):
                         forward.for_each_batch(part, partial(score, temperature))
             return self._in_order(units, found, processes)
 
+    def next_logits(self, prompts: Sequence[list[int]], token_ids: list[int]) -> Tensor:
+        """Returns these tokens' logits after each prompt, fp32 [prompts, tokens]. No other process helps."""
+        samples = [unit[0] for unit in self._units([Sample(ids, token_ids[:1]) for ids in prompts])]
+        for attempt in self.runtime.attempts():
+            with attempt:
+                logits = next_logits(self._forward(self.adapters), samples, token_ids)
+        return logits
+
     def forward_backward(
-        self, samples: Samples, loss_fn: LossFn, entropies: bool = False
+        self,
+        samples: Samples,
+        loss_fn: LossFn,
+        entropies: bool = False,
+        teacher: "Policy | None" = None,
+        beta: float = 1.0,
     ) -> dict[str, float]:
         """Adds the gradient of `loss_fn(samples, logprobs)`, over micro-batches, and returns its metrics.
 
         The samples of a tuple stay together and in order. With `entropies`, those are a third argument.
+        `teacher` and `beta` are as in `logprobs`.
         """
         units = self._units(samples)
         with self._doing("backward"), torch.inference_mode(False), torch.enable_grad():
@@ -201,6 +234,7 @@ class Policy:
                     with attempt:
                         trainer.adapter.gradient.zero_()
                         forward = self._forward(self.adapters, self._dropout, dropout_key)
+                        forward.teaching = teacher and teacher._teaching(self, mine, beta)
                         backward = Backward(loss_fn, entropies, loss_scale)
                         for temperature, part in by_temperature(mine, self.config.temperature):
                             backward.run(forward, part, temperature)
@@ -336,6 +370,10 @@ class Policy:
     ) -> ForwardPass:
         self.workspace.finish(self.runtime.plan)  # a leaner plan may have no room for the sampler's cache
         return ForwardPass(self.model, adapters, self.runtime.plan, dropout, dropout_key, self.processes.poll)
+
+    def _teaching(self, student: "Policy", units: list[Unit], beta: float) -> Teaching:
+        require_same_tokenizer(student.spec.source, self.spec.source)
+        return Teaching(self._forward(self.adapters), units, beta)
 
     def _in_order(
         self, units: list[Unit], mine: dict[Sample, Tensor], processes: ProcessGroup

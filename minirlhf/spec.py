@@ -11,6 +11,7 @@ from minirlhf.config import ModelConfig, PolicyConfig, SamplingConfig
 from minirlhf.config.arguments import with_our_names
 from minirlhf.config.loading import make_config, read_settings
 from minirlhf.config.types import field_types
+from minirlhf.data.beside import Beside, with_room_for
 from minirlhf.data.digests import Seen
 from minirlhf.data.examples import Prompt, encode_prompts
 from minirlhf.data.generation import STOP_KEYS, Stops
@@ -75,6 +76,10 @@ class Spec:
             self.config, source, choose_format(source.tokenizer, self.config, source.inherited), self.turns
         )
 
+    def with_source(self, source: Source) -> "Spec":
+        """Returns the spec of another model, which is prompted in its own way."""
+        return Spec(self.config, source, choose_format(source.tokenizer, ModelConfig(), source.inherited))
+
     def encode(self, rows: Sequence[Row]) -> list[Prompt]:
         prompts = (self.turns.encode if self.turns else encode_prompts)(rows, self.format, self.config)
         for prompt in prompts:
@@ -85,7 +90,9 @@ class Spec:
         """Returns a text, a chat or a dict as a row of a data set."""
         return as_rows([prompt if isinstance(prompt, Mapping) else {self.config.prompt_column: prompt}])[0]
 
-    def for_sampling(self, prompts: Sequence[list[int]], adapter_rank: int) -> "Spec":
+    def for_sampling(
+        self, prompts: Sequence[list[int]], adapter_rank: int, beside: Sequence[Beside] = ()
+    ) -> "Spec":
         """Returns the spec for work on these prompts alone, under adapters of this rank in all."""
         config, shape = self.config, self.source.shape
         self.source.check_ids([*prompts, config.eos_token_ids])
@@ -98,7 +105,7 @@ class Spec:
             frozen_parameters=lora_parameters(shape, list(shape.projections()), adapter_rank),
             image_tokens=largest_image(prompts) if shape.vision else 0,
         )
-        return dataclasses.replace(self, work=work, sequences=prompts)
+        return dataclasses.replace(self, work=with_room_for(beside, self.source, work), sequences=prompts)
 
     def for_call(self, keys: Mapping[str, Any]) -> "Spec":
         """Returns the spec under one call's own sampling keys."""

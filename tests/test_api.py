@@ -23,6 +23,7 @@ MODULES = {
     "sft": ("SFTConfig", "train(config, rows=None)"),
     "dpo": ("DPOConfig", "train(config, rows=None)"),
     "grpo": ("GRPOConfig", "train(config, rows=None, rewards=None)"),
+    "distill": ("DistillConfig", "train(config, rows=None, rewards=None)"),
     "eval": ("EvalConfig", "evaluate(config, rows=None, rewards=None)"),
     "generate": ("GenerateConfig", "generate(config, rows=None)"),
     "export": ("ExportConfig", "export(config)"),
@@ -88,6 +89,9 @@ KEYS = {
     """,
     "dpo": """
         learning_rate=null beta=0.1 loss_type="sigmoid" label_smoothing=0.0 sft_weight=0.0
+    """,
+    "distill": """
+        teacher_model_name_or_path=null teacher_use_4bit=null beta=1.0 batch_size=16 num_generations=1
     """,
     "grpo": """
         num_generations=8 learning_rate=null batch_size=null lr_scheduler_type=null generation_batch_size=null

@@ -127,7 +127,9 @@ def test_the_engine_knows_nothing_of_jobs_or_runs():
     assert "sampling" in loaded and not loaded & {"jobs", "task", "evaluation", "run", "bio", "gui"}
 
 
-@pytest.mark.parametrize("method", ["sft", "dpo", "grpo", "eval", "generate", "loaded", "cli.chat"])
+@pytest.mark.parametrize(
+    "method", ["sft", "dpo", "grpo", "distill", "eval", "generate", "loaded", "cli.chat"]
+)
 def test_methods_use_nothing_beneath_the_policy(method):
     assert not ours(modules()[f"minirlhf.{method}"]) & {"model", "sampling", "kernels", "saving"}
 

@@ -3,7 +3,7 @@
 from minirlhf.config.data import EPISODE_MODEL, DataConfig, EpisodeConfig, TaskConfig
 from minirlhf.config.evaluation import EvalConfig
 from minirlhf.config.export import ExportConfig
-from minirlhf.config.methods import METHODS, DPOConfig, GRPOConfig, RolloutConfig, SFTConfig
+from minirlhf.config.methods import METHODS, DistillConfig, DPOConfig, GRPOConfig, RolloutConfig, SFTConfig
 from minirlhf.config.model import GenerateConfig, ModelConfig, SamplingConfig, ToolConfig
 from minirlhf.config.policy import PROJECTIONS, AdapterConfig, PolicyConfig
 from minirlhf.config.run import RunConfig, TrainConfig
@@ -16,6 +16,7 @@ __all__ = [
     "AdapterConfig",
     "DPOConfig",
     "DataConfig",
+    "DistillConfig",
     "EpisodeConfig",
     "EvalConfig",
     "ExportConfig",

@@ -1,9 +1,10 @@
 """The keys of a job's rows, and of the rewards that score their completions."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from minirlhf.config.checked import Checked
+from minirlhf.config.judge import JudgeConfig
 from minirlhf.config.model import ModelConfig, SamplingConfig
 from minirlhf.config.peers import make_config
 from minirlhf.config.policy import AdapterConfig
@@ -106,10 +107,12 @@ class EpisodeConfig(DataConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskConfig(SamplingConfig, EpisodeConfig):
+class TaskConfig(JudgeConfig, SamplingConfig, EpisodeConfig):
     """Prompts and the rewards that score their completions."""
 
-    reward_funcs: list[str] = field(default_factory=list)  # built-in names or path/to/file.py:function
+    needs_rewards: ClassVar[bool] = True
+
+    reward_funcs: list[str] = field(default_factory=list)  # built-in names, models or file.py:function
     reward_weights: list[float] | None = None  # one per function; unset: 1 each
     reward_timeout: float = 600.0  # seconds that one call of a reward function may take
     answer_column: str = "answer"  # read by final_number, math_answer and exact_match

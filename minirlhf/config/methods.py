@@ -208,6 +208,28 @@ class GRPOConfig(RolloutConfig):
         ]
 
 
+@takes_peer_keys
+@dataclass(frozen=True, kw_only=True)
+class DistillConfig(RolloutConfig):
+    stage = "distill"
+    needs_rewards = False  # any that are set only measure
+
+    teacher_model_name_or_path: str | None = None  # a model or an adapter; unset: the starting model
+    teacher_use_4bit: bool | None = None  # unset: as the student on the same base, else as it was trained
+    teacher_prompt_template: str = "{prompt}\n\n{privileged_context}"  # may name any of a row's columns
+    beta: float = 1.0  # 1 is the reverse KL, 0 the forward KL, and the generalised JSD lies between
+    batch_size: int | None = 16  # every completion has a gradient, so a step needs fewer than GRPO's
+
+    def check(self) -> None:
+        super().check()
+        self.expect("beta", 0 <= self.beta <= 1, "from 0 to 1")
+        has_prompt = "{prompt}" in self.teacher_prompt_template
+        self.expect("teacher_prompt_template", has_prompt, "a text with {prompt}, where the question goes")
+
+    def cautions(self, sizes: Sizes) -> list[str]:
+        return []
+
+
 METHODS: dict[str, type[TrainConfig]] = {
-    method.stage: method for method in (SFTConfig, DPOConfig, GRPOConfig)
+    method.stage: method for method in (SFTConfig, DPOConfig, GRPOConfig, DistillConfig)
 }

@@ -8,10 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from minirlhf.config import METHODS, DPOConfig, GRPOConfig, SFTConfig, TrainConfig, parse_bytes
+from minirlhf.config import METHODS, SFTConfig, TrainConfig, parse_bytes
 from minirlhf.config.arguments import split_files
 from minirlhf.config.loading import make_config, read_settings
 from minirlhf.data import summary
+from minirlhf.data.beside import shares_weights
 from minirlhf.data.dataset import training_sets
 from minirlhf.data.digests import SEEN_KEY, packed
 from minirlhf.data.forms import is_pair, sft_columns
@@ -47,10 +48,18 @@ def _config(argv: Sequence[str], stage: str | None) -> TrainConfig:
 
 
 def guess_stage(settings: Mapping[str, Any]) -> str:
-    """From a key that only GRPO has, or else from the first row."""
-    sft, dpo, grpo = (
-        set(settings) & set(cls.__dataclass_fields__) for cls in (SFTConfig, DPOConfig, GRPOConfig)
-    )
+    """From a key that only one stage has, or else from the first row."""
+    sft, dpo, grpo, distill = (set(settings) & set(cls.__dataclass_fields__) for cls in METHODS.values())
+    if distill - grpo:
+        return "distill"
+    keys = ("dataset_path", "datasets", "dataset_config", "dataset_train_split", "prompt_column")
+    data = make_config(SFTConfig, {key: settings[key] for key in keys if key in settings})
+    with muted():  # the job says all that there is to say about the files
+        row = next((read_rows(one.files()[0], [data.prompt_column])[0] for one in training_sets(data)), None)
+    if row and "privileged_context" in row and not (sft | dpo | grpo) - distill:
+        if settings.get("reward_funcs") or sft_columns(row, data.prompt_column):
+            raise UserError("these rows have a privileged_context, but suit more than distill. Set --stage.")
+        return "distill"
     if grpo - sft - dpo:
         return "grpo"
     if settings.get("environment_factory") and not (settings.get("dataset_path") or settings.get("datasets")):
@@ -59,12 +68,7 @@ def guess_stage(settings: Mapping[str, Any]) -> str:
         return "grpo" if grpo - sft else "sft"
     if {"chosen_column", "rejected_column"} & dpo:
         return "dpo"
-    keys = ("dataset_path", "datasets", "dataset_config", "dataset_train_split", "prompt_column")
-    named = {key: settings[key] for key in keys if key in settings}
-    data = make_config(SFTConfig, named)
-    for dataset in training_sets(data)[:1]:
-        with muted():  # the job says all that there is to say about the files
-            row = read_rows(dataset.files()[0], [data.prompt_column])[0]
+    if row:
         if is_pair(row) and not sft - dpo:
             return "dpo"
         if sft_columns(row, data.prompt_column):
@@ -123,6 +127,9 @@ def describe(job: Job[Any], processes: int) -> str:
     source = job.source
     model = source.base + (" in NF4" if source.nf4 else "")
     model += f", with a frozen adapter of rank {source.adapter_rank}" if source.adapter_rank else ""
+    for key, other, *_ in job.beside:
+        weights = "sharing the model's weights" if shares_weights(other, source) else "in NF4" * other.nf4
+        model += f"\n{key}: {other.adapter or other.base} {weights}".rstrip()
     about_task = job.task.describe([item.row for item in job.train], [item.row for item in job.held_out])
     return (
         f"Stage: {job.stage}\nModel: {model}\n{job.format.describe()}\n\n"
@@ -135,7 +142,7 @@ def describe(job: Job[Any], processes: int) -> str:
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="minirlhf check", usage=USAGE, allow_abbrev=False)
     add = parser.add_argument
-    add("--stage", help="sft, dpo or grpo; one for each config, as in sft,grpo. Unset: told from the config")
+    add("--stage", help=f"{', '.join(METHODS)}; one for each config, as in sft,grpo. Unset: guessed")
     add("--gpu", metavar="NAME", help=f"also print the memory plan and a time estimate: {', '.join(GPUS)}")
     add("--mean-completion", type=float, metavar="TOKENS", help="for that estimate, in place of a guess")
     add("--gpu-memory", metavar="GIB", help="also print the memory plan for a GPU of this size")

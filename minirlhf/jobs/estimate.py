@@ -135,6 +135,13 @@ class Estimate:
             "log-probs": rollouts * (old_passes + reference_passes) * speed.forward(step_tokens, context),
             "training": steps * (speed.training(step_tokens, context) + speed.update()),
         }
+        for key, other, added, teaches in self.job.beside:
+            work = replace(speed.planner.work, nf4=other.nf4, trained_parameters=0, frozen_parameters=0)
+            planner = replace(speed.planner, shape=other.shape, work=work)
+            own = Speed(planner, replace(speed.plan, hold_expanded=False), speed.gpu)
+            reads = step // config.num_generations if teaches else step * max(1, len(config.judge_criteria))
+            each = own.forward(step_tokens + reads * added, context + added)
+            seconds["teacher" if teaches else key] = rollouts * steps_a_pass * each
         if held_out := math.ceil(len(self.job.held_out) / self.processes):
             each = speed.forward(prompt_tokens(held_out), rows.prompt / 2) + sampler.rollout(held_out)
             seconds["held-out rows"] = self._evaluations(steps) * each
@@ -204,7 +211,7 @@ class Estimate:
             )
         else:
             lines.append(f"Tokens in all: about {_rounded(likely.tokens)}.")
-        lines.append("Loading, rewards, tools and encoding images are not counted.")
+        lines.append("Loading, reward functions, tools and encoding images are not counted.")
         if best := self.best_advice():
             (key, value, price), hours = best
             written = "null" if value is None else str(value).lower()

@@ -6,11 +6,13 @@ The loops start here, and so do `minirlhf check` and the launchers, so all find 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-from minirlhf.config import PolicyConfig, SamplingConfig, TaskConfig, ToolConfig, TrainConfig
+from minirlhf.config import DistillConfig, PolicyConfig, SamplingConfig, TaskConfig, ToolConfig, TrainConfig
 from minirlhf.config.run import Sizes
 from minirlhf.config.types import FUNCTION_KEYS, as_settings
+from minirlhf.data.beside import Beside, with_room_for
 from minirlhf.data.digests import SEEN_KEY, Seen, recorded_in, shown_in
 from minirlhf.data.examples import Example, Pair, Prompt, encode_dpo, encode_prompts, encode_sft
 from minirlhf.data.image_tokens import largest_image
@@ -26,8 +28,11 @@ from minirlhf.jobs.lengths import fitted, shortened, within_context
 from minirlhf.jobs.placing import placed_job
 from minirlhf.jobs.seen import seen_by, unseen
 from minirlhf.jobs.tasks import choose_task, load_task, rereadable
+from minirlhf.jobs.teacher import Teacher, find_teacher
 from minirlhf.plan.memory import Hardware, Workload, lora_parameters
 from minirlhf.records.folder import stored_settings
+from minirlhf.records.unnamed import weights_stamp
+from minirlhf.rewards.by_model import ModelReward, find_models
 from minirlhf.rewards.combined import Rewards
 from minirlhf.spec import Spec, shared_keys
 from minirlhf.task import Task
@@ -54,6 +59,7 @@ class Job(Generic[Item]):
     checksum: str = ""  # of the training rows, with those that the memory has no room for
     fitted_length: int | None = None  # of the longest rows that it has room for, if that leaves some out
     seen: frozenset[bytes] = frozenset()  # digests of the prompts that it and the stages before it train on
+    teacher: Teacher | None = None
 
     def check(self) -> None:
         """Raises if the rows or the config do not suit the model."""
@@ -84,6 +90,15 @@ class Job(Generic[Item]):
         is_continued = self.config.continue_adapter and self.source.adapter
         return self.source.adapter_rank + (0 if is_continued else self.config.lora_r)
 
+    @cached_property
+    def reward_models(self) -> dict[ModelReward, Beside]:
+        return find_models(self.rewards, self.source)
+
+    @property
+    def beside(self) -> list[Beside]:
+        """The other models that it runs."""
+        return [*([self.teacher.model] if self.teacher else []), *self.reward_models.values()]
+
     def sizes(self, processes: int) -> Sizes:
         return self.config.sizes(processes)
 
@@ -95,7 +110,9 @@ class Job(Generic[Item]):
 
     def settings(self) -> dict[str, Any]:
         settings = {"stage": self.stage} | as_settings(self.config) | self.format.settings()
+        named = [model for model in self.beside if getattr(self.config, model.key, True)]
         return settings | {
+            **{model.key: weights_stamp(model.source) for model in named},
             "use_4bit": self.source.nf4,
             "dataset_path": self.checksum,
             "fitted_length": self.fitted_length,
@@ -130,7 +147,7 @@ class Job(Generic[Item]):
         token_rows = len(trainable) * shape.width * (1 if shape.tied else 2)
         frozen = lora_parameters(shape, list(shape.projections()), self.source.adapter_rank)
         trained = lora_parameters(shape, config.lora_target_modules, config.lora_r)
-        return Workload(
+        work = Workload(
             nf4=self.source.nf4,
             prompt_tokens=max(prompts) + observed,
             answer_tokens=sampled + max(total - prompt for total, prompt in zip(totals, prompts)),
@@ -146,6 +163,7 @@ class Job(Generic[Item]):
             may_recompute=config.gradient_checkpointing is not False,
             image_tokens=largest_image(ids for row in parts for ids in row) if shape.vision else 0,
         )
+        return with_room_for(self.beside, self.source, work)
 
     def spec(self, sizes: Sizes, step: int, processes: int) -> Spec:
         """Returns what the policy is made from, for the steps from `step` on."""
@@ -275,6 +293,8 @@ def _read_job(
         checksum,
         seen=frozenset(seen),
     )
+    if isinstance(config, DistillConfig):
+        job = replace(job, teacher=find_teacher(config, source, format, task, turns, items[0] + items[1]))
     job.check()
     if stored:  # a run keeps its rows on any machine
         return shortened(job, stored.get("fitted_length"))

@@ -12,10 +12,13 @@ from minirlhf.config import TaskConfig
 from minirlhf.data.rows import Row
 from minirlhf.errors import UserError, suggest
 from minirlhf.rewards.builtin import BUILT_IN, OURS
+from minirlhf.rewards.by_model import RewardModel, is_model_name
 from minirlhf.rewards.combined import Reward, Rewards, ScoreBatch, one_by_one
 from minirlhf.rewards.function import UserFunction, function_name, import_function, load_function
 from minirlhf.rewards.isolation import Isolation
+from minirlhf.rewards.judge import LocalJudge
 from minirlhf.rewards.recipes import TRL_REWARDS
+from minirlhf.rewards.served_judge import ServedJudge
 from minirlhf.rewards.trainer_state import TrainerState
 from minirlhf.task import Task
 from minirlhf.turns.episodes import Turns
@@ -46,7 +49,7 @@ def load_rewards(
     user_function = partial(UserFunction, splits=splits, state=state, has_environments=has_environments)
     functions: list[Reward] = []
     for entry, weight in zip(entries, weights):
-        name, scorer = _scorer(entry, config, task, splits, user_function, modules)
+        name, scorer = _scorer(entry, len(functions), config, task, splits, user_function, modules)
         taken = [function.name for function in functions] + ["verifiers"]
         names = (f"{name}_{number}" if number > 1 else name for number in range(1, len(taken) + 2))
         isolation = Isolation.of(scorer.function) if isinstance(scorer, UserFunction) else nullcontext()
@@ -57,18 +60,23 @@ def load_rewards(
     for name, function in turns.reward_functions().items() if turns else ():
         functions.append(Reward(name, 1.0, user_function(name, function), Isolation()))
     constants = task.constant_answers() if own else []
-    if not functions:
+    if config.needs_rewards and not functions:
         raise UserError(f"No reward is set. Set reward_funcs to {_CHOICES}.")
-    if not any(function.weight for function in functions):
+    if config.judge_criteria and "judge" not in entries:
+        raise UserError("judge_criteria is set, but nothing reads it. Add judge to reward_funcs.")
+    if functions and not any(function.weight for function in functions):
         raise UserError("reward_weights are all 0, so every completion would score the same.")
     return Rewards(functions, config.reward_timeout, state, config.answer_column, constants)
 
 
-_CHOICES = f"any of {', '.join(OURS)}, action, TRL's names and path/to/file.py:function"
+_CHOICES = (
+    f"any of {', '.join(OURS)}, judge, action, TRL's names, a reward model and path/to/file.py:function"
+)
 
 
 def _scorer(
     entry: str | Function,
+    position: int,
     config: TaskConfig,
     task: Task,
     splits: list[list[Row]],
@@ -85,6 +93,10 @@ def _scorer(
         return entry, one_by_one(task.built_in_rewards[entry](config, splits))
     if entry == "action":
         raise UserError("The action reward is for GUI episodes. Give them with --episodes PATH.")
+    if entry == "judge":
+        return entry, (ServedJudge if config.judge_url else LocalJudge)(config, splits)
+    if is_model_name(entry):
+        return Path(entry).name, RewardModel(entry, position, config)
     if ":" in entry:
         name, function = entry.rpartition(":")[2], load_function(entry, modules)
     else:
@@ -94,7 +106,11 @@ def _scorer(
 
 def _problem(entry: object, task: Task) -> str | None:
     """Returns a sentence about a name that cannot be a reward's."""
-    if not isinstance(entry, str) or entry in (*task.built_in_rewards, "action"):
+    if (
+        not isinstance(entry, str)
+        or entry in (*task.built_in_rewards, "action", "judge")
+        or is_model_name(entry)
+    ):
         return None
     if entry.endswith(".py"):
         return f"'{entry}' is not a reward. Add the function's name: {entry}:NAME."

@@ -78,6 +78,8 @@ class ForwardPass:
     dropout: Dropout | None = None
     dropout_key: int = 0  # differs from step to step
     poll: Callable[[], None] = lambda: None  # may raise, to abandon the work
+    # In distillation, gives the head and the targets with which a token's score is its divergence.
+    teaching: Callable[[Sequence[Sample], Head], tuple[Head, Tensor]] | None = None
 
     def __post_init__(self) -> None:
         self.model = self.model.with_rows(rows_of(self.adapters))
@@ -104,15 +106,22 @@ class ForwardPass:
 
     def scores(self, packed: Packed, temperature: float = 1.0, with_entropies: bool = False) -> TokenScores:
         """Runs the decoder over a micro-batch, and returns the log-probs of its N scored tokens."""
+        hidden, head = self.head(self.hidden(packed, packed.scored), temperature)  # [N, width]
+        targets = self.model.tensor(packed.targets)
+        if self.teaching:
+            head, targets = self.teaching(packed.samples, head)
+        return token_logprobs(hidden, head, targets, with_entropies)
+
+    def head(self, hidden: Tensor, temperature: float) -> tuple[Tensor, Head]:
+        """Returns the output head's input, and the head, with any trainable tokens in it."""
         model = self.model
-        hidden = self.hidden(packed, packed.scored)  # [N, width]
         ops = model.ops
         head = Head(
             model.lm_head, temperature, self.plan.logit_chunk, ops.pick_logprobs, ops.matmul, ops.logits
         )
         if HEAD in model.rows:  # trainable tokens
             hidden, head = model.rows[HEAD].in_head(hidden, head)
-        return token_logprobs(hidden, model.capped(head), model.tensor(packed.targets), with_entropies)
+        return hidden, model.capped(head)
 
     def hidden(self, packed: Packed, indices: list[int]) -> Tensor:
         """Returns the decoder's output at these of a pass's tokens."""

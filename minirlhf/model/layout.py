@@ -65,6 +65,7 @@ class Packed:
     dropout_keys: list[int] = field(default_factory=list)
     scored: list[int] = field(default_factory=list)  # which tokens predict a target
     targets: list[int] = field(default_factory=list)
+    samples: Sequence[Sample] = ()  # whose targets those are
 
     def add_past(self, length: int) -> int | None:
         """Adds a segment that has keys and values but no tokens here, and returns its index."""
@@ -87,6 +88,7 @@ class Packed:
     def add_samples(self, samples: Sequence[Sample], paths: Sequence[Path], past_length: int) -> None:
         """Lays out the samples' paths, whose first `past_length` inputs an earlier pass computed."""
         self._add_tree(sorted(paths, key=lambda path: path.labels), past_length, self.add_past(past_length))
+        self.samples = samples
         for sample, path in zip(samples, paths):
             mask = sample.mask or [True] * len(sample.completion_ids)
             # The completion's first token is predicted by the prompt's last.

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -9,10 +10,13 @@ from itertools import count
 from typing import Any
 
 from minirlhf.config import PolicyConfig
+from minirlhf.data.beside import weight_counts
 from minirlhf.data.hub import model_folder
 from minirlhf.data.source import Source
 from minirlhf.errors import ProgressBar, UserError, notice, warn
+from minirlhf.kernels.backend import Backend
 from minirlhf.model import device as machine
+from minirlhf.model.decoder import Decoder
 from minirlhf.model.distributed import ProcessGroup
 from minirlhf.model.loader import load_decoder
 from minirlhf.model.projection import bitsandbytes
@@ -87,6 +91,20 @@ class Runtime:
         settings = [config.memory_limit, config.micro_batch_tokens, config.gradient_checkpointing]
         self.plan_inputs = [*settings, processes.size, card]  # what may differ between two starts of a run
 
+        self._beside: Counter[str] = Counter()  # the weights of the other models that were loaded
+        self._place = device, dtype, processes
+        self.model = self._load(source, ops, keeps_tower, sequences)
+
+    def load_beside(self, source: Source) -> Decoder:
+        """Returns a second model, such as a teacher, for which the plan then leaves room."""
+        self._beside.update(weight_counts(source))
+        self.make_room_for(**self._beside)
+        model = self.model
+        ops = machine.choose_backend(self.config, source.shape, model.device, model.dtype, source.nf4)
+        return self._load(source, ops, True, ())
+
+    def _load(self, source: Source, ops: Backend, keeps_tower: bool, sequences: Iterable[Any]) -> Decoder:
+        shape, (device, dtype, processes) = source.shape, self._place
         weights = Weights(model_folder(source.base), shape)
         images = None
         layers_loaded = count()
@@ -102,11 +120,12 @@ class Runtime:
                 images.add(sequences, processes.poll, processes.map)
                 machine.release_memory(device)
             with closing(ProgressBar("loading", shape.layers, "layer")) as bar:
-                self.model = load_decoder(weights, shape, ops, device, dtype, source.nf4, before_layer)
+                model = load_decoder(weights, shape, ops, device, dtype, source.nf4, before_layer)
         if attempt.ran_out:
             raise UserError(f"out of memory while loading the model. {self.planner.remedies()}")
-        self.model.images = images
+        model.images = images
         machine.release_memory(device)
+        return model
 
     def make_room_for(self, **needs: int) -> None:
         """Plans again if a call needs more than any before it. `needs` are fields of `Workload`."""

@@ -20,6 +20,7 @@ class Sample:
     staleness: int = 0  # how many calls of `sample` ago it was begun
     episode: Played | None = None  # its turns and its environment, if there were tools
     where: str = ""  # its row, for messages
+    teacher_prompt_ids: list[int] | None = None  # what a teacher reads in place of prompt_ids
 
     @property
     def length(self) -> int:

@@ -31,7 +31,7 @@ def _problem(sample: Any, vocab: int, has_images: bool) -> str | None:
         )
     if not isinstance(sample, Sample):
         return f"must be a Sample(prompt_ids, completion_ids), but is {sample!r:.60}."
-    for name in ("prompt_ids", "completion_ids"):
+    for name in ("prompt_ids", "completion_ids", *["teacher_prompt_ids"] * bool(sample.teacher_prompt_ids)):
         if problem := ids_problem(getattr(sample, name), vocab, has_images):
             return f"has {name} that {problem}"
     if sample.mask is not None and (len(sample.mask) != len(sample.completion_ids) or not any(sample.mask)):

@@ -47,7 +47,7 @@ class Weights:
         self.unused: list[str] = []  # the tensors of parts that never run here
 
         wanted = shape.tensors()
-        allowed = {**wanted, HEAD: (shape.vocab, shape.width)}
+        allowed = {HEAD: (shape.vocab, shape.width), **wanted}
         for stored, (path, size, dtype) in self._entries.items():
             if stored in companions or stored.endswith("rotary_emb.inv_freq"):  # the config implies that
                 continue

@@ -135,6 +135,7 @@ class Architecture:
     gated_attention: bool = False  # q_proj also gives a gate for each value of attention's output
     delta: DeltaShape | None = None
     overflows_fp16: bool = False  # its activations exceed 65,504
+    classifies: bool = False  # a reward model, whose head has one row
 
     @property
     def parameters(self) -> int:
@@ -200,7 +201,7 @@ class Architecture:
             shapes |= self.layer_tensors(layer)
         shapes["model.norm.weight"] = (self.width,)
         if not self.tied:
-            shapes[HEAD] = (self.vocab, self.width)
+            shapes[HEAD] = (1 if self.classifies else self.vocab, self.width)
         return shapes | (self.vision.tensors() if self.vision else {})
 
     def layer_tensors(self, layer: int) -> Shapes:
@@ -221,20 +222,26 @@ class Architecture:
         return shapes
 
 
-def read_architecture(folder: Path) -> Architecture:
+def read_architecture(folder: Path, classifier: bool = False) -> Architecture:
     path = folder / "config.json"
     config = ConfigFile(path, read_json(path))
     family, classes = config.get("model_type"), config.get("architectures") or []
     known = [module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name("families"))])]
-    generates = all(str(name).endswith(("ForCausalLM", "ForConditionalGeneration")) for name in classes)
-    if family not in known or not generates:
+    endings = ("ForSequenceClassification",) if classifier else ("ForCausalLM", "ForConditionalGeneration")
+    labels = len(config.get("id2label", ())) or config.get("num_labels", 2)
+    is_of_kind = all(str(name).endswith(endings) for name in classes) and (labels == 1 or not classifier)
+    if family not in known or not is_of_kind:
+        kind = "classifies sequences, with one label" if classifier else "generates text"
         raise UserError(
             f"{path}: {', '.join(map(str, classes or [family]))} is not supported. Use a dense model that "
-            f"generates text, whose model_type is one of {', '.join(known)}."
+            f"{kind}, whose model_type is one of {', '.join(known)}."
         )
     shape: Architecture = importlib.import_module(f"minirlhf.plan.families.{family}").read(config)
     if "bfloat16" in (config.get("dtype"), config.get("torch_dtype")):
         shape = replace(shape, bf16_weights=True)
+    if classifier:
+        names = shape.names._replace(renamed=(*shape.names.renamed, ("score.weight", HEAD)))
+        shape = replace(shape, classifies=True, tied=False, names=names)
     if config.get("quantization_config"):
         shape = _as_quantised(shape, config.part("quantization_config"))
     return shape

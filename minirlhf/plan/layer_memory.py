@@ -6,6 +6,9 @@ from minirlhf.plan.architecture import Architecture, module_name
 
 CHUNK = 64  # the delta rule's
 STATE_COPIES = 6  # of one layer's state for each sequence of a pass, with those of the backward pass
+READ_TOKENS = 2048  # in a pass of a teacher, a judge or a reward model, unless one row has more
+TEACHER_CHUNK = 64  # tokens whose divergence is worked out at once
+CHUNK_COPIES = 14  # of that chunk's logits, in 16-bit values: six in fp32, and each model's own
 
 
 def projection_weights(shape: Architecture) -> tuple[int, int]:
@@ -36,6 +39,13 @@ def kept_values(shape: Architecture) -> float:
         mixed = (sizes.get("o_proj") or sizes["out_proj"])[1]
         total += sum(outputs for outputs, _ in sizes.values()) + mixed + shape.more_kept(layer)
     return total / shape.layers
+
+
+def reading_values(shape: Architecture, row_tokens: int, taught_tokens: int) -> int:
+    """Returns the values of a pass with no gradient, and for a teacher those that wait for the student."""
+    running = 2 * kept_values(shape) * max(READ_TOKENS, row_tokens)  # one layer's
+    waiting = taught_tokens and taught_tokens * shape.width + CHUNK_COPIES * TEACHER_CHUNK * shape.vocab
+    return int(running + shape.cached_values * row_tokens + waiting)
 
 
 def state_bytes(shape: Architecture, value_bytes: int) -> int:

@@ -67,6 +67,9 @@ class Workload:
     may_recompute: bool = True
     image_tokens: int = 0  # of the largest image
     later_rows: int = 0  # of the next rollouts, which overlap_rollouts may begin early
+    other_weights: int = 0  # of a teacher, judges and reward models that do not share the policy's
+    other_nf4_weights: int = 0
+    other_values: int = 0  # of their adapters and their passes
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,9 @@ class Planner:
         parts = {
             "runtime": hardware.overhead,
             "weights": self._weights(plan),
+            "teacher and reward models": self._stored_bytes * work.other_weights
+            + hardware.nf4_bytes * work.other_nf4_weights
+            + hardware.value_bytes * work.other_values,
             "adapters and optimizer": 16 * work.trained_parameters + 4 * work.frozen_parameters,
             "expanding NF4": hardware.value_bytes * largest if expands else 0,
             "sampling": self._sampling(plan) if work.decode_rows else 0,
@@ -109,9 +115,12 @@ class Planner:
         }
         return {name: int(size) for name, size in parts.items() if size}
 
+    @property
+    def _stored_bytes(self) -> int:
+        return 2 if self.shape.bf16_weights and not self.hardware.expands else self.hardware.value_bytes
+
     def _weights(self, plan: Plan) -> float:
-        shape, hardware = self.shape, self.hardware
-        stored = 2 if shape.bf16_weights and not hardware.expands else hardware.value_bytes
+        hardware, stored = self.hardware, self._stored_bytes
         embeddings, linear, unquantised = self._weight_counts
         if not self.work.nf4:
             return stored * (embeddings + linear)
@@ -328,6 +337,9 @@ class Planner:
 
     def remedies(self) -> str:
         options = [] if self.work.nf4 else ["set use_4bit: true"]
+        options += ["set teacher_use_4bit or reward_use_4bit"] * (
+            self.work.other_weights > self.work.other_nf4_weights
+        )
         options += ["set bf16: true"] if self.hardware.gpu and self.hardware.value_bytes == 4 else []
         options += [] if self.work.may_recompute else ["remove gradient_checkpointing: false"]
         options += ["remove micro_batch_tokens"] if self.work.micro_batch_tokens else []

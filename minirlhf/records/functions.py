@@ -67,7 +67,9 @@ def entries(functions: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def name_of(entry: Any) -> str:
-    return entry.rpartition(":")[2] if isinstance(entry, str) else str(_named(entry).__name__).strip("<>")
+    if isinstance(entry, str):  # without its file, or a reward model's place
+        return Path(entry.rpartition(":")[2]).name
+    return str(_named(entry).__name__).strip("<>")
 
 
 def _named(function: Any) -> Any:

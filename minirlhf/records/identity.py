@@ -22,7 +22,7 @@ HARMLESS = """
     eval_steps eval_strategy eval_temperature eval_dataset_path
     save_steps save_strategy save_minutes save_total_limit use_wandb wandb_project wandb_run_name
     device bf16 kernels cuda_graphs share_prefixes draft_tokens
-    memory_limit micro_batch_tokens gradient_checkpointing reward_timeout
+    memory_limit micro_batch_tokens gradient_checkpointing reward_timeout judge_url judge_max_calls
     chat_template_path eos_token datasets dataset_config dataset_train_split dataset_test_split
     use_multi_reward ddp_timeout tool_timeout tool_threads allow_changed_functions
 """.split()  # noqa: SIM905

@@ -50,10 +50,10 @@ class Lifetime:
             self.processes = self._given_policy.processes
         else:
             on_gpu = choose_device(job.config).type == "cuda"
-            for name in filter(None, (job.source.base, job.source.adapter)):
-                model_folder(
-                    name
-                )  # a download does not poll, so it comes while a signal still ends the process
+            # A download does not poll, so it comes while a signal still ends the process.
+            for source in (job.source, *(model.source for model in job.beside)):
+                for name in filter(None, (source.base, source.adapter)):
+                    model_folder(name)
             self.processes = stack.enter_context(closing(ProcessGroup(on_gpu, job.config.ddp_timeout)))
         stack.callback(setattr, self.processes, "poll", self.processes.poll)
         self.processes.poll = self.poll

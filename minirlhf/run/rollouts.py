@@ -1,7 +1,7 @@
 """What the methods that sample share: a rollout's prompts, its rewards, its log, and the held-out scores."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean, pstdev
 from typing import Any
@@ -15,6 +15,7 @@ from minirlhf.errors import UserError, notice
 from minirlhf.evaluation.summary import best_constant, mean, training_metrics
 from minirlhf.jobs.job import Job
 from minirlhf.policy import Sample
+from minirlhf.rewards.by_model import load_models
 from minirlhf.rewards.score import Score
 from minirlhf.run import Run
 from minirlhf.seeds import derive_seed, held_out_seeds, rollout_rows, rollout_seeds
@@ -29,6 +30,7 @@ class Rollouts:
         assert job.rewards is not None
         self.run, self.job, self.config, self.rewards = run, job, config, job.rewards
         self.size = run.sizes.rollout // config.num_generations  # prompts
+        load_models(job.reward_models, run.policy)
 
     def prompts(self, number: int) -> tuple[list[Prompt], list[int]]:
         """Returns a rollout's prompts, and a seed for each."""
@@ -98,7 +100,7 @@ class Rollouts:
         lines += [_log_line(sample) | {"replaced": True} for group in replaced for sample in group]
         self.run.log_completions(lines)
         self.run.guards.watch_scores([sample.info["score"] for sample in samples])
-        if metrics["reward"] is None:
+        if metrics["reward"] is None and self.config.needs_rewards:
             self._count_unrewarded(number)
         if self.config.log_completions and number % SHOWN_EVERY == 0:
             _show(kept[0])
@@ -107,7 +109,7 @@ class Rollouts:
             sample.episode = None
         return metrics
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self, more: Callable[[list[Group]], dict[str, float]] = lambda _: {}) -> dict[str, float]:
         """Scores the held-out prompts as `minirlhf eval` would, with seeds apart from training's."""
         run, prompts, config = self.run, self.job.held_out, self.config
         if not prompts:
@@ -121,8 +123,10 @@ class Rollouts:
         texts = [sample.text for sample in samples]
         metrics = training_metrics(prompts, texts, [sample.info["score"] for sample in samples])
         metrics |= {"truncated": fmean(sample.truncated for sample in samples), **self._turn_metrics(samples)}
+        metrics |= more(groups)  # a method's own figures
         processes = run.policy.processes
-        if processes.is_rank_zero and run.step in (0, run.total_steps):  # it calls the rewards many times
+        at_an_end = run.step in (0, run.total_steps)  # only then, as it calls the rewards many times
+        if processes.is_rank_zero and at_an_end and self.rewards.functions:
             with _seeded(config.seed):
                 constant = best_constant(
                     self.rewards, prompts, texts, self.job.source.tokenizer, processes.poll

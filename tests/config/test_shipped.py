@@ -46,6 +46,16 @@ def model(tmp_path):
     return tmp_path
 
 
+def test_the_distillation_config_fits_beside_its_teacher(model):
+    (model / "rows.json").write_text(json.dumps([LONGEST["grpo"] | {"privileged_context": "1"}] * 64))
+    keys = [f"model_name={model}", f"dataset_path={model}/rows.json", "sft_model_path=null", "test_size=0"]
+    assert shipped("distill").teacher_model_name_or_path == shipped("grpo").output_dir
+    keys += [f"teacher_model_name_or_path={model}", "teacher_use_4bit=false", "prompt_template="]
+    job = check.job_of([str(FOLDER / "mistral-7b-distill.yaml"), *keys])
+    planner = check.planner(job, gpu_hardware(job.config, 45 * 2**30))
+    assert planner.work.other_weights > 7e9 and planner.choose().recompute_layers == 0
+
+
 def test_each_stage_starts_from_the_one_before():
     sft, dpo, grpo = map(shipped, LONGEST)
     assert [sft.output_dir, dpo.output_dir] == [dpo.sft_model_path, grpo.sft_model_path]

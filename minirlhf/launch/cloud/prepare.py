@@ -29,6 +29,7 @@ from minirlhf.launch.remote.staging import CONFIG, Bundle, as_placed, stage_job
 from minirlhf.plan.memory import gpu_hardware
 from minirlhf.records.folder import read_status, require_nothing_to_lose, stored_run
 from minirlhf.records.identity import identity, require_same
+from minirlhf.rewards.served_judge import key_variable
 
 MARKER = ".cloud.json"  # in output_dir: the run's id in cloud storage, its base, and its save_total_limit
 _WEIGHT_BYTES = 2  # of a parameter on the hub, in 16 bits
@@ -76,6 +77,7 @@ class Prepared:
         """Returns the least that the job's own files take over there: inputs, model and checkpoints."""
         config, source, work = self.job.config, self.job.source, self.job.workload(Sizes(1, 1))
         download = _WEIGHT_BYTES * source.shape.parameters if source.base in self.bundle.hub_names else 0
+        download += _WEIGHT_BYTES * (work.other_weights + work.other_nf4_weights)
         saves = self.job.total_steps(self.job.sizes(gpus).step) // (config.save_steps or math.inf)
         kept = min(saves, config.save_total_limit or saves) + 1  # a new one is written before an old one goes
         checkpoint = _TRAINED_BYTES * work.trained_parameters + _FROZEN_BYTES * work.frozen_parameters
@@ -105,7 +107,13 @@ class Prepared:
     def secret_names(self) -> list[str]:
         """Returns the variables that this job has a use for. No other secret leaves the machine."""
         wandb = ["WANDB_API_KEY"] if self.job.config.use_wandb else []
-        return list(dict.fromkeys([*hub_secret_names(self.bundle.hub_names), *wandb, *self.named_secrets]))
+        url = getattr(self.job.config, "judge_url", None)
+        used = [
+            *hub_secret_names(self.bundle.hub_names),
+            *wandb,
+            *read_secrets([key_variable(url)] if url else []),
+        ]
+        return list(dict.fromkeys([*used, *self.named_secrets]))
 
 
 def fetch(output_dir: Path, download: results.Download) -> list[str]:

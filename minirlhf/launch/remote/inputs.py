@@ -17,6 +17,7 @@ from minirlhf.errors import UserError, muted
 from minirlhf.files import read_json
 from minirlhf.launch.remote.images import portable_episodes, portable_rows
 from minirlhf.records.folder import SETTINGS, STATUS_FILE, read_status
+from minirlhf.rewards.by_model import is_model_name
 
 _RESERVED = ("minirlhf", "requirements.txt", "inputs", "config.yaml", "output", "launch")
 
@@ -91,7 +92,9 @@ class JobInputs:
         return self._record(folder, model_files(folder, weights=False))
 
     def add_function(self, name: str) -> str:
-        """Takes `file.py:function`, `module.function` or a built-in's name."""
+        """Takes `file.py:function`, `module.function`, a built-in's name or a reward model's."""
+        if is_model_name(name):
+            return self.add_model(name)
         file, colon, function = name.rpartition(":")
         if not colon:
             if "." in name:  # the module may lie in the working directory

@@ -30,6 +30,7 @@ from minirlhf.data.dataset import Dataset, held_out_set, training_sets
 from minirlhf.jobs.job import Job
 from minirlhf.launch.remote.inputs import JobInputs, absolute, walk
 from minirlhf.launch.remote.rsync import Files
+from minirlhf.rewards.by_model import is_model_name
 
 CONFIG, OUTPUT, LAUNCH = "config.yaml", "output", "launch"
 PACKAGE = Path(__file__).resolve().parents[2]
@@ -124,11 +125,18 @@ def adapters_of(config: DataConfig) -> list[str]:
 def _add_models(config: DataConfig, inputs: JobInputs) -> dict[str, Any]:
     """Returns the keys that name models and adapters. The first of them decides the base of all."""
     first = next(filter(None, [config.model_name, config.sft_model_path, *adapters_of(config)]), None)
-    return {
+    changes = {
         key: mapped(lambda name: inputs.add_model(name, with_base=name == first), entries)
         for key in ("model_name", "sft_model_path", "adapters")
         if (entries := getattr(config, key, None))
     }
+    is_served = getattr(config, "judge_url", None)
+    for key in ["teacher_model_name_or_path"] + ["judge_model"] * (not is_served):
+        if name := getattr(config, key, None):
+            changes[key] = inputs.add_model(name)
+    for name in filter(is_model_name, getattr(config, "reward_funcs", [])):
+        inputs.add_model(name)  # `add_function` gives its place
+    return changes
 
 
 def _episodes(config: DataConfig) -> dict[str, str]:
@@ -172,6 +180,7 @@ def _packages(config: DataConfig, read: Iterable[str], images: bool) -> list[str
         "pillow": images or bool(_episodes(config)),
         "av": ".mp4" in suffixes,
         "math-verify": not rewards.isdisjoint(_MATHS_REWARDS),
+        "openai": getattr(config, "judge_url", None),
         "wandb": getattr(config, "use_wandb", False),
     }
     return [package for package in is_needed if is_needed[package]]

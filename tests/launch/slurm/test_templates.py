@@ -107,4 +107,4 @@ def test_shellcheck_passes_the_templates_and_a_filled_one(desk):
     done = subprocess.run(
         ["shellcheck", "-x", "--exclude=SC1091", *files], cwd=ROOT, capture_output=True, text=True
     )
-    assert (len(files), done.stdout) == (7, "")
+    assert (len(files), done.stdout) == (8, "")

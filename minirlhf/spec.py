@@ -58,7 +58,8 @@ class Spec:
                 f"name a model, an adapter or a run, by its folder or hub name, not {model!r:.60}."
             )
         source = find_source(config.model_name, config.sft_model_path, config.use_4bit)
-        unset = {key: value for key, value in trained_stops(source).items() if not getattr(config, key)}
+        stops = trained_stops(source)
+        unset: dict[str, Any] = {key: value for key, value in stops.items() if not getattr(config, key)}
         config = dataclasses.replace(config, **unset | chosen)
         format = choose_format(source.tokenizer, config, source.inherited, rows, config.prompt_column)
         return Spec(config, source, format, load_turns(config))

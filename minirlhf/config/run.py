@@ -1,7 +1,7 @@
 """The keys of any run, and what every training method adds to them."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -75,11 +75,11 @@ class RunConfig(Checked):
     def keeps_best(self) -> bool:
         return self.load_best_model_at_end or self.early_stopping_patience is not None
 
-    def intervals(self, total_steps: int, epoch_steps: Callable[[], int]) -> Intervals:
+    def intervals(self, total_steps: int, epoch_steps: int) -> Intervals:
         def every(steps: float, strategy: str | None) -> int:
             if strategy in ("steps", None):
                 return math.ceil(round(steps * total_steps, 6)) if steps < 1 else int(steps)
-            return epoch_steps() if strategy == "epoch" else 0
+            return epoch_steps if strategy == "epoch" else 0
 
         evaluation = self.eval_steps
         if not evaluation and self.eval_strategy == "steps":

@@ -161,7 +161,9 @@ class Estimate:
         return Outcome(steps * step * self.processes * row, seconds)
 
     def _evaluations(self, steps: int) -> int:
-        every = self.job.config.eval_steps
+        if self.job.config.eval_strategy == "no":
+            return 0
+        every = self.job.intervals(self.job.sizes(self.processes).step).evaluation
         return 2 + ((steps - 1) // every if every else 0)
 
     def _rows(self) -> Rows:

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from minirlhf.config import DistillConfig, PolicyConfig, SamplingConfig, TaskConfig, ToolConfig, TrainConfig
-from minirlhf.config.run import Sizes
+from minirlhf.config.run import Intervals, Sizes
 from minirlhf.config.types import FUNCTION_KEYS, as_settings
 from minirlhf.data.beside import Beside, with_room_for
 from minirlhf.data.digests import SEEN_KEY, Seen, recorded_in, shown_in
@@ -105,8 +105,9 @@ class Job(Generic[Item]):
     def total_steps(self, step_size: int) -> int:
         return self.config.total_steps(len(self.train), step_size)
 
-    def epoch_steps(self, step_size: int) -> int:
-        return replace(self.config, max_steps=None, num_epochs=1).total_steps(len(self.train), step_size)
+    def intervals(self, step_size: int) -> Intervals:
+        epoch = replace(self.config, max_steps=None, num_epochs=1).total_steps(len(self.train), step_size)
+        return self.config.intervals(self.total_steps(step_size), epoch)
 
     def settings(self) -> dict[str, Any]:
         settings = {"stage": self.stage} | as_settings(self.config) | self.format.settings()

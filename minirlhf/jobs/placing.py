@@ -54,5 +54,6 @@ def _with_kept_start(config: TrainConfig) -> TrainConfig:
     start, run = Path(getattr(config, key)), Path(config.output_dir)
     is_gone = not has_adapter(start) or start.resolve().is_relative_to(run.resolve())
     if is_gone and (kept := kept_start(run, start)):
-        return replace(config, **{key: str(kept)})
+        changes: dict[str, Any] = {key: str(kept)}
+        return replace(config, **changes)
     return config

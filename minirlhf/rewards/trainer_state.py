@@ -51,6 +51,6 @@ class TrainerState:
             total_steps / epoch_steps if config.max_steps else config.num_epochs
         )
         self.train_batch_size = config.batch_size
-        every = config.intervals(total_steps, lambda: math.ceil(epoch_steps))
+        every = config.intervals(total_steps, math.ceil(epoch_steps))
         self.logging_steps, self.eval_steps, self.save_steps = every
         self.metrics_file = Path(config.output_dir, "metrics.jsonl")

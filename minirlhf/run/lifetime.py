@@ -121,7 +121,7 @@ class Lifetime:
         job, processes = self.job, self.processes
         self.progress = progress = start.progress
         self.total_steps: int = job.total_steps(progress.step_size)
-        self.intervals = job.config.intervals(self.total_steps, lambda: job.epoch_steps(progress.step_size))
+        self.intervals = job.intervals(progress.step_size)
         sizes = Sizes(progress.step_size, progress.rollout_size)
         self.policy: Policy = self._given_policy or Policy(
             job.spec(sizes, progress.step, processes.size), processes

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from minirlhf.config import RunConfig
 from minirlhf.config.loading import make_config
-from minirlhf.config.run import Sizes
+from minirlhf.config.run import Intervals, Sizes
 from minirlhf.config.types import FUNCTION_KEYS, as_settings
 from minirlhf.data.source import Source
 from minirlhf.errors import UserError
@@ -48,7 +48,7 @@ class Outline(Protocol):
     def held_out_checksum(self) -> str: ...
     def sizes(self, processes: int) -> Sizes: ...
     def total_steps(self, step_size: int) -> int: ...
-    def epoch_steps(self, step_size: int) -> int: ...
+    def intervals(self, step_size: int) -> Intervals: ...
 
 
 class LoadingOutline(Outline, Protocol):
@@ -95,8 +95,8 @@ class OwnLoop:
         assert self.config.max_steps is not None
         return self.config.max_steps
 
-    def epoch_steps(self, step_size: int) -> int:
-        raise UserError("a loop of your own has no epochs. Set save_steps, eval_steps or logging_steps.")
+    def intervals(self, step_size: int) -> Intervals:
+        return self.config.intervals(self.total_steps(step_size), epoch_steps=0)
 
 
 def own_loop(
@@ -107,6 +107,8 @@ def own_loop(
             'a run needs its folder and its length, as in Run(policy, "runs/mine", max_steps=100).'
         )
     config = make_config(RunConfig, {**keys, "output_dir": output_dir})
+    if "epoch" in (config.logging_strategy, config.eval_strategy, config.save_strategy):
+        raise UserError("a loop of your own has no epochs. Set save_steps, eval_steps or logging_steps.")
     return OwnLoop(OWN_LOOP, config, policy, settings or {})
 
 

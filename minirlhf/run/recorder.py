@@ -75,7 +75,7 @@ class Recorder:
         self._held_out = job.held_out_checksum()
         self._config = job.config if hasattr(job.config, "lora_r") else policy.config  # for the card
         self._identity = copy.deepcopy(progress.identity)
-        self._save_steps = job.config.intervals(total, lambda: job.epoch_steps(progress.step_size)).save
+        self._save_steps = job.intervals(progress.step_size).save
         self._best_step = 0  # the last at which this process has replaced best/
 
         checkpoints.try_writing(folder.path, self._checkpoint_files(progress))

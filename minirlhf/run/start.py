@@ -1,7 +1,7 @@
 """How a run begins: afresh, from its latest whole checkpoint, or not at all because it has finished."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minirlhf.errors import UserError, muted, notice, warn
 from minirlhf.records import checkpoints
@@ -12,6 +12,9 @@ from minirlhf.records.unnamed import weights_stamp
 from minirlhf.run.outline import Outline, read_progress
 from minirlhf.saving import weights_identity
 
+# What a run of release 0.1.0 did not record, and is known by once it has resumed.
+_LATER_KEYS = ("rewards", "load_best_model_at_end", "early_stopping_patience", "early_stopping_threshold")
+
 
 class Start(NamedTuple):
     progress: Progress
@@ -20,7 +23,7 @@ class Start(NamedTuple):
 
 def find_start(job: Outline, folder: RunFolder, processes: int) -> Start | None:
     """Returns where the run starts, or None if it has finished."""
-    now = identity(job) | weights_identity(job.source) | {STAMP: weights_stamp(job.source)}
+    now: dict[str, Any] = identity(job) | weights_identity(job.source) | {STAMP: weights_stamp(job.source)}
     stored, status = stored_run(folder.path), folder.status
     step_size, rollout_size = job.sizes(processes)
     if folder.finished:
@@ -30,7 +33,7 @@ def find_start(job: Outline, folder: RunFolder, processes: int) -> Start | None:
         if has_all_steps:
             notice(
                 f"{folder.path} holds this run, already finished at step {status['step']}, and is left as it "
-                "is. For a new run, choose another output_dir."
+                "is. Raise max_steps or num_epochs to train on, with that folder as output_dir."
             )
             return None
 
@@ -68,6 +71,7 @@ def find_start(job: Outline, folder: RunFolder, processes: int) -> Start | None:
     state = {part: None for part, known in stored["identity"].get(FUNCTIONS, {}).items() if known is None}
     with muted():  # `require_same` has said what a migration does
         progress.identity = job.carried_over(progress.identity) | {FUNCTIONS: now[FUNCTIONS] | state}
+    progress.identity |= {key: now[key] for key in _LATER_KEYS if key in now}
     return Start(progress, checkpoint)
 
 

@@ -207,6 +207,9 @@ def test_an_earlier_releases_unnamed_run_resumes(version, is_moved, tmp_path, mo
     assert "at step 1 of 4" in capsys.readouterr().err
     losses = [line["loss"] for line in read_lines(LATEST / "metrics.jsonl")]
     assert losses == pytest.approx(json.loads(Path("losses.json").read_text())["grpo"], rel=1e-4, abs=1e-5)
+    resumed, config = LATEST.resolve(), load_config(grpo.GRPOConfig, ["grpo.json"])
+    assert grpo.train(config).resolve() == resumed
+    assert grpo.train(config, rewards=[near]).resolve() != resumed
 
 
 @pytest.mark.parametrize("output", ["child", LATEST])

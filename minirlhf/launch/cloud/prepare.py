@@ -78,7 +78,8 @@ class Prepared:
         config, source, work = self.job.config, self.job.source, self.job.workload(Sizes(1, 1))
         download = _WEIGHT_BYTES * source.shape.parameters if source.base in self.bundle.hub_names else 0
         download += _WEIGHT_BYTES * (work.other_weights + work.other_nf4_weights)
-        saves = self.job.total_steps(self.job.sizes(gpus).step) // (config.save_steps or math.inf)
+        step_size = self.job.sizes(gpus).step
+        saves = self.job.total_steps(step_size) // (self.job.intervals(step_size).save or math.inf)
         kept = min(saves, config.save_total_limit or saves) + 1  # a new one is written before an old one goes
         checkpoint = _TRAINED_BYTES * work.trained_parameters + _FROZEN_BYTES * work.frozen_parameters
         return self.bundle.size() + download + int(kept) * checkpoint

@@ -1,197 +1,152 @@
-"""On a GPU: the tests that need one, then each measured time beside its estimate and its roofline.
+"""On a GPU: are the results right, how fast is each piece of work, and who wins the race? Writes one report.
 
-It needs no network, no data and none of the peers. The model has random weights in Mistral-7B's shape.
-Each part runs in a process of its own and is ended after 7 minutes; one that fails does not stop the rest.
+Each of the three parts stands alone, and is ended after 7.5 minutes. Each of their steps is a process of its
+own, whose warnings are in the report; one that fails does not stop the rest. Only the race to a held-out
+reward needs a download, and only the race needs TRL.
 """
 
 import argparse
-import json
+import platform
+import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
+import time
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from statistics import median
 
 import torch
 
-from benchmarks import grpo, harness, race, seed_job, sft_dpo
-from benchmarks.harness import Job, gib
-from benchmarks.loaded import seconds
-from benchmarks.race import ROLLOUTS
-from minirlhf.config import GRPOConfig, ModelConfig
-from minirlhf.jobs.estimate import Estimate
-from minirlhf.jobs.job import load_job
-from minirlhf.model import device as machine
-from minirlhf.model.forward import ForwardPass
+from benchmarks import gpu_probes, harness, race, sft_dpo
+from minirlhf import __version__
 from minirlhf.plan.gpus import GPUS, Gpu
-from minirlhf.plan.memory import Planner
-from minirlhf.plan.speed import Speed
 
-PART_SECONDS = 420
-STEPS = 32  # of decoding, in one timing
-TESTS = {  # pytest's arguments. A test that can use a GPU has "cuda" in its id.
-    "kernel-tests": ["tests/kernels", "-k", "cuda or triton_ops or triton_nf4 or triton_attention"],
-    "model-tests": ["tests/model", "tests/rollout", "-k", "cuda"],
-    "other-tests": [
-        "tests",
-        "-k",
-        "cuda",
-        *(f"--ignore=tests/{name}" for name in ("kernels", "model", "rollout")),
-    ],
+PARTS = {  # each step's seconds. What one leaves goes to the next.
+    "right": {
+        "check:mistral-7b": 140,
+        "check:qwen3-4b": 90,
+        "check:qwen3.5-4b": 130,
+        "capture": 20,
+        "memory": 70,
+    },
+    "speed": {"time:mistral-7b": 160, "time:qwen3-4b": 120, "time:qwen3.5-4b": 170},
+    "race": {"grpo": 150, "trl-bf16": 170, "reward": 130},
 }
-PARTS = [*TESTS, "speed", "grpo", *race.PEERS, *sft_dpo.STAGES]
-SMALL = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 1024}
-SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
-
-
-def run_tests(part: str) -> int:
-    import pytest  # the other parts run without it
-
-    workers = ["-n", "6"] if find_spec("xdist") and torch.cuda.is_available() else []
-    plug_in = ["-p", "benchmarks.optional_packages", "-rs"]
-    return pytest.main(["-q", "--tb=short", *plug_in, *workers, *TESTS[part]])
+TESTS = ["tests", "-k", "cuda or triton_ops or triton_nf4 or triton_attention"]  # those that can use a GPU
+OTHER_STEPS = ["tests", *(peer for peer in race.PEERS if peer not in PARTS["race"]), *sft_dpo.STAGES]
+PACKAGES = ("torch", "triton", "bitsandbytes", "fla-core", "trl", "transformers")
 
 
 def known_card(name: str | None) -> Gpu:
-    """Returns the card whose assumed figures the estimates use."""
+    """Returns the card whose assumed figures the estimates use. An unknown one is set beside the A40."""
     words = harness.machine().lower().replace("-", " ").split()
-    key = name or next((key for key in GPUS if key in words), None)
-    return (
-        GPUS[key] if key else sys.exit(f"The estimate does not know this card. Give --like {'|'.join(GPUS)}.")
-    )
+    return GPUS[name or next((key for key in GPUS if key in words), "a40")]
 
 
-def measured_card(card: Gpu, device: torch.device, dtype: torch.dtype) -> Gpu:
-    """Returns the card with the bandwidth and the matmul rate that it shows here."""
-    size = 8192 if device.type == "cuda" else 512
-    left, right, product = torch.randn(3, size, size, device=device).to(dtype)
-    far = torch.ones(4 * size**2, device=device)  # far larger than any cache
-    product_seconds = median(seconds(lambda: torch.mm(left, right.T, out=product)) for _ in range(9))
-    reading_seconds = median(seconds(far.sum) for _ in range(9))
-    return card._replace(bandwidth=far.nbytes / reading_seconds, rate=2 * size**3 / product_seconds)
+def run_tests() -> None:
+    import pytest  # the other steps run without it
+
+    workers = ["-n", "6"] if find_spec("xdist") and gpu_probes.ON_GPU else []
+    sys.exit(pytest.main(["-q", "--tb=short", "-p", "benchmarks.optional_packages", "-rs", *workers, *TESTS]))
 
 
-def time_speed(changes: Job, card: Gpu) -> None:
-    """Times the two pieces of work that `benchmarks.trace` counts."""
-    config, shape = ModelConfig(), seed_job.architecture(**changes)
-    device = machine.choose_device(config)
-    dtype = machine.choose_dtype(config, device)
-    ops = machine.choose_backend(config, shape, device, dtype, nf4=True)
-    work = replace(seed_job.workload(shape), decode_rows=64)
-    planner = Planner(shape, work, machine.measure_hardware(config, device, dtype, ops))
-    plan = planner.choose()
-    real_card = measured_card(card, device, dtype)
-    estimated, bound = Speed(planner, plan, card), Speed(planner, plan, real_card)
-    print(f"{harness.machine()}, {dtype}, {ops.name}\n{planner.describe(plan)}")
-    for name, figures in (("Measured", real_card), (f"Assumed for the {card.name}", card)):
-        print(f"{name}: {figures.bandwidth / 1e9:,.0f} GB/s and {figures.rate / 1e12:.3g} TFLOP/s")
-    model = seed_job.random_model(shape, ops, device, dtype)
-    adapters = seed_job.random_adapters(model)
-    seed_job.apply_plan(model, plan)
-
-    @torch.inference_mode()
-    def decode_step(rows: int) -> float:
-        graphs, sampling, load = seed_job.decoding(model, adapters, plan, rows, STEPS)
-        timings = []
-        for _ in range(4):  # the first chooses the products and records the graph
-            load()
-            timings.append(seconds(lambda: [graphs.step(rows, 1, sampling) for _ in range(STEPS)]))
-        return median(timings[1:]) / STEPS
-
-    times = {}
-    context = seed_job.ANSWER / 2
-    for rows in (1, 4, 16, 64):
-        predictions = estimated.decode_step(rows, context), bound.decode_roofline(rows, context)
-        times[f"Decode step, batch of {rows}"] = (decode_step(rows), *predictions)
-    forward = ForwardPass(model, adapters, plan)
-    passes = [seconds(lambda: seed_job.train(forward)) for _ in range(4)]
-    sizes = seed_job.PROMPT + seed_job.STEP_SIZE * seed_job.ANSWER, seed_job.PROMPT + context
-    predictions = estimated.training(*sizes), bound.training_roofline(*sizes)
-    times["Training pass, 8 answers of 300 tokens"] = (median(passes[1:]), *predictions)
-    print_times(times, "ms", 1000)
-
-
-def print_times(times: dict[str, tuple[float, float, float]], unit: str, factor: float) -> None:
-    """`times` has the measured, the estimated and the roofline's seconds for each piece of work."""
-    header = ["Work", *(f"{name}, {unit}" for name in ("Measured", "Estimate", "Roofline")), "Share of it"]
-    rows = [
-        [name, *(f"{factor * x:.3g}" for x in row), f"{row[2] / row[0]:.0%}"] for name, row in times.items()
-    ]
-    print("", harness.table(header, rows), sep="\n")
-
-
-def time_grpo(job: Job, card: Gpu, results: Path) -> None:
-    result = harness.must_measure("benchmarks.grpo:ours", job)
-    results.write_text(json.dumps(result))
-    config = GRPOConfig(model_name=job["model"], use_4bit=True, batch_size=grpo.ROLLOUT, **job["settings"])
-    config = replace(config, draft_tokens=0)  # no guess at a random model's tokens is right
-    checked = load_job(config, job["rows"], [grpo.VariedReward()])
-    estimate = Estimate(checked, card, mean_completion=result["tokens"] / (ROLLOUTS * grpo.ROLLOUT))
-    estimated = estimate.outcome().seconds
-    speed, lengths = estimate.speed(), estimate.lengths(config)
-    step_bound = speed.decode_roofline(
-        lengths.mean * grpo.ROLLOUT / lengths.longest(grpo.ROLLOUT), lengths.mean_position
-    )
-    pass_bound = speed.training_roofline(result["tokens"], seed_job.PROMPT + lengths.mean_position)
-    phases = result["phases"]
-    times = {
-        "Sampling": (
-            phases["sample"],
-            estimated["sampling"],
-            ROLLOUTS * lengths.longest(grpo.ROLLOUT) * step_bound,
-        ),
-        "Log-probs": (phases["reference"] + phases["old"], estimated["log-probs"], pass_bound / 2),
-        "Training": (
-            phases["backward"] + phases["update"],
-            estimated["training"],
-            config.num_iterations * pass_bound,
-        ),
-    }
-    print(f"Ours, for 1,000 tokens: {grpo.each(result)}")
-    print(f"Peak {gib(result['peak_bytes'])}, planned {gib(result['planned_bytes'])}")
-    print_times(times, "s", 1)
-
-
-def run_part(part: str, options: argparse.Namespace) -> None:
-    changes = SMALL if options.allow_cpu else {}
+def run_step(step: str, options: argparse.Namespace) -> None:
+    changes = {} if gpu_probes.ON_GPU else gpu_probes.SMALL
     folder = options.folder / ("small" if changes else "mistral-7b")
-    if part in TESTS:
-        sys.exit(run_tests(part))
-    elif part == "speed":
-        time_speed(changes, known_card(options.like))
-    elif part == "grpo":
-        time_grpo(race.grpo_job(folder, changes), known_card(options.like), folder / "ours.json")
-    elif part in race.PEERS:
-        race.time_grpo_peer(part, race.grpo_job(folder, changes), folder / "ours.json")
+    kind, _, shape = step.partition(":")
+    if kind == "check":
+        gpu_probes.check_results(shape)
+    elif kind == "time":
+        gpu_probes.time_work(shape, known_card(options.like))
+    elif step == "capture":
+        gpu_probes.check_failed_capture()
+    elif step == "memory":
+        shallow = folder.with_name(f"{folder.name}-shallow")  # it loads in seconds
+        race.run_out_of_memory(race.grpo_job(shallow, changes | {"num_hidden_layers": 4}))
+    elif step == "tests":
+        run_tests()
+    elif step == "grpo":
+        race.time_grpo(race.grpo_job(folder, changes), known_card(options.like), folder / "ours.json")
+    elif step == "reward":
+        race.to_a_reward(race.write_model(folder, changes) if changes else options.model, bool(changes))
+    elif step in race.PEERS:
+        race.time_grpo_peer(step, race.grpo_job(folder, changes), folder / "ours.json")
     else:
-        race.time_supervised(race.supervised_job(part, folder, changes))
+        race.time_supervised(race.supervised_job(step, folder, changes))
+
+
+def run_part(steps: dict[str, int], options: argparse.Namespace) -> tuple[str, list[str]]:
+    """Returns the part's text for the report, and the steps that failed."""
+    text, failed = "", []
+    deadline = time.monotonic()
+    for step, allowed in steps.items():
+        start, deadline = time.monotonic(), deadline + allowed
+        print(f"\n### {step}\n", flush=True)
+        command = [sys.executable, "-u", "-m", "benchmarks.gpu", *sys.argv[1:], f"--folder={options.folder}"]
+        limit = ["timeout", "-k", "5", str(max(1, int(deadline - start)))]  # which ends its children too
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
+        with subprocess.Popen([*limit, *command, "--here", step], cwd=harness.ROOT, **output) as child:
+            lines = []
+            for line in child.stdout:
+                print(line, end="", flush=True)
+                lines.append(line)
+        taken = time.monotonic() - start
+        outcome = (
+            "passed" if not child.returncode else "out of time" if start + taken >= deadline - 1 else "failed"
+        )
+        text += f"\n### {step}: {outcome}, {taken:.0f} s\n\n````\n{''.join(lines)}````\n"
+        if child.returncode:
+            failed.append(f"{step} ({outcome})")
+    return text, failed
+
+
+def describe_machine() -> str:
+    installed = {found.name.replace("_", "-"): found.version for found in metadata.distributions()}
+    versions = ", ".join(f"{name} {installed.get(name, 'absent')}" for name in PACKAGES)
+    card = "A REHEARSAL on a tiny model, with no GPU"
+    if gpu_probes.ON_GPU:
+        query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
+        card = subprocess.getoutput(" ".join(query)).partition("\n")[0]
+    ours = f"minirlhf {__version__}, Python {platform.python_version()}"
+    return f"{card}; {ours}, {versions}, CUDA {torch.version.cuda}"
+
+
+def add_to_report(path: Path, part: str, text: str) -> None:
+    """Replaces the part's section, and keeps the others'. The report names no home folder."""
+    earlier = path.read_text(encoding="utf-8") if path.exists() else "# minirlhf on a GPU\n"
+    others = re.sub(rf"(?ms)^## {re.escape(part)}\n.*?(?=^## |\Z)", "", earlier)
+    section = f"## {part}\n\n{describe_machine()}\n{text}".replace(f"{Path.home()}/", "~/")
+    path.write_text(f"{others.rstrip()}\n\n{section}", encoding="utf-8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--parts", nargs="+", choices=PARTS, default=PARTS)
+    add("--parts", nargs="+", choices=[*PARTS, *OTHER_STEPS], default=list(PARTS))
+    add("--report", type=Path, default=Path("gpu-report.md"))
     add("--like", choices=list(GPUS), help="the card to estimate for, where this one is not among them")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for the race to a held-out reward")
     default = Path(tempfile.gettempdir(), "minirlhf-benchmark")
-    add("--folder", type=Path, default=default, help="keeps the random model (14 GiB) from part to part")
+    add("--folder", type=Path, default=default, help="keeps the random models (16 GiB) from part to part")
     add("--allow-cpu", action="store_true", help="to try this command itself, on a tiny model")
-    add("--here", choices=PARTS, help="run one part in this process, with no time limit")
+    steps = [*(step for part in PARTS.values() for step in part), *OTHER_STEPS]
+    add("--here", choices=steps, help="run one step in this process, with no time limit")
     options = parser.parse_args()
     options.folder = options.folder.absolute()
-    if not torch.cuda.is_available() and not options.allow_cpu:
+    if not gpu_probes.ON_GPU and not options.allow_cpu:
         sys.exit("There is no usable GPU here. `minirlhf doctor` says why.")
     if options.here:
-        return run_part(options.here, options)
+        return run_step(options.here, options)
+    if not options.report.parent.is_dir():
+        sys.exit(f"{options.report.parent} is not a folder. Give another --report.")
     failed = []
     for part in options.parts:
-        print(f"\n## {part}\n", flush=True)
-        command = [sys.executable, "-m", "benchmarks.gpu", *sys.argv[1:], f"--folder={options.folder}"]
-        # `timeout` ends the part's own children too.
-        done = subprocess.run(["timeout", str(PART_SECONDS), *command, "--here", part], cwd=harness.ROOT)
-        if done.returncode:
-            failed.append(f"{part} (out of time)" if done.returncode == 124 else part)
+        print(f"\n## {part}", flush=True)
+        text, own = run_part(PARTS.get(part, {part: 450}), options)
+        add_to_report(options.report, part, text)
+        failed += own
+    print(f"\nThe report is {options.report}. Please send it to the project, whatever it says.")
     if failed:
         sys.exit(f"Failed: {', '.join(failed)}")
 

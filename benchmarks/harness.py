@@ -66,6 +66,9 @@ def measure(function: str, job: Job) -> Result | None:
         if child.returncode:
             print(f"{function} failed ({child.returncode}):\n{child.stdout[-2000:]}", file=sys.stderr)
             return None
+        for line in child.stdout.splitlines():  # or a fall-back might be timed unseen
+            if line.startswith("warning:") or "replaced by formulas" in line or "No tuned kernels" in line:
+                print(f"{function}: {line}", file=sys.stderr)
         return json.loads(request.read_text())
 
 

@@ -29,7 +29,7 @@ def _convolved(
     window = tl.where(tap == TAPS - 1, tl.load(x + first + dim, mask=dim < SIZE, other=0.0), earlier)
     total = tl.sum(window.to(tl.float32) * tl.load(conv + place, mask=inside, other=0.0).to(tl.float32), 0)
     tl.debug_barrier()  # one thread overwrites what another has read
-    tl.store(tails + place - CHANNELS, window, mask=inside & (tap > 0) & advances)
+    tl.store(tails + place - CHANNELS, window, mask=inside & (tap * advances > 0))
     return total * tl.sigmoid(total)
 
 
@@ -42,7 +42,7 @@ def _delta_decode(
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
     row = tl.program_id(0).to(tl.int64)
     key_head = tl.program_id(1)
-    advances = tl.load(advancing + row)
+    advances = tl.load(advancing + row).to(tl.int32)  # 1 or 0
     qkv += row * qkv_row
     gates += row * gates_row
     tails += row * (TAPS - 1) * CHANNELS
@@ -66,9 +66,9 @@ def _delta_decode(
         decay = tl.load(gates + HEADS * V + HEADS + head).to(tl.float32) + tl.load(dt_bias + head)
         softplus = tl.maximum(decay, 0.0) + tl.log(1 + tl.exp(-tl.abs(decay)))
 
-        state *= tl.where(advances, tl.exp(-tl.load(decay_rate + head) * softplus), 1.0)
-        state += k * (tl.where(advances, beta, 0.0) * (v - tl.sum(k * state, 0)))[None, :]
-        tl.store(places, state, mask=inside & advances)
+        state *= tl.exp(-tl.load(decay_rate + head) * softplus * advances)
+        state += k * (beta * advances * (v - tl.sum(k * state, 0)))[None, :]
+        tl.store(places, state, mask=inside & (key_dim < K * advances))
 
         mixed = tl.sum(q * state, 0)
         mixed *= tl.rsqrt(tl.sum(mixed * mixed, 0) / V + eps)

@@ -1,11 +1,15 @@
 """What may differ between a graph's replay and the plain step, and when a workspace is built anew."""
 
 import weakref
+from dataclasses import replace
 
 import pytest
+import torch
 
+from minirlhf.model.forward import ForwardPass
 from minirlhf.model.lora import AdapterWithRows
 from minirlhf.plan.memory import Plan
+from minirlhf.policy import Policy
 from minirlhf.sampling.scheduler import complete
 from minirlhf.sampling.settings import Sampling
 from minirlhf.sampling.workspace import Workspace
@@ -49,3 +53,26 @@ def test_kept_graphs_hold_their_adapter_so_that_no_other_gets_its_id(model):
     assert alive() is not None
     workspace.release()
     assert alive() is None
+
+
+@pytest.mark.parametrize("work", ["logprobs", "forward_backward"])
+def test_the_kept_cache_is_the_first_thing_to_go_when_a_pass_runs_out_of_memory(work, tmp_path, monkeypatch):
+    policy = Policy.load(tiny.write_model(tmp_path), lora_r=2, device="cpu", max_completion_length=4)
+    policy.workspace = Workspace(lambda step: step)
+
+    def call():
+        [group] = policy.sample(["Why?"], num_generations=2)
+        getattr(policy, work)(group, *[lambda _, logprobs: torch.cat(logprobs).sum()] * (work != "logprobs"))
+
+    call()  # after which the plan has room for this work
+    plan = policy.runtime.plan = replace(policy.runtime.plan, keep_cache=True)
+    scores = ForwardPass.scores
+
+    def without_room_for_the_cache(*arguments):
+        if policy.workspace.graphs:
+            raise torch.OutOfMemoryError
+        return scores(*arguments)
+
+    monkeypatch.setattr(ForwardPass, "scores", without_room_for_the_cache)
+    call()
+    assert policy.runtime.plan == replace(plan, keep_cache=False)

@@ -18,7 +18,6 @@ from benchmarks.tasks import SAMPLING, is_right, rows_of
 
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 STEP, LIMIT = 8, 128  # of the speed's workload: TRL's default batch, and each completion's tokens
-TRIAL_LIMIT = 6
 CHOICES = {
     "attention": ["sdpa", "eager"],
     "micro_batch": [4, 2, 8, 1],
@@ -33,6 +32,7 @@ clock = time.process_time
 
 def ours(job: Job) -> Result:
     from minirlhf.distill import DistillConfig, train
+    from minirlhf.policy import Policy
 
     times, tokens = [], []
 
@@ -40,19 +40,15 @@ def ours(job: Job) -> Result:
         tokens.append(sum(map(len, completion_ids)))
         return [0.0] * len(completion_ids)
 
-    def config(limit: int, folder: str) -> Any:
-        keys = {"batch_size": STEP, "max_steps": 1, "max_completion_length": limit, "learning_rate": 1e-6}
-        named = {"model_name": job["model"], "teacher_model_name_or_path": job["teacher"]}
-        return DistillConfig(**named, **keys, output_dir=job["output_dir"] + folder, **job["ours"])
-
-    from minirlhf.policy import Policy
-
     def sample(policy: Policy, *arguments: Any, real: Any = Policy.sample, **keys: Any) -> Any:
         times.append(clock())  # a step begins here
         return real(policy, *arguments, **keys)
 
     Policy.sample = sample
-    train(config(LIMIT, ""), job["rows"], [count], on_log=lambda _: times.append(clock()))
+    keys = {"batch_size": STEP, "max_steps": 1, "max_completion_length": LIMIT, "learning_rate": 1e-6}
+    keys |= {"model_name": job["model"], "teacher_model_name_or_path": job["teacher"], **job["ours"]}
+    config = DistillConfig(**keys, output_dir=job["output_dir"])
+    train(config, job["rows"], [count], on_log=lambda _: times.append(clock()))
     return {"cost": 1000 * (times[-1] - times[0]) / tokens[-1], "tokens": tokens[-1]}
 
 
@@ -70,7 +66,7 @@ def peer(job: Job) -> Result:
 
     class Counting(DistillationTrainer):
         def _generate_single_turn(self, *arguments: Any, **keys: Any) -> Any:
-            self.generation_config.max_new_tokens = job.get("limit", LIMIT) if tokens else 2
+            self.generation_config.max_new_tokens = LIMIT if tokens else 2
             ids = super()._generate_single_turn(*arguments, **keys)
             tokens.append(sum(map(len, ids)))
             return ids
@@ -79,8 +75,7 @@ def peer(job: Job) -> Result:
         def on_step_end(self, *_: Any, **__: Any) -> None:
             times.append(clock())
 
-    rows = [WARM_UP] * STEP * job.get("warm_up", True) + job["rows"]
-    tokens += [] if job.get("warm_up", True) else [0]
+    rows = [WARM_UP] * STEP + job["rows"]
     settings = {"max_steps": len(rows) // STEP, "max_completion_length": LIMIT, "shuffle_dataset": False}
     trainer = Counting(
         model=load_model(job),
@@ -91,7 +86,6 @@ def peer(job: Job) -> Result:
         peft_config=lora(job),
         callbacks=[Clock()],
     )
-    times.append(clock())
     trainer.train()
     return {"cost": 1000 * (times[-1] - times[-2]) / tokens[-1], "tokens": tokens[-1]}
 
@@ -104,12 +98,11 @@ def speed(job: Job, options: Any) -> None:
         formulas = job | {"ours": {"kernels": "formula"}}
         results["Ours, `kernels: formula`"] = harness.must_measure("benchmarks.distill:ours", formulas)
     if options.only != "ours":
-        short = [
-            {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows_of("sums")[0][:STEP]
-        ]
-        trial = job | {"limit": TRIAL_LIMIT, "warm_up": False, "rows": short}
-        name = f"distill | {job['model']}"
-        settings = harness.tuned(name, "benchmarks.distill:peer", CHOICES, trial, options.tune)
+        settings = harness.remembered_nearby(f"grpo short | {job['model']}")  # the same prompts and model
+        if options.tune or not settings or harness.remembered(f"distill | {job['model']}"):
+            settings = harness.tuned(
+                f"distill | {job['model']}", "benchmarks.distill:peer", CHOICES, job, options.tune
+            )
         results[f"TRL, {settings}"] = harness.must_measure(
             "benchmarks.distill:peer", job | {"peer": settings}
         )
@@ -149,16 +142,14 @@ def report(job: Job, name: str, **figures: Any) -> None:
 
 
 def learning(job: Job, options: Any) -> None:
-    """The teacher is the larger model after GRPO. SFT gets its answers to as many prompts as it corrects."""
+    """The teacher is an adapter after twice the steps of GRPO. SFT gets its answers to as many prompts."""
     from minirlhf import distill, grpo, sft
     from minirlhf.policy import Policy
 
     rows = rows_of(job["task"])[0]
     by_grpo = grpo.train, grpo.GRPOConfig, rows, [is_right]
-    report(job, "base", reward=held_out_reward(job, job["model"]))
-    teacher = trained(
-        job, "teacher", *by_grpo, model_name=job["teacher"], max_steps=job["steps"] // 2, **SAMPLING
-    )
+    by_teacher = distill.train, distill.DistillConfig, rows, [is_right]
+    teacher = trained(job, "teacher", *by_grpo, max_steps=2 * job["steps"], seed=0, **SAMPLING)
     asked = rows[: job["steps"] * distill.DistillConfig.batch_size]
     answers = [group[0] for group in Policy.load(teacher, **ON_TASK).sample(asked, temperature=0.0)]
     examples = [{"prompt": row["prompt"], "completion": sample.text} for row, sample in zip(asked, answers)]
@@ -166,7 +157,6 @@ def learning(job: Job, options: Any) -> None:
     report(job, "the teacher's answers", sampled_tokens=tokens, cpu_seconds=round(clock() - job["since"]))
     for seed in options.seeds:
         trained(job, "grpo", *by_grpo, seed=seed, **SAMPLING)
-        by_teacher = distill.train, distill.DistillConfig, rows, [is_right]
         trained(job, "distill", *by_teacher, teacher_model_name_or_path=teacher, seed=seed, **SAMPLING)
         trained(job, "sft", sft.train, sft.SFTConfig, examples, max_steps=None, seed=seed)
 
@@ -189,15 +179,16 @@ def main() -> None:
     parts = {"speed": speed, "learning": learning, "hint": hint}
     parser = harness.parser(__doc__)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("--teacher", default=TEACHER)
+    parser.add_argument("--teacher", default=TEACHER, help="of the speed's workload")
     parser.add_argument("--task", default="animals")
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--folder", help="keeps the runs, so that another call need not train the teacher")
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as folder:
         job = {key: getattr(options, key) for key in ("model", "teacher", "task", "steps")}
-        parts[options.part](job | {"folder": folder, "since": 0.0}, options)
+        parts[options.part](job | {"folder": options.folder or folder, "since": 0.0}, options)
 
 
 if __name__ == "__main__":

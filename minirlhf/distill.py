@@ -47,7 +47,7 @@ def train(
     restart: bool = False,
 ) -> Path:
     """Trains, or resumes, and returns the adapter's folder. Rewards only measure: none is learnt from."""
-    job = load_job(config, rows, rewards, eval_rows=eval_rows)
+    job = load_job(config, rows, rewards, eval_rows=eval_rows, restart=restart)
     with Run(job, on_log=on_log, restart=restart) as run:
         if not run.is_finished:
             loop(run, job, config)

@@ -19,7 +19,7 @@ from minirlhf.launch.remote.rsync import lay_out
 from minirlhf.launch.remote.staging import stage_job
 from minirlhf.plan.memory import gpu_hardware
 from minirlhf.policy import Policy, Sample
-from tests import tiny
+from tests import tiny, tiny_families, tiny_vision
 from tests.model import plain
 from tests.model.plain import relative_error, some_ids
 from tests.rewards.test_judge import write_classifier
@@ -102,6 +102,28 @@ def test_divergences_and_their_gradient_are_the_formulas(models, name, beta, ker
     policy.trainer().adapter.gradient.zero_()
     torch.cat(wanted).square().sum().backward()
     assert relative_error(got, gradient(policy)) < 1e-4
+
+
+def test_a_capped_heads_divergence_is_the_formulas(tmp_path):
+    student, teacher = (
+        tiny_families.write_family(tmp_path / str(seed), "gemma4_text", seed=seed) for seed in (0, 1)
+    )
+    policy, sample = Policy.load(student, **KEYS), Sample(some_ids(9), some_ids(5, 1))
+    other, ids = policy.with_model(teacher), sample.prompt_ids + sample.completion_ids
+    p, q = (plain.logits(own.model, ids)[8:-1] for own in (policy, other))
+    assert 1.5 < q.max() <= 2
+    (got,) = policy.logprobs([sample], teacher=other)
+    torch.testing.assert_close(got, formula(p.log_softmax(-1), q.log_softmax(-1), 1), atol=2e-5, rtol=0)
+    torch.testing.assert_close(other.next_logits([ids[:9]], [3, 7]), q[:1, [3, 7]], atol=2e-5, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_teacher_sees_the_images(config, tmp_path):
+    student, teacher = (tiny_vision.write_vision_model(tmp_path / str(seed), seed=seed) for seed in (0, 1))
+    tiny_vision.write_image(tmp_path / "0.png")
+    rows = [row | {"images": [str(tmp_path / "0.png")]} for row in HINTED]
+    folder = distill.train(config(teacher, model_name=student, max_steps=1), rows)
+    assert tiny.read_lines(folder / "metrics.jsonl")[-1]["grad_norm"] > 0
 
 
 def test_a_teacher_reads_a_shared_prompt_once(models, monkeypatch):

@@ -189,7 +189,9 @@ def _show(group: Group) -> None:
     ranked = sorted(group, key=lambda sample: sample.info["reward"] or 0.0)
     asked = ranked[0].info["prompt"].prompt
     lines = [f"prompt: {_brief(asked if isinstance(asked, str) else asked[-1]['content'])}"]
-    for label, sample in (("best", ranked[-1]), ("worst", ranked[0])):
+    for label, sample in (
+        [("best", ranked[-1]), ("worst", ranked[0])] if group[1:] else [("sample", group[0])]
+    ):
         parts = [
             f"{name} {value:.3g}" for name, value in sample.info["score"].parts.items() if value is not None
         ]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from minirlhf import grpo, policy
+from minirlhf import distill, grpo, policy
 from minirlhf.eval import evaluate
 from minirlhf.jobs import check
 from minirlhf.sampling import scheduler
@@ -37,6 +37,15 @@ def train(caller, folder, tools=(twice,), rewards=(varied,), **settings):
 
 def weights(folder):
     return {name: x.tolist() for name, x in load_file(folder / "adapter_model.safetensors").items()}
+
+
+def test_a_hinted_teacher_corrects_episodes(caller, tmp_path):
+    config = distill.DistillConfig(
+        **SETTINGS | caller | {"max_steps": 1}, tools=[twice], output_dir=str(tmp_path)
+    )
+    distill.train(config, [row | {"privileged_context": "Call twice."} for row in ROWS])
+    assert tiny.read_lines(tmp_path / "metrics.jsonl")[-1]["grad_norm"] > 0
+    assert any(len(line["turns"]) > 1 for line in tiny.read_lines(tmp_path / "completions.jsonl"))
 
 
 def test_only_sampled_tokens_count_and_a_paused_row_has_the_log_probs_of_one_pass(caller, tmp_path):

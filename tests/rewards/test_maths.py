@@ -236,9 +236,10 @@ def test_trls_names_give_trls_scores():
         "solution": [row["solution"] for row in rows],
     }
     for name in ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward"):
-        assert rewards(texts, rows=rows, reward_funcs=[f"trl.rewards.{name}"]) == getattr(theirs, name)(
-            **arguments
-        )
+        wanted = getattr(theirs, name)(**arguments)
+        if name == "accuracy_reward":  # TRL's also pays for an answer in a thought that never closed
+            wanted[1] = 0.0
+        assert rewards(texts, rows=rows, reward_funcs=[f"trl.rewards.{name}"]) == wanted
     overlong = theirs.get_soft_overlong_punishment(1280, 256)(**arguments)
     assert rewards(texts, rows=rows, reward_funcs=["get_soft_overlong_punishment"]) == overlong
 

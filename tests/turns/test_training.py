@@ -82,7 +82,7 @@ def test_neither_the_tools_speed_nor_a_resume_changes_a_bit(caller, tmp_path):
     settings = {"max_steps": 4, "num_iterations": 2, "save_steps": 1}
     unbroken = train(caller, tmp_path / "unbroken", tool_threads=0, **settings)
     train(caller, tmp_path / "resumed", [dawdling], **settings | {"max_steps": 1})
-    resumed = train(caller, tmp_path / "resumed", [awaited], **settings)
+    resumed = train(caller, tmp_path / "resumed", [awaited], allow_changed_functions=True, **settings)
     assert weights(resumed) == weights(unbroken)
 
 
@@ -120,7 +120,7 @@ def test_a_game_trains_and_is_evaluated_with_no_data_set(caller, tmp_path):
 
 def test_held_out_episodes_are_the_same_in_training_and_in_eval(caller, tmp_path):
     config = grpo.GRPOConfig(**SETTINGS | caller, max_steps=1, tools=[twice], output_dir=str(tmp_path))
-    last = tiny.read_lines(grpo.train(config, ROWS, [varied], eval_rows=ROWS[:2]) / "metrics.jsonl")[-1]
+    last = tiny.read_lines(grpo.train(config, ROWS[2:], [varied], eval_rows=ROWS[:2]) / "metrics.jsonl")[-1]
     figures = evaluate(config, ROWS[:2], [varied])["models"]["grpo"]
     assert last["eval_tools/call_frequency"] > 0 and last["eval_reward"] == pytest.approx(figures["reward"])
 

@@ -92,6 +92,8 @@ def _evaluate(
     folder.mkdir(parents=True, exist_ok=True)
 
     answers = _answer(config, candidates, loaded.rewards, paths[1])
+    if loaded.turns:
+        loaded.turns.close()
 
     prompts = candidates[0].prompts
     asked = [prompt.row for prompt in prompts]

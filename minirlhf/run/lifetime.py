@@ -126,6 +126,8 @@ class Lifetime:
         self.policy: Policy = self._given_policy or Policy(
             job.spec(sizes, progress.step, processes.size), processes
         )
+        if turns := self.policy.spec.turns:
+            self._stack.callback(turns.close)
         trainer = self.policy.trainer()
         trainer.most_skips = min(MOST_SKIPS, self.total_steps)
         if start.checkpoint:

@@ -1,13 +1,8 @@
 """What the methods that sample share: a rollout's prompts, its rewards, its log, and the held-out scores."""
 
-import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from statistics import fmean, pstdev
 from typing import Any
-
-import numpy
-import torch
 
 from minirlhf.config import RolloutConfig
 from minirlhf.data.examples import Prompt
@@ -16,6 +11,7 @@ from minirlhf.evaluation.summary import best_constant, mean, training_metrics
 from minirlhf.jobs.job import Job
 from minirlhf.policy import Sample
 from minirlhf.rewards.by_model import load_models
+from minirlhf.rewards.isolation import seeded
 from minirlhf.rewards.score import Score
 from minirlhf.run import Run
 from minirlhf.seeds import derive_seed, held_out_seeds, rollout_rows, rollout_seeds
@@ -53,7 +49,7 @@ class Rollouts:
                 sample.info["prompt"] = sample.episode or prompt
         mine = [sample for group in processes.mine(groups) for sample in group]
         seen = [sample.info["prompt"] for sample in mine]
-        with run.timed("reward"), _seeded(derive_seed(processes.mine(seeds)[:1], run.step)):
+        with run.timed("reward"), seeded(derive_seed(processes.mine(seeds)[:1], run.step)):
             texts, ids = [sample.text for sample in mine], [sample.scored_ids for sample in mine]
             scores = iter(self.rewards.score(seen, texts, ids, processes.poll))
         by_group = processes.interleave([[next(scores) for _ in group] for group in processes.mine(groups)])
@@ -127,7 +123,7 @@ class Rollouts:
         processes = run.policy.processes
         at_an_end = run.step in (0, run.total_steps)  # only then, as it calls the rewards many times
         if processes.is_rank_zero and at_an_end and self.rewards.functions:
-            with _seeded(config.seed):
+            with seeded(config.seed):
                 constant = best_constant(
                     self.rewards, prompts, texts, self.job.source.tokenizer, processes.poll
                 )
@@ -203,18 +199,3 @@ def _show(group: Group) -> None:
 def _brief(text: object) -> str:
     """As a literal, so that a model's escape codes never reach the terminal."""
     return repr(str(text)[:200] + "..." * (len(str(text)) > 200))
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """For reward functions that draw from the global generators: a resumed run gets the same numbers."""
-    states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
-    random.seed(seed)
-    numpy.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
-        torch.set_rng_state(states[2])

@@ -118,6 +118,23 @@ def test_a_game_trains_and_is_evaluated_with_no_data_set(caller, tmp_path):
     assert any(turn["role"] == "user" for sample in samples for turn in sample["turns"])
 
 
+def test_every_instance_is_closed_when_training_returns(caller, tmp_path):
+    still_open = []
+
+    class Sandbox:
+        def reset(self):
+            still_open.append(self)
+
+        def close(self):
+            still_open[:] = [one for one in still_open if one is not self]
+
+    config = grpo.GRPOConfig(
+        **SETTINGS | caller | {"max_completion_length": 4}, max_steps=1, output_dir=tmp_path
+    )
+    grpo.train(config, ROWS, [varied], environment_factory=Sandbox)
+    assert not still_open
+
+
 def test_held_out_episodes_are_the_same_in_training_and_in_eval(caller, tmp_path):
     config = grpo.GRPOConfig(**SETTINGS | caller, max_steps=1, tools=[twice], output_dir=str(tmp_path))
     last = tiny.read_lines(grpo.train(config, ROWS[2:], [varied], eval_rows=ROWS[:2]) / "metrics.jsonl")[-1]

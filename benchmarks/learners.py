@@ -4,7 +4,7 @@ A job has the `model`, the `task`, a budget of `completions`, and `settings` wit
 - `stop_at`, to end once the training reward reaches that.
 - `give_up_past`, to end once it is past all of these seconds and completions.
 - `score_every`, to score the held-out prompts after so many completions, outside the timing. The run ends at
-  the task's target. If it `goes_on`, only its last step is scored after that.
+  the task's target, or goes on unscored until `final` completions, and is scored once more.
 """
 
 import contextlib
@@ -69,14 +69,14 @@ class Curve:
         point |= {"decode_steps": decode_steps, "training_reward": sum(self.rewards[-WINDOW:]) / WINDOW}
         self.points.append(point)
         is_due = completions % job.get("score_every", math.inf) == 0
-        if is_due and (not self.is_reached or completions == job["completions"]):
+        if is_due and (not self.is_reached or completions == job["final"]):
             point["reward"] = self._score(save, f"{job['output_dir']}-{completions}")
             self.is_reached |= point["reward"] >= TASKS[job["task"]].target
         is_late = "give_up_past" in job and all(
             point[key] > most for key, most in job["give_up_past"].items()
         )
         is_learnt = point["training_reward"] >= job.get("stop_at", math.inf)
-        if is_late or is_learnt or (self.is_reached and not job["goes_on"]):
+        if is_late or is_learnt or (self.is_reached and completions >= job["final"]):
             raise Enough
         self.resumed = clock()
 

@@ -19,8 +19,10 @@ from benchmarks.tasks import TASKS, UNSEEN
 RATES = (6e-4, 3e-4, 1.2e-3, 1.5e-4)
 BATCH_SIZES = (64, 32, 16)
 SEARCH_SEED, SEEDS = 0, (1, 2, 3)
-COMPLETIONS, SCORE_EVERY = 768, 128  # in a run, and between two held-out scores
+COMPLETIONS = 768  # the most in a run
+SCORE_EVERY, FINAL = 64, 512  # the completions between two held-out scores, and before the final one
 SIDES = ("defaults", "formulas", "searched", "TRL")
+WITH_FINAL = ("defaults", "TRL")  # the others stop at the target
 Points = list[dict[str, Any]]
 
 
@@ -82,7 +84,7 @@ class Race:
         return harness.tuned(name, "benchmarks.learners:peer_trial", choices, job, again)
 
     def race(self, task: str, side: str) -> list[Result]:
-        """Returns a side's runs. Only the defaults and TRL go on past the target, for their final reward."""
+        """Returns a side's runs, one for each seed."""
         settings = {"defaults": {}, "formulas": {"kernels": "formula"}}.get(side)
         if settings is None:
             settings = self.search(task)[side]
@@ -91,7 +93,7 @@ class Race:
         results = []
         for seed in SEEDS:
             job = {"task": task, "completions": COMPLETIONS, "score_every": SCORE_EVERY}
-            job |= {"settings": settings | {"seed": seed}, "goes_on": side in ("defaults", "TRL")}
+            job |= {"settings": settings | {"seed": seed}, "final": FINAL if side in WITH_FINAL else 0}
             if side == "TRL":
                 result = self.run("peer", job | {"peer": self.peer_settings()})
             else:
@@ -120,14 +122,14 @@ def table_row(task: str, side: str, runs: list[Result]) -> list[str]:
 
     settings, seconds = runs[0]["settings"], to_target(task, runs, "seconds")
     given = f" ({settings['learning_rate']:g}, {settings['batch_size']})" if "batch_size" in settings else ""
-    final = median(run["points"][-1]["reward"] for run in runs)
+    finals = [point["reward"] for run in runs for point in run["points"] if point["completions"] == FINAL]
     return [
         f"`{task}`, {runs[0]['points'][0]['reward']:.2f} to {TASKS[task].target}",
         side + given,
         f"{whole(median(seconds))} ({', '.join(map(whole, seconds))})",
         whole(median(to_target(task, runs, "tokens"))),
         whole(median(to_target(task, runs, "decode_steps"))),
-        f"{final:.2f}" if side in ("defaults", "TRL") else "",
+        f"{median(finals):.2f}" if side in WITH_FINAL else "",
         f"{median(run['start_up'] for run in runs):.0f}",
         harness.gib(median(run["peak"] for run in runs)),
     ]

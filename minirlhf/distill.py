@@ -29,6 +29,7 @@ from minirlhf.data.examples import Prompt
 from minirlhf.jobs.job import Job, Rows, load_job
 from minirlhf.policy import Sample
 from minirlhf.run import OnLog, Run
+from minirlhf.run.held_out import evaluate
 from minirlhf.run.rollouts import Group, Rollouts
 
 __all__ = ["DistillConfig", "train"]
@@ -71,7 +72,7 @@ def loop(run: Run, job: Job[Prompt], config: DistillConfig) -> None:
         divergences = policy.logprobs(with_hints(groups, job.held_out), teacher=teacher, beta=config.beta)
         return {"loss": torch.cat(divergences).mean().item()}
 
-    for step in run.steps(partial(rollouts.evaluate, held_out_loss)):
+    for step in run.steps(partial(evaluate, rollouts, held_out_loss)):
         number, turn = divmod(step, steps_a_rollout)
         rollout = run.state.get("rollout")  # a resumed run goes on with the one that it saved
         if rollout is None:

@@ -16,6 +16,7 @@ if __name__ == "__main__":  # first, so that a signal during the slow import of 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ from minirlhf.jobs.hooks import Hooks
 from minirlhf.jobs.job import Job, Rows, load_job
 from minirlhf.policy import Policy, Sample
 from minirlhf.run import OnLog, Run
+from minirlhf.run.held_out import evaluate
 from minirlhf.run.rollouts import Group, Rollouts
 
 __all__ = ["GRPOConfig", "train"]
@@ -73,7 +75,7 @@ def loop(run: Run, job: Job[Prompt], config: GRPOConfig) -> None:
     policy, rollouts = run.policy, Rollouts(run, job, config)
     steps_a_rollout = config.steps_a_rollout(run.sizes)
 
-    for step in run.steps(rollouts.evaluate):  # logs, checkpoints and stops come between two steps
+    for step in run.steps(partial(evaluate, rollouts)):  # logs, checkpoints and stops come between steps
         number, turn = divmod(step, steps_a_rollout)
         rollout = run.state.get("rollout")  # a resumed run goes on with the one that it saved
         if rollout is None or rollout["number"] != number:
@@ -83,12 +85,9 @@ def loop(run: Run, job: Job[Prompt], config: GRPOConfig) -> None:
             replaced = rollouts.replace_equal_groups(number, groups)
             set_advantages(groups, config, job.hooks)
             samples = [sample for group in groups for sample in group]
-            rollout = {
-                "number": number,
-                "samples": samples,
-                "metrics": rollouts.log(number, groups, replaced),
-            }
-            run.log(rollout["metrics"])
+            metrics = rollouts.log(number, groups, replaced)
+            run.log(metrics)
+            rollout = {"number": number, "samples": samples, "metrics": metrics}
         else:
             run.log_again(rollout["metrics"])
 
@@ -160,18 +159,13 @@ class Minibatch:
         """Returns a rollout's step number `turn`, with its old and reference log-probs filled in."""
         # Without these terms a completion with no advantage has no gradient, and its pass is saved.
         trains_on_all = config.beta or config.entropy_coef or hooks.loss_func
-        parts = [
-            [
-                s
-                for s in rollout[start : start + size]
-                if s.info["counted"] and (s.info["advantage"] or trains_on_all)
-            ]
-            for start in range(0, len(rollout), size)
-        ]
+
+        def has_gradient(sample: Sample) -> bool:
+            return sample.info["counted"] and bool(sample.info["advantage"] or trains_on_all)
+
+        parts = [list(filter(has_gradient, rollout[at : at + size])) for at in range(0, len(rollout), size)]
         samples = parts[turn % len(parts)]
-        if (
-            turn == 0
-        ):  # its own old log-probs come from its training pass, and the others need theirs before it
+        if turn == 0:  # its own old log-probs come from its training pass; the others need theirs before it
             for later in parts[1:]:
                 fill_in(policy, later, "old")
         if config.beta or hooks.loss_reads("ref_logprobs"):
@@ -200,14 +194,11 @@ class Minibatch:
         losses, metrics = grpo_loss(flat, flat_entropies, tokens, self.config, self.hooks)
         weights = [weight for s in samples for weight in [1 / self._denominator(s)] * s.length]
         loss = (losses * self.policy.tensor(weights)).sum()
-        if (
-            self.config.entropy_coef and flat_entropies is not None
-        ):  # a mean over tokens, whatever the loss_type
+        if self.config.entropy_coef and flat_entropies is not None:  # a mean over tokens, in any loss_type
             loss = loss - self.config.entropy_coef * flat_entropies.sum() / self.tokens_a_step
         if self.is_on_policy:  # rounding alone should set the sampler and the training pass apart
-            metrics["sampler_gap"] = (
-                flat.detach() - self._joined([sample.logprobs for sample in samples])
-            ).abs()
+            sampled = self._joined([sample.logprobs for sample in samples])
+            metrics["sampler_gap"] = (flat.detach() - sampled).abs()
         count = sum(sample.length for sample in self.samples)
         return loss, {name: values.detach().sum() / count for name, values in metrics.items()}
 

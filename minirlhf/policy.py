@@ -39,7 +39,7 @@ from minirlhf.model.lora import Adapter, rows_of
 from minirlhf.model.reading import Teaching, next_logits
 from minirlhf.model.runtime import Runtime
 from minirlhf.model.sample import Sample, Unit, unit_tokens
-from minirlhf.model.sample_checks import by_temperature, checked_units, memory_needs, rounded
+from minirlhf.model.sample_checks import by_temperature, checked_units, memory_needs
 from minirlhf.model.trainable_tokens import warn_of_untrained_tokens
 from minirlhf.model.trainer import Backward, LossFn, Trainer
 from minirlhf.sampling.asking import Encoded, ask, encode
@@ -75,9 +75,7 @@ class Policy:
         self.runtime = Runtime(spec.config, spec.source, self.processes, spec.work, spec.sequences)
         self.model = self.runtime.model
         self.workspace = Workspace()
-        self.usage: defaultdict[str, float] = defaultdict(
-            int
-        )  # the tokens, decode steps and seconds spent so far
+        self.usage: defaultdict[str, float] = defaultdict(int)  # tokens, decode steps and seconds so far
         if spec.work and spec.work.trained_parameters:
             self.trainer()
 
@@ -93,6 +91,7 @@ class Policy:
         self.draws = 0  # calls of `sample` since the last of those
         self.begun: Begun = {}  # the completions that `sample` has begun ahead
         self.plans: list[dict[str, Any]] = []  # each process's, as of the last step
+        self._sampling = Sampling.of(spec.config, source.tokenizer)
         self._trainer: Trainer | None = None
         self._trained: list[Unit] = []  # in the last call of `forward_backward`
         self._is_in_loss = False
@@ -139,12 +138,12 @@ class Policy:
     ) -> list[list[Sample]]:
         """Returns `num_generations` samples for each prompt. `keys` are sampling keys, for this call."""
         spec = self.spec.for_call(keys) if keys else self.spec
-        config, runtime, processes = spec.config, self.runtime, self.processes
+        runtime, processes = self.runtime, self.processes
         with self._doing("sample"):
             asked = ask(spec, prompts, self._next_seeds if seed is None else seed)
             later = ask(spec, [prompt for prompt, _ in ahead or ()], [seed for _, seed in ahead or ()])
             processes.require_same([(prompt.ids, seed) for prompt, seed in asked + later], "prompts or seeds")
-            sampling = Sampling.of(config, spec.source.tokenizer)
+            sampling = Sampling.of(spec.config, spec.source.tokenizer) if keys else self._sampling
             request = Request(spec.format, sampling, processes.mine(asked), processes.mine(later))
             if spec.turns:
                 spec.turns.guard.poll = processes.poll
@@ -155,7 +154,8 @@ class Policy:
                 request.keep_in(
                     Journal(journal, f"{self.weights_identity} {self.model.dtype}"), self.adapters
                 )
-            self._make_room_to_sample(request)
+            if not runtime.is_work_known:
+                runtime.make_room_for(**request.memory_needs(), frozen_parameters=self._frozen_parameters())
 
             self.workspace.counts = Counts()
             release_memory(self.model.device)
@@ -195,7 +195,7 @@ class Policy:
             for attempt in self.runtime.attempts():
                 with attempt:
                     forward = self._forward(self.reference if reference else self.adapters)
-                    forward.teaching = teacher and teacher._teaching(self, mine, beta)
+                    forward.teaching = teacher._teaching(self, mine, beta) if teacher else None
                     for temperature, part in by_temperature(mine, self.config.temperature):
                         forward.for_each_batch(part, partial(score, temperature))
             return self._in_order(units, found, processes)
@@ -234,7 +234,7 @@ class Policy:
                     with attempt:
                         trainer.adapter.gradient.zero_()
                         forward = self._forward(self.adapters, self._dropout, dropout_key)
-                        forward.teaching = teacher and teacher._teaching(self, mine, beta)
+                        forward.teaching = teacher._teaching(self, mine, beta) if teacher else None
                         backward = Backward(loss_fn, entropies, loss_scale)
                         for temperature, part in by_temperature(mine, self.config.temperature):
                             backward.run(forward, part, temperature)
@@ -322,18 +322,6 @@ class Policy:
         seed = derive_seed(self.config.seed, self.draws) if self.draws else self.config.seed
         self.draws += 1
         return rollout_seeds(seed, self.steps, prompts)
-
-    def _make_room_to_sample(self, request: Request) -> None:
-        count = request.sampling.count
-        self.runtime.make_room_for(
-            prompt_tokens=rounded(max(map(len, request.prompts), default=1)),
-            answer_tokens=request.sampling.max_tokens,
-            group_size=count,
-            decode_rows=request.needed,
-            later_rows=len(request.earlier) - request.needed,
-            lone_prompts=request.needed if count == 1 else 0,
-            frozen_parameters=self._frozen_parameters(),
-        )
 
     def _count_sampled(self, groups: list[list[Sample]]) -> None:
         counts = self.processes.gather(self.workspace.counts)

@@ -13,8 +13,8 @@ from minirlhf.data.rows import Row
 from minirlhf.errors import UserError, suggest
 from minirlhf.rewards.builtin import BUILT_IN, OURS
 from minirlhf.rewards.by_model import RewardModel, is_model_name
-from minirlhf.rewards.combined import Reward, Rewards, ScoreBatch, one_by_one
-from minirlhf.rewards.function import UserFunction, function_name, import_function, load_function
+from minirlhf.rewards.combined import Reward, Rewards, ScoreBatch, UserFunction, one_by_one
+from minirlhf.rewards.function import function_name, import_function, load_function
 from minirlhf.rewards.isolation import Isolation
 from minirlhf.rewards.judge import LocalJudge
 from minirlhf.rewards.recipes import TRL_REWARDS

@@ -9,6 +9,7 @@ D head size, V vocabulary.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -196,6 +197,11 @@ class Decoder:
         """Puts the host's numbers on the model's device. From pinned memory, that waits for nothing."""
         on_host = torch.tensor(values, dtype=dtype, pin_memory=self.device.type == "cuda")
         return on_host.to(self.device, non_blocking=True)
+
+    @cached_property
+    def modules(self) -> dict[Projection, dict[str, tuple[int, int]]]:
+        """The (out, in) of each module that a projection fuses, by the module's name."""
+        return {each: self.shape.fused(each.layer, each.kind) for each in self.projections()}
 
     def projections(self) -> Iterator[Projection]:
         for layer in self.layers:

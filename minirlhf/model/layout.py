@@ -12,19 +12,21 @@ from dataclasses import dataclass, field
 from itertools import compress, groupby
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from minirlhf.data.image_tokens import Place, places
 from minirlhf.kernels.attention import Segment
 from minirlhf.kernels.rowwise import Rotation
 from minirlhf.model.decoder import Decoder
-from minirlhf.model.sample import Sample
+from minirlhf.model.sample import Sample, Unit
 
 MIN_SHARED = 8  # tokens; a shorter prefix is repeated, since a segment has a cost of its own
 
 
 T = TypeVar("T")
 States = tuple[Tensor, Tensor]  # what a recurrent layer knows of each of several sequences
+KeysValues = dict[int, tuple[Tensor, Tensor]]  # by layer, each [T, Hkv, D]; or a recurrent layer's last state
 # (layer, this pass's keys, its values) -> the same, after those of the segments that came before the pass
 JoinPast = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -156,3 +158,43 @@ def _checksum(tokens: list[int]) -> int:
         return zlib.crc32(array("i", tokens))
     except OverflowError:  # an image's id
         return zlib.crc32(repr(tokens).encode())
+
+
+class Entry:
+    """A unit in the sorted order in which micro-batches take them."""
+
+    def __init__(self, unit: Unit, whole_prompts_only: bool) -> None:
+        self.paths = [Path.of(sample, whole_prompts_only) for sample in unit]
+        self.unit = unit
+        # The inputs that all its samples start with, none of which predicts a target.
+        self.prefix = self.paths[0].labels
+        for sample, path in zip(unit, self.paths):
+            unscored = path.labels[: len(sample.prompt_ids) - 1]
+            self.prefix = unscored[: common_length(self.prefix, unscored)]
+        self.inputs = len(self.prefix) + sum(len(path.labels) - len(self.prefix) for path in self.paths)
+        self.shared = 0  # of its prefix, with the entry before it
+
+
+@dataclass(frozen=True)
+class Past:
+    """A prefix that earlier passes computed, piece by piece."""
+
+    length: int = 0
+    pieces: tuple[KeysValues, ...] = ()
+
+    @property
+    def states(self) -> KeysValues:
+        return self.pieces[-1] if self.pieces else {}
+
+    def join(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns a pass's keys and values with those of the past before them."""
+        if not self.pieces:
+            return k, v
+        keys = [piece[layer][0].to(k.dtype) for piece in self.pieces]
+        values = [piece[layer][1].to(v.dtype) for piece in self.pieces]
+        return torch.cat([*keys, k]), torch.cat([*values, v])
+
+
+def cost(entries: list[Entry], start: int) -> int:
+    """Returns the tokens of the budget that these entries take in one pass, from `start` on."""
+    return sum(entry.inputs for entry in entries) - start - sum(entry.shared for entry in entries[1:])

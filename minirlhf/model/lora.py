@@ -5,13 +5,12 @@ let alone 4, erases a small update.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from minirlhf.kernels.linear import Linear, Recompute, Update
+from minirlhf.kernels.linear import Update
 from minirlhf.model.decoder import Decoder
 from minirlhf.model.projection import Projection
 from minirlhf.model.token_rows import Rows, TokenRows, overlay
@@ -102,38 +101,10 @@ def updates_of(
     """Returns what the adapters add to a projection, with their scales multiplied by `boost`."""
     updates = []
     start = 0
-    for name, (outputs, _) in model.shape.fused(projection.layer, projection.kind).items():
+    for name, (outputs, _) in model.modules[projection].items():
         for adapter in adapters:
             if name in adapter:
                 a, b, scale = adapter[name]
                 updates.append(Update(a, b, scale * boost, start))
         start += outputs
     return updates
-
-
-class Adapted:
-    """Applies a projection with its adapters to many tokens. Dropout is for the first adapter.
-
-    It may cast the adapters to the model's dtype at its first use, so make a new one after each update.
-    """
-
-    def __init__(self, model: Decoder, adapters: Sequence[Adapter], dropout: float = 0.0) -> None:
-        self.model = model
-        self.adapters = adapters
-        self.dropout = dropout
-        self.layers: dict[Projection, Linear] = {}
-
-    def __call__(
-        self, projection: Projection, x: Tensor, recompute: Recompute | None, masks: Masks | None = None
-    ) -> Tensor:
-        if projection not in self.layers:
-            self.layers[projection] = self._layer(projection)
-        mask = partial(masks, projection, x.shape[1]) if masks else None
-        return self.layers[projection](x, recompute, mask)
-
-    def _layer(self, projection: Projection) -> Linear:
-        model = self.model
-        dropped = 1 if self.dropout else 0  # how many adapters have dropout
-        with_dropout = updates_of(model, projection, self.adapters[:dropped], 1 / (1 - self.dropout))
-        without = updates_of(model, projection, self.adapters[dropped:])
-        return model.ops.layer(projection.weight(), projection.bias, with_dropout, without, model.dtype)

@@ -1,23 +1,33 @@
-"""Several rewards as one weighted sum. A failure is traced to its function and its row."""
+"""Scores completions: each reward function is called as TRL calls it, and their results are weighed."""
 
-import time
-from collections.abc import Awaitable, Callable, Sequence
+import inspect
+import math
+import numbers
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import Any
 
-from minirlhf.data.examples import Prompt, places
-from minirlhf.errors import UserError
+from minirlhf.data.examples import Prompt
+from minirlhf.data.images import with_full_paths
 from minirlhf.rewards.answers import Judge
-from minirlhf.rewards.function import BadResult
+from minirlhf.rewards.culprit import Batch, explain
+from minirlhf.rewards.function import BadResult, Signature
 from minirlhf.rewards.guard import Failure, Guard
-from minirlhf.rewards.played import is_lost
+from minirlhf.rewards.played import Played, completion_of, is_lost, parts_of
 from minirlhf.rewards.score import Score
 from minirlhf.rewards.trainer_state import TrainerState
 
 Scores = list[Score] | Awaitable[list[Score]]
 ScoreBatch = Callable[[Sequence[Prompt], Sequence[str], Sequence[Sequence[int]]], Scores]
-Batch = Sequence[tuple[Prompt, str, Sequence[int]]]
-SEARCH_SECONDS = 30.0  # for finding the row at fault; its last call may take as long again
+# A completion's entries. They are copies, so that editing them changes no row and no training token.
+_EACH: dict[str, Callable[[Prompt, str, Sequence[int]], Any]] = {
+    "prompts": lambda prompt, text, ids: _copied(prompt.prompt),
+    "completions": lambda prompt, text, ids: completion_of(prompt, text),
+    "completion_parts": lambda prompt, text, ids: parts_of(prompt, text),
+    "completion_ids": lambda prompt, text, ids: list(getattr(prompt, "completion_ids", ids)),
+    "environments": lambda prompt, text, ids: getattr(prompt, "environment", None),
+}
 
 
 @dataclass(frozen=True)
@@ -27,7 +37,13 @@ class Reward:
     scorer: ScoreBatch
     isolation: AbstractContextManager[None] = field(default_factory=nullcontext)  # for the user's code
 
-    def call(self, batch: Batch, guard: Guard) -> list[Score]:
+    def scores(self, batch: Batch, guard: Guard) -> list[Score]:
+        try:
+            return self._call(batch, guard)
+        except Failure as failure:
+            raise explain(self.name, self._call, batch, failure, guard) from failure.error
+
+    def _call(self, batch: Batch, guard: Guard) -> list[Score]:
         guard.poll()
         with self.isolation:  # outside the guard, whose interruption must not cut its clean-up short
             scores: list[Score] = guard.call(lambda: self.scorer(*zip(*batch)))
@@ -61,7 +77,7 @@ class Rewards:
         guard = Guard("reward_timeout", self.timeout, poll)
         kept = [at for at, prompt in enumerate(prompts) if not is_lost(prompt)]
         batch = [(prompts[at], texts[at], ids[at]) for at in kept]
-        columns = [dict(zip(kept, _scores(function, batch, guard))) for function in self.functions if batch]
+        columns = [dict(zip(kept, function.scores(batch, guard))) for function in self.functions if batch]
         scores = {
             at: self._combine(prompts[at], [column[at] for column in columns])
             for at in kept
@@ -95,35 +111,88 @@ def one_by_one(judge: Judge) -> ScoreBatch:
     return lambda prompts, texts, ids: [judge(p.row, text, i) for p, text, i in zip(prompts, texts, ids)]
 
 
-def _scores(function: Reward, batch: Batch, guard: Guard) -> list[Score]:
-    try:
-        return function.call(batch, guard)
-    except Failure as failure:
-        named, error = f"Reward '{function.name}'", failure.error
-        if isinstance(error, BadResult):
-            rows = batch if error.index is None else [batch[error.index]]
-            raise UserError(f"{named} {error} on {_rows(rows)}.") from None
-        remedy = " Fix it, or raise reward_timeout." if error is None else ""
-        raise UserError(f"{named} {failure}, {_culprit(function, batch, failure, guard)}{remedy}") from error
+class UserFunction(Signature):
+    def __call__(
+        self, prompts: Sequence[Prompt], texts: Sequence[str], ids: Sequence[Sequence[int]]
+    ) -> list[Score] | Awaitable[list[Score]]:
+        if self.needs_episodes and not isinstance(prompts[0], Played):
+            return [Score(None)] * len(texts)  # a constant answer, which was never played
+        extras: dict[str, list[Any]] = {}
+        metrics: dict[str, list[float]] = {}
+        whole = {
+            "trainer_state": self.state,
+            "log_extra": lambda column, values: extras.setdefault(str(column), []).extend(values),
+            "log_metric": lambda name, value: metrics.setdefault(str(name), []).append(float(value)),
+        }
+        arguments: dict[str, Any] = {
+            key: [_copied(with_full_paths(p.row, key)) for p in prompts] for key in self.columns
+        }
+        for key in self.arguments:
+            arguments[key] = [*map(_EACH[key], prompts, texts, ids)] if key in _EACH else whole[key]
+        result = self.function(**arguments)
+
+        async def when_done() -> list[Score]:
+            return _scores(await result, len(texts), extras, metrics)
+
+        return when_done() if inspect.isawaitable(result) else _scores(result, len(texts), extras, metrics)
 
 
-def _culprit(function: Reward, batch: Batch, failure: Failure, guard: Guard) -> str:
-    """Calls the function on one completion at a time, until it fails in the same way."""
-    guard, deadline = (
-        replace(guard, seconds=min(guard.seconds, SEARCH_SECONDS)),
-        time.monotonic() + SEARCH_SECONDS,
+def _scores(
+    result: Any, count: int, extras: dict[str, list[Any]], metrics: dict[str, list[float]]
+) -> list[Score]:
+    values = _as_list(result, count)
+    for key, logged in extras.items():
+        if len(logged) != count:
+            raise BadResult(f"gave log_extra {len(logged)} values of '{key}' for {count} completions")
+    means = {key: mean for key, seen in metrics.items() if math.isfinite(mean := sum(seen) / len(seen))}
+    columns = [{key: _python(logged[index]) for key, logged in extras.items()} for index in range(count)]
+    return [_score(_reward(value, index), columns[index], means) for index, value in enumerate(values)]
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_copied(item) for item in value]
+    return {key: _copied(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _python(value: Any) -> Any:
+    """A numpy, torch or pandas value as plain Python."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _as_list(result: Any, count: int) -> list[Any]:
+    result = _python(result)
+    if isinstance(result, str | bytes | Mapping | set) or not hasattr(result, "__iter__"):
+        raise BadResult(f"returned {result!r:.80}, not a list with one number for each completion")
+    values = list(result)
+    if len(values) != count:
+        raise BadResult(f"returned {len(values)} values for {count} completions, not one for each")
+    return values
+
+
+def _reward(value: Any, index: int) -> float | None:
+    value = _python(value)
+    if isinstance(value, list) and len(value) == 1:  # a row of a [completions, 1] array
+        value = value[0]
+    if value is None:
+        return None
+    # The bound is float32's, in which advantages are computed; NaN fails it too.
+    if isinstance(value, numbers.Number) and not isinstance(value, complex):
+        number: Any = value
+        if number == number and abs(number) < 3e38:
+            return float(number)
+    raise BadResult(f"returned {value!r:.80}, not a finite number or None (for 'does not apply'),", index)
+
+
+def _score(reward: float | None, extra: dict[str, Any], metrics: dict[str, float]) -> Score:
+    """Logged columns are shown beside the sample; a `confidence` and a `correct` also feed the statistics."""
+    confidence, correct = extra.get("confidence"), extra.get("correct")
+    return Score(
+        reward,
+        reasons={key: str(value) for key, value in extra.items() if value is not None},
+        confidence=float(confidence)
+        if isinstance(confidence, int | float) and 0 <= confidence <= 1
+        else None,
+        correct=bool(correct) if correct in (0, 1) else None,
+        metrics=metrics,
     )
-    for prompt, text, ids in batch:
-        is_culprit = len(batch) == 1
-        try:
-            if not is_culprit and time.monotonic() < deadline:
-                function.call([(prompt, text, ids)], guard)
-        except Failure as alone:
-            is_culprit = alone.kind == failure.kind  # one that needs whole groups fails too, but elsewhere
-        if is_culprit:
-            return f"on {prompt.row.where} with the completion {text[:200]!r}{'...' * (len(text) > 200)}."
-    return f"on {_rows(batch)}. No completion that was tried alone did the same."
-
-
-def _rows(batch: Batch) -> str:
-    return places(list({id(prompt.row): prompt.row for prompt, _, _ in batch}.values()))

@@ -1,38 +1,24 @@
-"""The user's reward functions: loaded from a file, called as TRL calls them, and their results checked."""
+"""The user's functions: loading one from a file, and finding out which arguments a reward takes."""
 
 import functools
 import hashlib
 import importlib.util
 import inspect
-import math
-import numbers
 import re
 import sys
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from minirlhf.data.examples import Prompt
-from minirlhf.data.images import with_full_paths
 from minirlhf.data.rows import Row, column
 from minirlhf.errors import UserError, suggest, warn
 from minirlhf.files import read_text
 from minirlhf.rewards.guard import describe, user_line
 from minirlhf.rewards.isolation import MODULE_ATTRIBUTE, Isolation
-from minirlhf.rewards.played import Played, completion_of, parts_of
-from minirlhf.rewards.score import Score
 from minirlhf.rewards.trainer_state import TrainerState
 
 _ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
-# A completion's entries. They are copies, so that editing them changes no row and no training token.
-_EACH: dict[str, Callable[[Prompt, str, Sequence[int]], Any]] = {
-    "prompts": lambda prompt, text, ids: _copied(prompt.prompt),
-    "completions": lambda prompt, text, ids: completion_of(prompt, text),
-    "completion_parts": lambda prompt, text, ids: parts_of(prompt, text),
-    "completion_ids": lambda prompt, text, ids: list(getattr(prompt, "completion_ids", ids)),
-    "environments": lambda prompt, text, ids: getattr(prompt, "environment", None),
-}
 _WITHHELD = ("prompt", "completion")  # columns that TRL does not pass
 
 
@@ -110,7 +96,9 @@ def function_name(function: Callable[..., Any]) -> str:
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
-class UserFunction:
+class Signature:
+    """A reward function with the `arguments` of TRL's, and the rows' `columns`, that it asks for."""
+
     def __init__(
         self,
         name: str,
@@ -158,88 +146,3 @@ class UserFunction:
                     column(rows[0], parameter.name)
                 except UserError as error:
                     raise UserError(f"Reward '{self.name}' takes '{parameter.name}', but {error}") from None
-
-    def __call__(
-        self, prompts: Sequence[Prompt], texts: Sequence[str], ids: Sequence[Sequence[int]]
-    ) -> list[Score] | Awaitable[list[Score]]:
-        if self.needs_episodes and not isinstance(prompts[0], Played):
-            return [Score(None)] * len(texts)  # a constant answer, which was never played
-        extras: dict[str, list[Any]] = {}
-        metrics: dict[str, list[float]] = {}
-        whole = {
-            "trainer_state": self.state,
-            "log_extra": lambda column, values: extras.setdefault(str(column), []).extend(values),
-            "log_metric": lambda name, value: metrics.setdefault(str(name), []).append(float(value)),
-        }
-        arguments: dict[str, Any] = {
-            key: [_copied(with_full_paths(p.row, key)) for p in prompts] for key in self.columns
-        }
-        for key in self.arguments:
-            arguments[key] = [*map(_EACH[key], prompts, texts, ids)] if key in _EACH else whole[key]
-        result = self.function(**arguments)
-
-        async def when_done() -> list[Score]:
-            return _scores(await result, len(texts), extras, metrics)
-
-        return when_done() if inspect.isawaitable(result) else _scores(result, len(texts), extras, metrics)
-
-
-def _scores(
-    result: Any, count: int, extras: dict[str, list[Any]], metrics: dict[str, list[float]]
-) -> list[Score]:
-    values = _as_list(result, count)
-    for key, logged in extras.items():
-        if len(logged) != count:
-            raise BadResult(f"gave log_extra {len(logged)} values of '{key}' for {count} completions")
-    means = {key: mean for key, seen in metrics.items() if math.isfinite(mean := sum(seen) / len(seen))}
-    columns = [{key: _python(logged[index]) for key, logged in extras.items()} for index in range(count)]
-    return [_score(_reward(value, index), columns[index], means) for index, value in enumerate(values)]
-
-
-def _copied(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_copied(item) for item in value]
-    return {key: _copied(item) for key, item in value.items()} if isinstance(value, dict) else value
-
-
-def _python(value: Any) -> Any:
-    """A numpy, torch or pandas value as plain Python."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _as_list(result: Any, count: int) -> list[Any]:
-    result = _python(result)
-    if isinstance(result, str | bytes | Mapping | set) or not hasattr(result, "__iter__"):
-        raise BadResult(f"returned {result!r:.80}, not a list with one number for each completion")
-    values = list(result)
-    if len(values) != count:
-        raise BadResult(f"returned {len(values)} values for {count} completions, not one for each")
-    return values
-
-
-def _reward(value: Any, index: int) -> float | None:
-    value = _python(value)
-    if isinstance(value, list) and len(value) == 1:  # a row of a [completions, 1] array
-        value = value[0]
-    if value is None:
-        return None
-    # The bound is float32's, in which advantages are computed; NaN fails it too.
-    if isinstance(value, numbers.Number) and not isinstance(value, complex):
-        number: Any = value
-        if number == number and abs(number) < 3e38:
-            return float(number)
-    raise BadResult(f"returned {value!r:.80}, not a finite number or None (for 'does not apply'),", index)
-
-
-def _score(reward: float | None, extra: dict[str, Any], metrics: dict[str, float]) -> Score:
-    """Logged columns are shown beside the sample; a `confidence` and a `correct` also feed the statistics."""
-    confidence, correct = extra.get("confidence"), extra.get("correct")
-    return Score(
-        reward,
-        reasons={key: str(value) for key, value in extra.items() if value is not None},
-        confidence=float(confidence)
-        if isinstance(confidence, int | float) and 0 <= confidence <= 1
-        else None,
-        correct=bool(correct) if correct in (0, 1) else None,
-        metrics=metrics,
-    )

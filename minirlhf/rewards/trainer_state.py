@@ -14,7 +14,6 @@ from minirlhf.config import TrainConfig
 class TrainerState:
     global_step: int = 0
     max_steps: int = 1
-    epoch: float = 0.0
     num_train_epochs: int = 1
     train_batch_size: int | None = None
     logging_steps: int = 1
@@ -33,6 +32,11 @@ class TrainerState:
     trial_params: None = None
     stateful_callbacks: dict[str, Any] = field(default_factory=dict)
     metrics_file: Path | None = None
+    epoch_steps: float = 1.0  # the optimizer steps that one pass over the prompts takes
+
+    @property
+    def epoch(self) -> float:
+        return self.global_step / self.epoch_steps
 
     @property
     def log_history(self) -> list[dict[str, Any]]:
@@ -42,11 +46,9 @@ class TrainerState:
         *whole_lines, _ = self.metrics_file.read_text(encoding="utf-8").split("\n")
         return [json.loads(line) for line in whole_lines]
 
-    def update(self, config: TrainConfig, step: int, total_steps: int, epoch_steps: float) -> None:
-        """`epoch_steps` is how many optimizer steps one pass over the prompts takes."""
-        self.global_step = step
+    def begin(self, config: TrainConfig, total_steps: int, epoch_steps: float) -> None:
         self.max_steps = total_steps
-        self.epoch = step / epoch_steps
+        self.epoch_steps = epoch_steps
         self.num_train_epochs = math.ceil(
             total_steps / epoch_steps if config.max_steps else config.num_epochs
         )

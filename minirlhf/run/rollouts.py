@@ -1,20 +1,21 @@
-"""What the methods that sample share: a rollout's prompts, its rewards, its log, and the held-out scores."""
+"""What the methods that sample share: a rollout's prompts, its rewards and its log."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
 from minirlhf.config import RolloutConfig
 from minirlhf.data.examples import Prompt
-from minirlhf.errors import UserError, notice
-from minirlhf.evaluation.summary import best_constant, mean, training_metrics
+from minirlhf.errors import UserError
+from minirlhf.evaluation.summary import mean
 from minirlhf.jobs.job import Job
 from minirlhf.policy import Sample
 from minirlhf.rewards.by_model import load_models
 from minirlhf.rewards.isolation import seeded
 from minirlhf.rewards.score import Score
 from minirlhf.run import Run
-from minirlhf.seeds import derive_seed, held_out_seeds, rollout_rows, rollout_seeds
+from minirlhf.run.glimpse import show_group
+from minirlhf.seeds import derive_seed, rollout_rows, rollout_seeds
 
 SHOWN_EVERY = 10  # rollouts between two samples on the screen
 ENOUGH_PROMPTS = 256  # to tell that no reward applies
@@ -26,7 +27,10 @@ class Rollouts:
         assert job.rewards is not None
         self.run, self.job, self.config, self.rewards = run, job, config, job.rewards
         self.size = run.sizes.rollout // config.num_generations  # prompts
+        self.passes = config.passes
         load_models(job.reward_models, run.policy)
+        completions_an_epoch = len(job.train) * config.num_generations * self.passes.iterations
+        self.rewards.state.begin(job.config, run.total_steps, completions_an_epoch / run.sizes.step)
 
     def prompts(self, number: int) -> tuple[list[Prompt], list[int]]:
         """Returns a rollout's prompts, and a seed for each."""
@@ -36,14 +40,13 @@ class Rollouts:
 
     def ahead(self, number: int) -> list[tuple[Prompt, int]] | None:
         """Returns the later rollouts' prompts that may begin in this one's free slots, with their seeds."""
-        later = range(number + 1, number + 1 + self.config.passes.rollouts_ahead)
+        later = range(number + 1, number + 1 + self.passes.rollouts_ahead)
         return [pair for number in later for pair in zip(*self.prompts(number))] or None
 
     def reward(self, groups: list[Group], prompts: Sequence[Prompt], seeds: Sequence[int]) -> None:
         """Gives each sample its `info["reward"]`. The process that sampled it has its environment."""
         run, processes = self.run, self.run.policy.processes
-        uses = len(self.job.train) * self.config.num_generations * self.config.passes.iterations
-        self.rewards.state.update(self.job.config, run.step, run.total_steps, uses / run.sizes.step)
+        self.rewards.state.global_step = run.step
         for group, prompt in zip(groups, prompts):
             for sample in group:
                 sample.info["prompt"] = sample.episode or prompt
@@ -62,7 +65,7 @@ class Rollouts:
 
         The further prompts come in an order of their own, so a rollout's first ones never depend on rewards.
         """
-        replaced, train, times = [], self.job.train, self.config.passes.resamplings
+        replaced, train, times = [], self.job.train, self.passes.resamplings
         for draw in range(number * times, (number + 1) * times):
             equal = [
                 at for at, group in enumerate(groups) if len({s.info["reward"] for s in group} - {None}) < 2
@@ -86,11 +89,11 @@ class Rollouts:
         They cover the `replaced` groups too, or dynamic sampling would bend the reward's curve.
         """
         samples = [sample for group in kept + replaced for sample in group]
-        metrics = _group_metrics(kept + replaced) | self._turn_metrics(samples)
-        if self.config.passes.rollouts_ahead:
+        metrics = _group_metrics(kept + replaced) | self.turn_metrics(samples)
+        if self.passes.rollouts_ahead:
             metrics["staleness"] = fmean(sample.staleness for sample in samples)
             metrics["staleness_max"] = max(sample.staleness for sample in samples)
-        if self.config.passes.resamplings:
+        if self.passes.resamplings:
             metrics["replaced_groups"] = len(replaced)
         lines = [_log_line(sample) for group in kept for sample in group]
         lines += [_log_line(sample) | {"replaced": True} for group in replaced for sample in group]
@@ -99,35 +102,10 @@ class Rollouts:
         if metrics["reward"] is None and self.config.needs_rewards:
             self._count_unrewarded(number)
         if self.config.log_completions and number % SHOWN_EVERY == 0:
-            _show(kept[0])
+            show_group(kept[0])
         for sample in samples:  # no checkpoint needs these
             del sample.info["prompt"], sample.info["score"]
             sample.episode = None
-        return metrics
-
-    def evaluate(self, more: Callable[[list[Group]], dict[str, float]] = lambda _: {}) -> dict[str, float]:
-        """Scores the held-out prompts as `minirlhf eval` would, with seeds apart from training's."""
-        run, prompts, config = self.run, self.job.held_out, self.config
-        if not prompts:
-            return {}
-        seeds = held_out_seeds(config.seed, len(prompts))
-        groups = run.policy.sample(
-            prompts, seed=seeds, num_generations=1, temperature=config.eval_temperature
-        )
-        self.reward(groups, prompts, seeds)
-        samples = [sample for (sample,) in groups]
-        texts = [sample.text for sample in samples]
-        metrics = training_metrics(prompts, texts, [sample.info["score"] for sample in samples])
-        metrics |= {"truncated": fmean(sample.truncated for sample in samples), **self._turn_metrics(samples)}
-        metrics |= more(groups)  # a method's own figures
-        processes = run.policy.processes
-        at_an_end = run.step in (0, run.total_steps)  # only then, as it calls the rewards many times
-        if processes.is_rank_zero and at_an_end and self.rewards.functions:
-            with seeded(config.seed):
-                constant = best_constant(
-                    self.rewards, prompts, texts, self.job.source.tokenizer, processes.poll
-                )
-            metrics["best_constant_reward"] = constant[1]
         return metrics
 
     def _count_unrewarded(self, number: int) -> None:
@@ -142,7 +120,7 @@ class Rollouts:
                 "Check the columns that they read, and see completions.jsonl."
             )
 
-    def _turn_metrics(self, samples: list[Sample]) -> dict[str, float]:
+    def turn_metrics(self, samples: list[Sample]) -> dict[str, float]:
         transcripts = [sample.episode.transcript for sample in samples if sample.episode]
         return self.job.turns.metrics(transcripts) if self.job.turns else {}
 
@@ -178,24 +156,3 @@ def _log_line(sample: Sample) -> dict[str, Any]:
         "rewards": score.parts,
         "reasons": score.reasons,
     }
-
-
-def _show(group: Group) -> None:
-    """Prints a prompt with its best and its worst completion."""
-    ranked = sorted(group, key=lambda sample: sample.info["reward"] or 0.0)
-    asked = ranked[0].info["prompt"].prompt
-    lines = [f"prompt: {_brief(asked if isinstance(asked, str) else asked[-1]['content'])}"]
-    for label, sample in (
-        [("best", ranked[-1]), ("worst", ranked[0])] if group[1:] else [("sample", group[0])]
-    ):
-        parts = [
-            f"{name} {value:.3g}" for name, value in sample.info["score"].parts.items() if value is not None
-        ]
-        text = sample.episode.transcript.summary() if sample.episode else sample.text
-        lines.append(f"  {label} ({', '.join(parts)}): {_brief(text)}")
-    notice("\n".join(lines))
-
-
-def _brief(text: object) -> str:
-    """As a literal, so that a model's escape codes never reach the terminal."""
-    return repr(str(text)[:200] + "..." * (len(str(text)) > 200))

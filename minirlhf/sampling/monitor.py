@@ -25,21 +25,14 @@ class Monitor:
         self.on_tokens = on_tokens
         self.on_finished = on_finished
         self.max_tokens = max_tokens
-        self.lengths = dict.fromkeys(range(total), 0)  # of the unfinished completions, by index
-        for index, completion in enumerate(earlier[:total]):
-            if completion and completion.finished:
-                del self.lengths[index]
-            elif completion:
-                self.lengths[index] = len(completion.ids)
-        self.bar = ProgressBar("sampling", len(self.lengths), "completion")
-        self.tokens = 0  # sampled in this call
-        self.room = sum(max_tokens - length for length in self.lengths.values())  # the most that may follow
+        self.total = total
+        self.earlier = {at: completion for at, completion in enumerate(earlier[:total]) if completion}
+        self.finished = {at for at, completion in self.earlier.items() if completion.finished}
+        self.lengths: dict[int, int] = {}  # of the completions that this call has added to
+        self.bar = ProgressBar("sampling", total - len(self.finished), "completion")
 
     def note_tokens(self, index: int, ids: list[int]) -> None:
-        if index in self.lengths:
-            self.tokens += len(ids) - self.lengths[index]
-            self.room -= len(ids) - self.lengths[index]
-            self.lengths[index] = len(ids)
+        self.lengths[index] = len(ids)
         if self.on_tokens:  # a caller that streams the text has the screen to itself
             self.on_tokens(index, ids)
         elif self.bar.is_due:
@@ -49,16 +42,18 @@ class Monitor:
         # NaN logits give equal completions, which have no advantage, so no training pass would see them.
         if not math.isfinite(sum(completion.logprobs)):
             raise UserError(f"the model's logits are not finite in sampling. {NOT_FINITE_REMEDY}")
-        if index in self.lengths:
-            self.room -= self.max_tokens - self.lengths.pop(index)
+        self.finished.add(index)
         if self.on_finished:
             self.on_finished(index, completion)
 
     def show(self) -> None:
         """The time left assumes that completions go on ending at the same rate for each token."""
-        finished = self.bar.total - len(self.lengths)
-        tokens_left: float = self.room
+        before = [len(self.earlier[at].ids) if at in self.earlier else 0 for at in range(self.total)]
+        lengths = [self.lengths.get(at, length) for at, length in enumerate(before)]
+        tokens = sum(lengths) - sum(before)
+        unfinished = [length for at, length in enumerate(lengths) if at not in self.finished]
+        finished = self.bar.total - len(unfinished)
+        tokens_left: float = sum(self.max_tokens - length for length in unfinished)
         if finished:
-            tokens_left = min(tokens_left, len(self.lengths) * self.tokens / finished)
-        share = self.tokens / max(1, self.tokens + tokens_left)
-        self.bar.show(finished, f"{self.tokens:,} tokens", share)
+            tokens_left = min(tokens_left, len(unfinished) * tokens / finished)
+        self.bar.show(finished, f"{tokens:,} tokens", tokens / max(1, tokens + tokens_left))

@@ -14,6 +14,7 @@ from minirlhf.data.examples import Prompt
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.model.lora import Adapter
 from minirlhf.model.sample import Sample
+from minirlhf.model.sample_checks import rounded
 from minirlhf.rewards.isolation import Isolation
 from minirlhf.sampling.completion import Completion
 from minirlhf.sampling.journal import Journal
@@ -53,9 +54,8 @@ class Request:
         count = self.group_size
         self.conversations = turns.start(self.format, prompts, self.seeds, count, replace_result)
         ids = [conversation.prompt.ids for conversation in self.conversations]
-        if any(
-            own != ids[index - index % count] for index, own in enumerate(ids)
-        ):  # each member is a prompt of its own
+        members_differ = any(own != ids[index - index % count] for index, own in enumerate(ids))
+        if members_differ:  # then each is a prompt of its own
             self.seeds = [seed + member for seed in self.seeds for member in range(count)]
             self.sampling = replace(self.sampling, count=1)
         self.prompts = ids[:: self.sampling.count]
@@ -73,6 +73,17 @@ class Request:
         if not self.conversations:  # a tool's state cannot be kept, so episodes run again
             self.journal = journal
             self.journal_keys = journal.keys(adapters, self.prompts, self.seeds, self.sampling)
+
+    def memory_needs(self) -> dict[str, int]:
+        """Returns the fields of `Workload` for this call."""
+        return {
+            "prompt_tokens": rounded(max(map(len, self.prompts), default=1)),
+            "answer_tokens": self.sampling.max_tokens,
+            "group_size": self.sampling.count,
+            "decode_rows": self.needed,
+            "later_rows": len(self.earlier) - self.needed,
+            "lone_prompts": self.needed if self.sampling.count == 1 else 0,
+        }
 
     @contextmanager
     def watched(self, on_tokens: OnTokens | None) -> Iterator[Mapping[str, Any]]:

@@ -7,7 +7,6 @@ Whatever prefix it shares with a prompt in the cache is neither computed nor sto
 
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, wait
 
 import numpy
 import torch
@@ -22,6 +21,7 @@ from minirlhf.sampling.cache import Prefill
 from minirlhf.sampling.completion import Completion, Counts
 from minirlhf.sampling.drafts import DraftRule
 from minirlhf.sampling.graphs import Graphs
+from minirlhf.sampling.paused import Paused
 from minirlhf.sampling.sequence import Group, Sequence
 from minirlhf.sampling.settings import Sampling
 from minirlhf.sampling.workspace import Workspace
@@ -29,7 +29,6 @@ from minirlhf.turns.conversation import Conversation
 
 GRAPH_STEPS = 8  # replays between two looks at the sequences
 PAGE = 16  # KV slots that a sequence takes at a time
-REJOIN_STEPS = 8  # on a CPU, sequences rejoin together at multiples of this, to share one prefill
 
 
 def complete(
@@ -99,10 +98,9 @@ class Scheduler:
         # A recurrent state cannot take back a wrong guess.
         drafts = 0 if forward.model.shape.delta else sampling.draft_tokens
         self.draft_rule = DraftRule(drafts, forward.model.device.type)
-        self.has_fixed_schedule = forward.model.device.type == "cpu"
         self.waiting: deque[Sequence] = deque()
         self.live: list[Sequence] = []
-        self.paused: list[Sequence] = []
+        self.paused = Paused(forward.poll, has_fixed_schedule=forward.model.device.type == "cpu")
         self.unfinished: set[int] = set()  # of the sequences that are needed
         self.steps = 0
 
@@ -118,11 +116,13 @@ class Scheduler:
             if self.live:
                 self._decode()
             else:
-                self._await_first_reply()
-            self._rejoin()
-        while self.paused:  # a sequence can be saved only with its reply
-            self._wait_for_reply(self.paused[:1])
-            self.paused.pop(0).take_reply()
+                self.steps = self.paused.await_first_reply(self.steps)
+            for sequence in self.paused.take_due(self.steps) if self.paused else ():
+                if sequence.finished:
+                    self._finish(sequence)
+                else:
+                    self.waiting.appendleft(sequence)
+        self.paused.take_all()  # a sequence can be saved only with its reply
 
     def _admit(self) -> None:
         """Gives free slots to waiting sequences, and prefills all but the latest token of each."""
@@ -152,9 +152,8 @@ class Scheduler:
             self.live.append(self.waiting.popleft())
         if work:
             self.cache.prefill(self.forward, work)
-            self.live.sort(
-                key=lambda sequence: sequence.group.prompt
-            )  # neighbours read their shared KV slots together
+            # Neighbours read their shared KV slots together.
+            self.live.sort(key=lambda sequence: sequence.group.prompt)
 
     def _decode(self) -> None:
         """Runs one wide step with drafts, or some plain steps, and hands each sequence its new tokens."""
@@ -187,8 +186,7 @@ class Scheduler:
             if sequence.finished:
                 self._finish(sequence)
             elif sequence.reply:
-                sequence.rejoin_step = (self.steps // REJOIN_STEPS + 2) * REJOIN_STEPS
-                self.paused.append(sequence)
+                self.paused.add(sequence, self.steps)
         if drafts:
             self.draft_rule.note(accepted, self.steps)
         self.live = [sequence for sequence in self.live if not (sequence.finished or sequence.reply)]
@@ -210,37 +208,6 @@ class Scheduler:
             uniforms,
         )
 
-    def _rejoin(self) -> None:
-        """Moves sequences whose replies are due to the front of the queue.
-
-        On a GPU a reply is due when it has come. On a CPU it is due at a step that token counts fix, so that
-        the batches, and with them the rounding, are the same in every run.
-        """
-        if self.has_fixed_schedule:
-            due = [sequence for sequence in self.paused if sequence.rejoin_step <= self.steps]
-            for sequence in due:
-                self._wait_for_reply([sequence])
-        else:
-            due = [sequence for sequence in self.paused if sequence.reply and sequence.reply.done()]
-        for sequence in reversed(due):
-            self.paused.remove(sequence)
-            sequence.take_reply()
-            if sequence.finished:
-                self._finish(sequence)
-            else:
-                self.waiting.appendleft(sequence)
-
-    def _await_first_reply(self) -> None:
-        if self.has_fixed_schedule:
-            self.steps = min(sequence.rejoin_step for sequence in self.paused)
-        else:
-            self._wait_for_reply(self.paused)
-
-    def _wait_for_reply(self, sequences: list[Sequence]) -> None:
-        replies = [sequence.reply for sequence in sequences if sequence.reply]
-        while not wait(replies, timeout=0.1, return_when=FIRST_COMPLETED).done:
-            self.forward.poll()
-
     def _finish(self, sequence: Sequence) -> None:
         self._evict(sequence)
         self.unfinished.discard(sequence.index)
@@ -256,10 +223,8 @@ class Scheduler:
             idle = [sequence for sequence in (*self.waiting, *self.paused) if len(sequence.kv_slots)]
             if idle:
                 self._evict(idle[-1])
-            elif len(self.live) > 1:
-                youngest = min(
-                    self.live, key=lambda sequence: len(sequence.ids)
-                )  # it has the least to compute again
+            elif len(self.live) > 1:  # the youngest has the least to compute again
+                youngest = min(self.live, key=lambda sequence: len(sequence.ids))
                 self.live.remove(youngest)
                 self._evict(youngest)
                 self.waiting.appendleft(youngest)

@@ -8,8 +8,9 @@ import torch
 from minirlhf.kernels import cpu, cuda
 from minirlhf.kernels.attention import Segment
 from minirlhf.kernels.backend import Backend
+from minirlhf.model.forward import Adapted
 from minirlhf.model.loader import load_decoder
-from minirlhf.model.lora import Adapted, Factors
+from minirlhf.model.lora import Factors
 from minirlhf.model.weights import Weights
 from minirlhf.plan.architecture import read_architecture
 

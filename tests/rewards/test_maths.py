@@ -268,7 +268,8 @@ def test_dotted_paths_name_a_file_or_a_module(tmp_path, monkeypatch):
 def test_trainer_state_has_the_fields_of_transformers(tmp_path):
     state = TrainerState()
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"ste')
-    state.update(GRPOConfig(max_steps=10, output_dir=tmp_path), step=6, total_steps=10, epoch_steps=4)
+    state.begin(GRPOConfig(max_steps=10, output_dir=tmp_path), total_steps=10, epoch_steps=4)
+    state.global_step = 6
     assert (state.epoch, state.num_train_epochs, state.log_history) == (1.5, 3, [{"step": 1}])
     theirs = pytest.importorskip("transformers").TrainerState
     assert [name for name in theirs.__dataclass_fields__ if not hasattr(state, name)] == []

@@ -8,13 +8,12 @@ import time
 import pytest
 
 from benchmarks.tiny_runs import arguments, finish, outcome, start
-from minirlhf import sft
+from minirlhf import grpo, sft
 from minirlhf.errors import EXIT_STOPPED, Stopped, UserError
 from minirlhf.policy import Policy
 from minirlhf.records import checkpoints
 from minirlhf.rewards.combined import Rewards
 from minirlhf.run import stopping
-from minirlhf.run.rollouts import Rollouts
 from tests.run import faults
 from tests.run.faults import before, saved, send, status
 
@@ -37,8 +36,8 @@ def undisturbed():
         ("grpo", Policy, "logprobs", 4, signal.SIGINT, 4),
         ("grpo", Policy, "forward_backward", 5, signal.SIGUSR1, 4),
         ("grpo", Policy, "optim_step", 1, signal.SIGINT, 1),
-        ("grpo", Rollouts, "evaluate", 2, signal.SIGTERM, 3),
-        ("grpo", Rollouts, "evaluate", 3, signal.SIGTERM, 6),
+        ("grpo", grpo, "evaluate", 2, signal.SIGTERM, 3),
+        ("grpo", grpo, "evaluate", 3, signal.SIGTERM, 6),
         ("dpo", Policy, "forward_backward", 3, signal.SIGTERM, 2),
         ("sft", sft, "evaluate", 2, signal.SIGTERM, 3),
         ("sft", checkpoints, "write_folder", 2, signal.SIGTERM, 5),

@@ -58,7 +58,7 @@ def test_generate_does_not_sample_a_finished_completion_again(settings, tmp_path
     journal.write_bytes(journal.read_bytes()[:-9])  # the third was cut short by the kill
     interrupt(lambda: generate(config, ROWS), finished=3)
     assert count_sampled(lambda: generate(config, ROWS)) == (generate(GenerateConfig(**settings), ROWS), 3)
-    assert [path.name for path in tmp_path.iterdir()] == ["out.jsonl"]
+    assert {path.name for path in tmp_path.iterdir()} == {"out.jsonl", ".minirlhf-outputs"}
 
 
 @pytest.mark.parametrize("key", ["seed", "top_k", "use_4bit", "sft_model_path"])
@@ -76,7 +76,7 @@ def test_eval_goes_on_within_its_second_model(settings, jobs, tmp_path):
 
     def run(folder):
         evaluate(EvalConfig(**settings, output_dir=str(tmp_path / folder)), ROWS)
-        assert not [*(tmp_path / folder).glob(".*")]
+        assert [path.name for path in (tmp_path / folder).glob(".*")] == [".minirlhf-outputs"]
         return [*map(json.loads, (tmp_path / folder / "samples.jsonl").read_text().splitlines())]
 
     interrupt(lambda: run("stopped"), finished=8 + 3)

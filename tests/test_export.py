@@ -30,6 +30,7 @@ from minirlhf.model.loader import load_decoder
 from minirlhf.model.weights import Weights
 from minirlhf.plan.architecture import read_architecture
 from minirlhf.sft import train
+from tests.data.chat_models import PIECES, folder_of
 from tests.exporting.servers import AWKWARD, write_splitting_tokenizer
 from tests.model.plain import with_adapters
 from tests.tiny import write_adapter, write_model
@@ -278,8 +279,9 @@ def test_a_wrapping_template_joins_turns_as_training_joins_a_history(tmp_path):
 @pytest.mark.parametrize(
     "settings", [{"prompt_template": ALPACA_TEMPLATE}, {"use_chat_template": False}, {"system_prompt": "Hi."}]
 )
-def test_mistral_gets_the_ids_of_training_after_its_bos(shared, tmp_path, settings):
-    model = shared / "mistral-7b-v0.3"
+@pytest.mark.parametrize("name", ["mistral", PIECES])
+def test_mistral_gets_the_ids_of_training_after_its_bos(name, tmp_path, settings):
+    model = folder_of(name)
     format = format_of(model, **settings)
     shutil.copy(model / "config.json", tmp_path)
     for name, content in tokenizer_files(model, format).items():

@@ -2,21 +2,29 @@ import pytest
 
 from minirlhf import grpo
 from minirlhf.errors import UserError
+from tests.bio.samples import write_tables
 from tests.tiny import read_lines, write_adapter, write_model
 
 
 @pytest.mark.slow
-def test_biorlhfs_own_config_trains_on_questions_built_from_the_tables(shared, tmp_path):
+@pytest.mark.parametrize("source", ["own", "BioRLHF"])
+def test_a_config_trains_on_questions_built_from_the_tables(request, tmp_path, source):
+    if source == "own":
+        config, tables = tmp_path / "grpo.json", write_tables(tmp_path / "tables")
+        config.write_text('{"hold_out_tissues": ["eye"], "active_verifiers": ["V1", "V4"], "batch_size": 8}')
+    else:
+        shared = request.getfixturevalue("shared")
+        config, tables = shared / "biorlhf/grpo_full_v2.json", shared / "fgsea"
     model = write_model(tmp_path / "model")
     paths = {
         "model_name": model,
         "sft_model_path": write_adapter(tmp_path / "sft", model, rank=64),
-        "fgsea_dir": shared / "fgsea",
+        "fgsea_dir": tables,
         "output_dir": tmp_path / "out",
     }
     sizes = ["max_steps=2", "max_completion_length=4", "use_wandb=false"]
-    grpo.main([str(shared / "biorlhf/grpo_full_v2.json"), *(f"{k}={v}" for k, v in paths.items()), *sizes])
-    (last,) = read_lines(tmp_path / "out/metrics.jsonl")
+    grpo.main([str(config), *(f"{k}={v}" for k, v in paths.items()), *sizes])
+    last = read_lines(tmp_path / "out/metrics.jsonl")[-1]
     assert last["step"] == 2 and {"rewards/V1", "rewards/V4", "eval_reward"} <= set(last)
 
 

@@ -1,8 +1,10 @@
-"""A byte-level tokenizer of our own for tiny test models. transformers loads it too."""
+"""Tokenizers of our own for tests, one byte-level and one SentencePiece. transformers loads both."""
 
+import io
 import json
 from pathlib import Path
 
+import sentencepiece
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|system|>", "<|user|>", "<|assistant|>"]
@@ -49,3 +51,32 @@ def write_tokenizer(folder, chat=True):
         config["chat_template"] = CHAT_TEMPLATE
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
     return tokenizer.get_vocab_size()
+
+
+def write_sentencepiece(folder, template):
+    """Writes a tokenizer.model of Mistral's kind: BPE that falls back on bytes, with a leading space."""
+    words = ["".join(merge.split()).replace("Ġ", " ") for merge in MERGES.split(",") if "Ċ" not in merge]
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(f"{first}{second} the end" for first in words for second in words),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=330,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        control_symbols=["[INST]", "[/INST]"],
+        minloglevel=2,
+    )
+    folder.mkdir()
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    special = enumerate(["<unk>", "<s>", "</s>", "[INST]", "[/INST]"])
+    config = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "add_bos_token": True}
+    config |= {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "chat_template": template}
+    config["added_tokens_decoder"] = {
+        index: {"content": token, "special": True, "normalized": False} for index, token in special
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 330, **shape}))
+    return folder

@@ -18,9 +18,10 @@ from minirlhf.data.rows import as_rows
 from minirlhf.data.tokenizer import load_tokenizer
 from minirlhf.errors import UserError
 from tests.conftest import SHARED
-from tests.tiny_tokenizer import CHAT_TEMPLATE, SPECIAL, byte_level, write_tokenizer
+from tests.tiny_tokenizer import CHAT_TEMPLATE, SPECIAL, byte_level, write_sentencepiece, write_tokenizer
 
 REAL = ("smollm2", "mistral", "mistral-sentencepiece")
+PIECES = "own-pieces"  # our own tokenizer of Mistral's kind, which needs no outside file
 # Real templates that TRL ships, each with the token that ends a turn. Mistral's is in ../shared.
 TURN_ENDS = {
     **dict.fromkeys(("qwen2_5", "qwen3", "qwen3_thinking_2507"), "<|im_end|>"),
@@ -79,7 +80,7 @@ def _scratch():
 
 @functools.cache
 def folder_of(name):
-    """A folder with one of REAL, PUBLISHED or STYLES, or "base", which has no chat template."""
+    """A folder with one of REAL, PIECES, PUBLISHED or STYLES, or "base", which has no chat template."""
     if name == "smollm2":
         try:
             return model_folder("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False)
@@ -88,6 +89,8 @@ def folder_of(name):
     mistral, folder = SHARED / "mistral-7b-v0.3", Path(_scratch().name) / name
     if name in REAL and not mistral.is_dir():
         pytest.skip("../shared/data is absent")
+    if name == PIECES:
+        return write_sentencepiece(folder, STYLES["moving"].replace("Q]", "INST]"))
     if name == "mistral":
         return mistral
     if name == "mistral-sentencepiece":

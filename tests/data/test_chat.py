@@ -2,12 +2,12 @@ import pytest
 
 from minirlhf.data.chat import ChatTemplate, as_messages
 from minirlhf.errors import UserError
-from tests.data.chat_models import REAL, STYLES, chat, format_of, reference_of, tokenizer_of
+from tests.data.chat_models import PIECES, REAL, STYLES, chat, format_of, reference_of, tokenizer_of
 
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "<é> & 'so'", "parameters": {}}}]
 
 
-@pytest.mark.parametrize("name", [*REAL, *STYLES])
+@pytest.mark.parametrize("name", [*REAL, PIECES, *STYLES])
 @pytest.mark.slow
 def test_rendering_equals_the_reference(name):
     tokenizer = tokenizer_of(name)
@@ -24,7 +24,7 @@ def test_rendering_equals_the_reference(name):
                 )
 
 
-@pytest.mark.parametrize("name", [*REAL, "plain", "dated", "moving", "thinking"])
+@pytest.mark.parametrize("name", [*REAL, PIECES, "plain", "dated", "moving", "thinking"])
 def test_prompt_ids_equal_the_reference(name):
     format = format_of(name)
     for messages in (chat("a"), chat("a", "b", "c", system="S"), chat("a", "It is"), chat("a", "It is ")):

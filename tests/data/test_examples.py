@@ -7,7 +7,7 @@ from minirlhf.data.examples import encode_dpo, encode_prompts, encode_sft
 from minirlhf.data.rows import as_rows, read_rows
 from minirlhf.data.split import _row_key as row_key
 from minirlhf.errors import UserError
-from tests.data.chat_models import REAL, STYLES, chat, format_of, marked, reference_of, text_of
+from tests.data.chat_models import PIECES, REAL, STYLES, chat, format_of, marked, reference_of, text_of
 
 WRAPPED = "### Instruction:\nWhy?\n\n### Response:\n"
 RENDERED = "<s><|user|>\nWhy?\n<|assistant|>\n"
@@ -96,7 +96,7 @@ def test_a_template_that_rewrites_earlier_turns_gives_an_example_a_turn():
     assert [e.row for e in sft("moving", row, short, max_length=len(examples[0].ids))[1]] == [short]
 
 
-@pytest.mark.parametrize("name", [*REAL, *STYLES])
+@pytest.mark.parametrize("name", [*REAL, PIECES, *STYLES])
 @pytest.mark.parametrize("system", [None, "Be brief."])
 def test_every_answer_is_trained_once_after_its_generation_ids(name, system):
     messages = chat("One?", "<think>hm</think>1", "Two?", "\nTwo é", "Three?", "3.", system=system)
@@ -149,7 +149,18 @@ def test_real_rows_are_tokenized_as_whole_texts(name, shared):
     assert [prompt.ids for prompt in encode_prompts(rows, format_of(name), GRPOConfig())] == expected
 
 
-@pytest.mark.parametrize("name", ["base", *REAL])
+@pytest.mark.parametrize("name", [PIECES, "plain"])
+def test_rows_are_tokenized_as_whole_texts(name):
+    reference, answers = reference_of(name), ["So.", "  In the end,\n\nit is 3 × 4."]
+    format, examples = sft(name, *({"text": WRAPPED + answer} for answer in answers))
+    for example, answer in zip(examples, answers, strict=True):
+        assert example.ids == [*reference.encode(WRAPPED + answer), reference.eos_token_id]
+    rows = as_rows([{"prompt": WRAPPED, "chosen": answers[0], "rejected": answers[1]}])
+    [pair] = encode_dpo(rows, format, DPOConfig())
+    assert [pair.prompt + pair.chosen, pair.prompt + pair.rejected] == [example.ids for example in examples]
+
+
+@pytest.mark.parametrize("name", ["base", *REAL, PIECES])
 def test_the_prompts_ids_win_where_a_token_would_span_the_boundary(name):
     format, [example] = sft(name, {"prompt": "Say t", "completion": "he end"}, template="{prompt}")
     prompt = format.encode("Say t", "")

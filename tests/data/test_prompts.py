@@ -8,7 +8,7 @@ from minirlhf.data.prompts import ALPACA_TEMPLATE, choose_format
 from minirlhf.data.row import Row
 from minirlhf.data.rows import as_rows
 from minirlhf.errors import UserError
-from tests.data.chat_models import REAL, chat, format_of, text_of, tokenizer_of
+from tests.data.chat_models import PIECES, REAL, chat, format_of, text_of, tokenizer_of
 
 WRAPPED = "### Instruction:\nWhy?\n\n### Response:\n"
 WITH_INPUT = "Read this first.\n\n### Instruction:\nWhy?\n\n### Input:\nData\n\n### Response:\n"
@@ -45,7 +45,7 @@ def test_how_a_prompt_is_shown(name, settings, prompt, expected):
     assert text_of(format, format.encode(prompt, "row 1")) == "<s>" + expected
 
 
-@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("name", [*REAL, PIECES])
 def test_text_messages_and_rendered_text_give_the_same_ids(name):
     format = format_of(name)
     ids = format.encode(chat("Why?"), "")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from minirlhf.data.rows import read_rows
 from minirlhf.data.tokenizer import TOKENIZER_FILES, load_tokenizer
 from minirlhf.errors import UserError
-from tests.data.chat_models import REAL, folder_of, reference_of, tokenizer_of
+from tests.data.chat_models import PIECES, REAL, folder_of, reference_of, tokenizer_of
 from tests.tiny_tokenizer import CHAT_TEMPLATE, write_tokenizer
 
 AWKWARD = [
@@ -33,7 +33,7 @@ def folder(tmp_path):
     return tmp_path / "model"
 
 
-@pytest.mark.parametrize("name", [*REAL, "plain"])
+@pytest.mark.parametrize("name", [*REAL, PIECES, "plain"])
 def test_ids_and_text_equal_the_reference(name):
     ours, reference = tokenizer_of(name), reference_of(name)
     assert (ours.vocab_size, ours.eos_id) == (len(reference), reference.eos_token_id)
@@ -61,7 +61,7 @@ def test_ids_equal_the_reference_on_real_rows(name, shared):
             assert automatic.encode(text, add_special_tokens=False) == ids
 
 
-@pytest.mark.parametrize("name", [*REAL, "plain"])
+@pytest.mark.parametrize("name", [*REAL, PIECES, "plain"])
 def test_a_continuation_loses_and_gains_no_character(name):
     tokenizer = tokenizer_of(name)
     texts = st.lists(st.sampled_from(["the", "re", " ", "\n", "0", "12", ":", "é", "🧬"]), max_size=5)

@@ -17,6 +17,7 @@ from minirlhf.exporting.gguf_tokenizer import gguf_tokenizer
 from minirlhf.exporting.serving import Served
 from minirlhf.model.weights import Weights
 from tests import tiny
+from tests.data.chat_models import PIECES, folder_of
 from tests.exporting.servers import tiny_run, to_gguf
 
 
@@ -94,9 +95,10 @@ def test_the_tokenizer_is_named_padded_and_ended(tmp_path, pattern, name, capsys
     ("record", "adds_space"), [({}, False), ({"prompt_template": ALPACA_TEMPLATE}, True)]
 )
 @pytest.mark.slow
-def test_mistral_gains_no_space(shared, record, adds_space, capsys):
+@pytest.mark.parametrize("name", ["mistral", PIECES])
+def test_mistral_gains_no_space(name, record, adds_space, capsys):
     """`[INST] x` holds its own space, and `### Instruction:` gets llama.cpp's."""
-    folder = shared / "mistral-7b-v0.3"
+    folder = folder_of(name)
     source = find_source(str(folder), None)
     served = gguf_tokenizer(Served(source, choose_format(source.tokenizer, ModelConfig(), record), {}), set())
     assert served.adds_space == adds_space

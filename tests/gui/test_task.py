@@ -18,6 +18,7 @@ from minirlhf.jobs import check
 from minirlhf.jobs.checksums import fingerprint
 from minirlhf.jobs.job import load_job
 from minirlhf.jobs.tasks import load_task
+from tests.gui import recordings
 from tests.gui.login import ACTIONS, login
 from tests.tiny_vision import write_vision_model
 
@@ -92,8 +93,12 @@ def test_marks_need_numbers_and_coordinates_need_points(tmp_path):
         rows_of(login(tmp_path, actions=[Action("click", mark=1)]))
 
 
-def test_the_samples_marks_reach_the_answers(shared):
-    rows = rows_of(*load_episodes(shared / "episodes/login_som/episodes.json"), use_som=True)
+def test_recorded_marks_reach_the_answers(tmp_path):
+    done = [{"type": "click"}, {"type": "type", "text": "user0"}, {"type": "click"}]
+    done += [{"type": "type", "text": "pass0123"}, {"type": "click"}]
+    marked = [action | {"raw": {"element_index": 1 + place // 2}} for place, action in enumerate(done)]
+    path = recordings.save_json(tmp_path, recordings.episode(tmp_path, *marked, {"type": "done"}))
+    rows = rows_of(*load_episodes(path), use_som=True)
     assert [row["completion"][0]["content"].partition("Action: ")[2] for row in rows[:6]] == [
         *("CLICK([1])", 'TYPE([1], "user0")', "CLICK([2])", 'TYPE([2], "pass0123")', "CLICK([3])", "DONE()")
     ]

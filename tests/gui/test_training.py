@@ -9,6 +9,7 @@ from minirlhf import eval as evaluation
 from minirlhf import export, grpo, sft
 from minirlhf.gui import Action, write_parquet
 from tests.gui.login import login
+from tests.gui.recordings import click, keys, new_capture, old_capture
 from tests.tiny_vision import FAMILIES, write_vision_model
 
 pytestmark = pytest.mark.slow
@@ -41,10 +42,10 @@ def test_sft_then_grpo_then_eval_by_marks(tmp_path, family):
     assert results["episodes"] == {"count": 1, "steps": 2, "clicks": 1, "use_som": True}
 
 
-@pytest.mark.parametrize("capture", ["capture_db", "recording_db"])
-def test_sft_on_a_sample_capture(tmp_path, shared, capture):
+@pytest.mark.parametrize("write", [old_capture, new_capture])
+def test_sft_on_a_capture(tmp_path, write):
     model = write_vision_model(tmp_path / "model")
-    data = ["--capture", str(shared / "episodes/captures" / capture), "max_pixels=20000"]
+    data = ["--capture", str(write(tmp_path / "capture", click(1, 50, 50) + keys(2, "a", "b")))]
     sft.main([*data, *SMALL, "--model", str(model), "--output", str(tmp_path / "out"), "--epochs", "3"])
     losses = [line["loss"] for line in logged(tmp_path / "out")]
     assert len(losses) == 3 and losses[-1] < losses[0]

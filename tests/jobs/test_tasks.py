@@ -5,6 +5,7 @@ import pytest
 from minirlhf.config import EvalConfig, GRPOConfig, TaskConfig
 from minirlhf.errors import UserError
 from minirlhf.jobs.tasks import load_task
+from tests.bio.samples import write_tables
 from tests.rewards.scoring import ROWS, direction_row, score
 
 SUMS = [{"prompt": f"{n} + 1?", "answer": n + 1} for n in range(20)]
@@ -76,8 +77,8 @@ def test_in_a_mix_of_tasks_each_reward_scores_its_own_rows():
     assert biology.parts["final_number"] is None and biology.reward > 0.8
 
 
-def test_questions_are_built_from_tables(shared):
-    task = load_task(TaskConfig(fgsea_dir=str(shared / "fgsea"), hold_out_tissues=["eye", "thymus"]))
+def test_questions_are_built_from_tables(tmp_path):
+    task = load_task(TaskConfig(fgsea_dir=str(write_tables(tmp_path)), hold_out_tissues=["eye", "thymus"]))
     assert {row["tissue"] for row in task.held_out} >= {"eye", "thymus"}
     assert task.train and not {row["tissue"] for row in task.train} & {"eye", "thymus"}
     assert task.rewards.names == ["verifiers"]

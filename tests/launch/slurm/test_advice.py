@@ -67,8 +67,9 @@ def test_real_records(shared, capsys, name, expected):
     )
 
 
-def test_two_jobs_start_and_a_smaller_request_lets_three(shared, capsys):
-    file = shared / "slurm/node_23.02_guide_mixed.txt"
+def test_two_jobs_start_and_a_smaller_request_lets_three(tmp_path, capsys):
+    sizes = {"CPUEfctv": 56, "CPUAlloc": 48, "RealMemory": 1025000, "AllocMem": 745760}
+    (file := tmp_path / "nodes.txt").write_text(node("t1024n4", **sizes, AllocTRES="gres/gpu=1"))
     main(["advise", "--from", str(file), "--gpus", "1", "--cpus", "2", "--mem", "100G"])
     said = capsys.readouterr().out
     assert "14 CPUs" in said and "t1024n4: 2 jobs start, and the next waits for memory" in said

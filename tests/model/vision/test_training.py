@@ -16,6 +16,7 @@ import torch
 from benchmarks.tiny_runs import finish, start
 from minirlhf import dpo, grpo, sft
 from minirlhf.config import DPOConfig, EvalConfig, GenerateConfig, GRPOConfig, SFTConfig
+from minirlhf.config.run import Sizes
 from minirlhf.errors import UserError
 from minirlhf.eval import evaluate
 from minirlhf.generate import generate
@@ -239,11 +240,27 @@ def test_a_full_disk_is_named_before_the_tower_loads(qwen25, data, looks, tmp_pa
     assert not looks
 
 
-def test_the_plan_counts_the_tower_as_a_phase_of_its_own(qwen25, shared):
+QWEN25_VL_3B = {
+    "model_type": "qwen2_5_vl",
+    "hidden_size": 2048,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "vocab_size": 151936,
+    "tie_word_embeddings": True,
+    "image_token_id": 151655,
+    "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+    "vision_config": {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 2048},
+}
+
+
+def test_the_plan_counts_the_tower_as_a_phase_of_its_own(qwen25, tmp_path):
     rows = [{"prompt": "?", "completion": "!", "images": [random_image(800, 600)]}]
-    work = load_job(SFTConfig(model_name=str(qwen25)), rows).workload(1, 0)
+    work = load_job(SFTConfig(model_name=str(qwen25)), rows).workload(Sizes(1, 0))
     assert work.image_tokens == 609
-    shape = read_architecture(shared / "episodes" / "models" / "Qwen2.5-VL-3B-Instruct")
+    (tmp_path / "config.json").write_text(json.dumps(QWEN25_VL_3B))
+    shape = read_architecture(tmp_path)
     planner = Planner(shape, dataclasses.replace(work, nf4=True), Hardware(True, 6 * 2**30, 2, 0))
     assert 2 * 668e6 < planner.encoding() < planner.peak(planner.choose())
     huge = dataclasses.replace(planner, work=dataclasses.replace(planner.work, image_tokens=40000))

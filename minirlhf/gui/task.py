@@ -4,14 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from minirlhf.config import (
-    EpisodeConfig,
-    EvalConfig,
-    ModelConfig,
-    SFTConfig,
-    TaskConfig,
-    TrainConfig,
-)
+from minirlhf.config import EpisodeConfig, EvalConfig, ModelConfig, SFTConfig, TaskConfig, TrainConfig
 from minirlhf.data.chat import Message
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.row import Row

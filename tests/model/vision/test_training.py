@@ -103,15 +103,7 @@ def test_the_tower_sees_each_image_once_and_is_gone_before_the_decoder_loads(
         return real(*args)
 
     with mock.patch.object(runtime, "load_decoder", load), gradients() as found:
-        train(
-            stage,
-            base,
-            data,
-            tmp_path / "out",
-            num_epochs=1 if stage == "grpo" else 3,
-            test_size=0.2,
-            use_4bit=nf4,
-        )
+        train(stage, base, data, tmp_path / "out", max_steps=6, test_size=0.2, use_4bit=nf4)
     assert len(looks) == 4
     assert len(found) >= 6 and found[0].norm() > 0
 
@@ -120,7 +112,7 @@ def test_dpo_tells_pairs_apart_by_their_images(base, tmp_path):
     rows = [{"prompt": "?", "images": [random_image(seed=n)], "chosen": "a", "rejected": "b"} for n in (0, 1)]
     config = DPOConfig(model_name=str(base), output_dir=str(tmp_path), max_steps=1, bf16=False)
     dpo.train(config, rows)
-    reference = json.loads((tmp_path / "checkpoint-1" / "state.json").read_text())["reference"]
+    reference = json.loads((tmp_path / "checkpoint-1" / "state.json").read_text())["state"]["reference"]
     assert len({tuple(sums) for sums in reference.values()}) == 2
 
 
@@ -183,9 +175,8 @@ def test_rows_that_share_a_system_turn_are_still_spread_evenly(qwen25):
     rows = [{"prompt": "?", "completion": "!", "images": [random_image(seed=seed)]} for seed in range(7)]
     processes = ProcessGroup(gpu=False)
     processes.size = 2
-    assert (
-        len(processes.share(sft.as_samples(sides.examples(qwen25, [*rows, {**rows[0], "images": []}])))) == 4
-    )
+    samples = sft.as_samples(sides.examples(qwen25, [*rows, {**rows[0], "images": []}]))
+    assert len(processes.share([(sample,) for sample in samples])) == 4
 
 
 def test_eval_shows_each_adapter_images_at_its_own_size(base, data, looks, tmp_path):
@@ -194,7 +185,9 @@ def test_eval_shows_each_adapter_images_at_its_own_size(base, data, looks, tmp_p
     ]
     del looks[:]
     config = EvalConfig(adapters=adapters, eval_dataset_path=str(data), output_dir=str(tmp_path / "eval"))
-    results = evaluate(dataclasses.replace(config, max_completion_length=4), rewards=[spread])
+    results = evaluate(
+        dataclasses.replace(config, max_completion_length=4, include_trained=True), rewards=[spread]
+    )
     assert {"base", "5000", "20000"} <= set(results["models"])
     assert len(looks) == 8
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from minirlhf import saving
+from minirlhf.config import AdapterConfig
 from minirlhf.config.loading import dump_config
 from minirlhf.config.types import as_settings
 from minirlhf.data.generation import stops_of
@@ -73,7 +74,7 @@ class Recorder:
         self._served_tokenizer = tokenizer_files(job.source.tokenizer_folder, policy.format)
         self._base_tokenizer = read_tokenizer_files(model_folder(job.source.base, weights=False))
         self._held_out = job.held_out_checksum()
-        self._config = job.config if hasattr(job.config, "lora_r") else policy.config  # for the card
+        self._config = job.config if isinstance(job.config, AdapterConfig) else policy.config
         self._identity = copy.deepcopy(progress.identity)
         self._save_steps = job.intervals(progress.step_size).save
         self._best_step = 0  # the last at which this process has replaced best/
@@ -145,7 +146,7 @@ class Recorder:
         digests = {name: file_digest(self.folder.path / name) for name in files}
         self._report(progress, "finished", sha256=digests, ended_early=progress.step < self.total)
         source, path = self._source, str(self.folder.path)
-        if verdict := reward_verdict(read_curves(self.folder.path), source.usual_rate(self.policy.config)):
+        if verdict := reward_verdict(read_curves(self.folder.path), source.usual_rate(self._config)):
             notice(verdict)
         command = self._served.adapter_command(source.base, path, self._rank(), self._has_token_rows())
         notice(f"To serve it: {command}")
@@ -262,6 +263,6 @@ class Recorder:
             peak_memory_bytes=peak_memory(self.policy.model.device),
             step_size=progress.step_size,
             identity=self._identity,
-            usual_rate=self._source.usual_rate(self.policy.config),
+            usual_rate=self._source.usual_rate(self._config),
             **{"sha256": {}, "ended_early": False} | more,
         )

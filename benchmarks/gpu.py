@@ -89,8 +89,9 @@ def run_part(steps: dict[str, int], options: argparse.Namespace) -> tuple[str, l
         with subprocess.Popen([*limit, *command, "--here", step], cwd=harness.ROOT, **output) as child:
             lines = []
             for line in child.stdout:
-                print(line, end="", flush=True)
-                lines.append(line)
+                if [line] != lines[-1:]:
+                    print(line, end="", flush=True)
+                    lines.append(line)
         taken = time.monotonic() - start
         outcome = (
             "passed" if not child.returncode else "out of time" if start + taken >= deadline - 1 else "failed"

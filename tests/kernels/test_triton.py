@@ -107,14 +107,12 @@ def run_on_meta(name, dtype=torch.bfloat16, rows=(64,), answers=((8, 300),), **c
     return model, graphs.batch.project
 
 
-@pytest.mark.parametrize(
-    ("name", "capability"),
-    [("mistral-7b", 75), ("mistral-7b", 80), ("mistral-7b", 86), ("mistral-7b", 90), ("qwen3.5-4b", 86)],
-)
-def test_kernels_compile_fit_in_shared_memory_and_spill_in_no_loop(name, capability):
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_kernels_compile_fit_in_shared_memory_and_spill_in_no_loop(capability):
     with instructions.compiling(capability, once_each=True) as kernels:
-        run_on_meta(name, torch.bfloat16 if capability >= 80 else torch.float16)
-    assert len({kernel.name for kernel in kernels}) == 14  # only Mistral expands NF4, and only Qwen recurs
+        for name in ("mistral-7b", "qwen3.5-4b"):
+            run_on_meta(name, torch.bfloat16 if capability >= 80 else torch.float16)
+    assert len(kernels) == 15
     for kernel in kernels:
         assert f".target sm_{capability}" in kernel.asm["ptx"] and kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_KIB[capability] * 1024, kernel.name

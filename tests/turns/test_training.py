@@ -137,8 +137,9 @@ def test_every_instance_is_closed_when_training_returns(caller, tmp_path):
 
 def test_held_out_episodes_are_the_same_in_training_and_in_eval(caller, tmp_path):
     config = grpo.GRPOConfig(**SETTINGS | caller, max_steps=1, tools=[twice], output_dir=str(tmp_path))
-    last = tiny.read_lines(grpo.train(config, ROWS[2:], [varied], eval_rows=ROWS[:2]) / "metrics.jsonl")[-1]
-    figures = evaluate(config, ROWS[:2], [varied])["models"]["grpo"]
+    held_out = [{"prompt": [{"role": "user", "content": text}]} for text in ("No.", "Begun.")]
+    last = tiny.read_lines(grpo.train(config, ROWS, [varied], eval_rows=held_out) / "metrics.jsonl")[-1]
+    figures = evaluate(config, held_out, [varied])["models"]["grpo"]
     assert last["eval_tools/call_frequency"] > 0 and last["eval_reward"] == pytest.approx(figures["reward"])
 
 

@@ -118,7 +118,7 @@ def _evaluate(
     contents = json.dumps(results, indent=2) + "\n", lines, report.page(results, sections, samples)
     write_outputs("eval", dict(zip(paths, contents)))
     remove_journal(paths[1])
-    notice(f"Wrote {', '.join(FILES)} to {folder}")
+    notice(f"Wrote results.json, samples.jsonl and report.html to {folder}")
     return results, sections
 
 

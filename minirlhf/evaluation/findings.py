@@ -98,7 +98,7 @@ def _gap(entry: Results) -> str:
         return f"{entry['difference']:+.3f}, on too few questions to tell"
     low, high = entry["interval"]
     rests_on_few = entry["reading"] == "unclear" and (low > ROUNDING or high < -ROUNDING)
-    doubt = ", but too few answers differ to rule out chance" if rests_on_few else ""
+    doubt = ", but a permutation test cannot rule out chance" if rests_on_few else ""
     return f"{entry['difference']:+.3f}, 95% interval {low:+.3f} to {high:+.3f}{doubt}"
 
 

@@ -42,7 +42,7 @@ def sections(results: Results, unit: str, of_task: Sequence[Section]) -> Iterato
     yield Section("Scores", note, [_scores(results), _completions(models)])
     figures = dict.fromkeys([main, *(entry["figure"] for entry in results["differences"])])
     if tables := [table for figure in figures if len(table := _differences(results, figure)) > 1]:
-        note = f"Paired by {unit}. Unclear if the interval includes 0, or too few answers differ."
+        note = f"Paired by {unit}. Unclear if the interval includes 0, or a permutation test disagrees."
         yield Section("Differences", note, tables)
     if len(table := _swap_control(models)) > 1:
         note = "Given another row's evidence, images or tool results, a model that uses them gets worse."

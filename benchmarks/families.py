@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from tests import tiny
-from tests.tiny_families import TEXT, write_family
+from tests.tiny_families import FULL, SLIDING, TEXT, write_family
 
 MOST_ERROR = 0.2
 SIZES = {
@@ -22,6 +22,9 @@ SIZES = {
     "layer_types": None,
 }
 SIZES |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_value_heads": 8}
+OWN_SIZES = {
+    "gemma4_text": {"layer_types": [SLIDING, FULL] * 4, "num_kv_shared_layers": 4, "global_head_dim": 128}
+}
 JOBS = {
     "sft": ["batch_size=8", "micro_batch_tokens=4096"],
     "grpo": [
@@ -35,7 +38,7 @@ JOBS = {
 
 def measure(folder: Path, family: str, stage: str) -> tuple[int, int]:
     """Returns the planned and the measured peak, in bytes."""
-    model = write_family(folder / family, family, **SIZES)
+    model = write_family(folder / family, family, **SIZES | OWN_SIZES.get(family, {}))
     rows = [{"prompt": f"{number} " + "#" * 240, "completion": "%" * 250} for number in range(8)]
     (folder / "rows.json").write_text(json.dumps(rows))
     (folder / "reward.py").write_text(

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from minirlhf import __version__
-from minirlhf.config import DataConfig, ExportConfig, ModelConfig, parse_bytes
+from minirlhf.config import ExportConfig, ModelConfig, parse_bytes
 from minirlhf.config.arguments import COMMANDS, split_files
-from minirlhf.config.loading import load_config, make_config, read_settings
+from minirlhf.config.loading import load_config, read_settings
 from minirlhf.config.types import field_types
 from minirlhf.data.generation import generation_settings
 from minirlhf.data.handover import tokenizer_files
@@ -32,6 +32,7 @@ from minirlhf.plan.gguf_form import GgufForm, read_gguf_form
 from minirlhf.plan.memory import size_text
 from minirlhf.records.folder import CARD
 from minirlhf.records.outputs import check_outputs, staging_folder, write_outputs
+from minirlhf.records.unnamed import folder_of
 from minirlhf.spec import trained_stops
 
 if TYPE_CHECKING:
@@ -299,8 +300,8 @@ def _plain_arguments(argv: Sequence[str]) -> list[str]:
         raise UserError(f"{bare[0]} is a training config. Add --output FOLDER, for the merged model.")
     if "sft_model_path" in typed:
         return keys
-    trained = make_config(DataConfig, {"output_dir": settings.get("output_dir")}).output_dir
-    notice(f"{bare[0]} is a training config, so the adapter is its output_dir, {trained}.")
+    trained = folder_of(settings)
+    notice(f"{bare[0]} is a training config, so the adapter is that run's, {trained}.")
     return [f"sft_model_path={trained}", *keys]
 
 

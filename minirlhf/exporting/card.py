@@ -153,7 +153,7 @@ def _nf4_lines(source: Source) -> list[str]:
 
 
 def _asking_lines(served: Served) -> list[str]:
-    text = "Your question"
+    format, text = served.format, "Your question"
     question = json.dumps([{"type": "text", "text": text}] if served.source.shape.vision else text)
     as_chat = [
         f'chat = [{{"role": "user", "content": {question}}}]  # the chat template is that of training',
@@ -161,7 +161,7 @@ def _asking_lines(served: Served) -> list[str]:
         '    chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"',
         ")",
     ]
-    has_template = served.format.tokenizer.chat_template or served.format.template
+    has_template = format.tokenizer.chat_template or format.template or format.used_for
     return [
         'tokenizer = AutoTokenizer.from_pretrained("MODEL")',
         *(as_chat if has_template else ['inputs = tokenizer("Your question", return_tensors="pt")']),

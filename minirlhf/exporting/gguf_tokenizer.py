@@ -16,7 +16,7 @@ import gguf
 from gguf import TokenType
 
 from minirlhf.data.chat import ChatTemplate, Message
-from minirlhf.data.handover import QUESTION, template_body
+from minirlhf.data.handover import QUESTION, for_questions, template_body
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.sandbox import literal
 from minirlhf.data.tokenizer import Tokenizer
@@ -188,6 +188,7 @@ def _with_template(found: GgufTokenizer, format: PromptFormat) -> GgufTokenizer:
     if "date_string" in body:
         body = _WITHOUT_TODAY + body
     template = served_template(body, format)
+    format = for_questions(format)
     wanted = {template.prompt(_CHAT[:1], "a test question"): format.encode(QUESTION, "a test question")}
     if format.sends_chat:
         wanted[template.prompt(_CHAT, "a test chat")] = format.encode(_CHAT, "a test chat")

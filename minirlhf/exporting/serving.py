@@ -2,16 +2,28 @@
 
 import re
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from minirlhf.data import call_forms
 from minirlhf.data.chat import ChatTemplate
 from minirlhf.data.generation import Stops
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.source import Source
+from minirlhf.data.tool_format import with_tools
+from minirlhf.errors import UserError
 from minirlhf.records.folder import CARD
+from minirlhf.turns.dialect import Dialect
 
 VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that its --max-lora-rank takes
+VLLM_PARSERS = {
+    call_forms.TAGGED_JSON: "hermes",
+    call_forms.TAGGED_XML: "qwen3_xml",
+    call_forms.MISTRAL: "mistral",
+    call_forms.GEMMA: "gemma4",
+    call_forms.LLAMA: "llama3_json",
+}
 GGUF_ENDS = 3  # the most end tokens that a GGUF file can name
 
 
@@ -59,8 +71,16 @@ class Served(NamedTuple):
     def texts_of(self, ids: list[int]) -> list[str]:
         return [self.format.tokenizer.decode_after([index], skip_special=False) for index in ids]
 
+    @property
+    def call_form(self) -> call_forms.CallForm | None:
+        """How the model writes a call, if it was trained with tools in a form that is known."""
+        with suppress(UserError):
+            return Dialect(with_tools(self.format), (), has_tools=bool(self.format.used_for)).call_form
+        return None
+
     def _tool_flags(self) -> list[str]:
-        return []
+        form = self.call_form
+        return ["--enable-auto-tool-choice", "--tool-call-parser", VLLM_PARSERS[form]] if form else []
 
 
 def served_template(source: str, format: PromptFormat) -> ChatTemplate:

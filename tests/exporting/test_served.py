@@ -1,15 +1,22 @@
 """In a real llama.cpp and a real Ollama, a GGUF export gets our prompt ids and writes our greedy tokens."""
 
+import json
+import os
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
 
+from minirlhf import grpo, sft
 from minirlhf.config import ModelConfig
 from minirlhf.data.prompts import ALPACA_TEMPLATE, choose_format
 from minirlhf.data.source import find_source
 from minirlhf.data.tool_format import with_tools
 from minirlhf.model.adapter_files import load_adapter
+from minirlhf.spec import Spec
+from tests import tiny
 from tests.data.chat_models import folder_of
 from tests.exporting.servers import AWKWARD, llama_server, ollama_server, program, tiny_run, to_gguf
 from tests.model import plain
@@ -40,6 +47,7 @@ CASES = {
     "nemo": {"family": "mistral", "tokenizer": "nemo", "head_dim": 8},
     "no system": {"family": "llama", "record": {"chat_template": NO_SYSTEM + CHAT_TEMPLATE}},
     "plain tools": {"family": "llama", "record": {"used_for": ["tools"]}},
+    "qwen2.5's tools": {"family": "qwen2", "template": "qwen2_5", "record": {"used_for": ["episodes"]}},
     "alpaca and tools": {
         "family": "llama",
         "record": {"used_for": ["tools"], "prompt_template": ALPACA_TEMPLATE},
@@ -90,6 +98,11 @@ NUMBERS = {
 }
 PARAMETERS = {"type": "object", "properties": NUMBERS, "required": ["a"]}
 ADD = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": PARAMETERS}}
+CHOICES = {"way": {"type": "string", "enum": ["up", "down"]}, "a": NUMBERS["a"], "c": {"type": "number"}}
+WORDS = ADD | {
+    "function": ADD["function"]
+    | {"parameters": PARAMETERS | {"properties": CHOICES, "required": ["way", "a"]}}
+}
 CALL = {"id": "call00001", "type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 CALLED = [
     user("Add."),
@@ -153,7 +166,7 @@ def test_llama_cpp(name, tmp_path, request, capsys):
             reply = post("/v1/chat/completions", messages=chat, max_tokens=NEW_TOKENS, temperature=0)
             assert reply["usage"]["prompt_tokens"] == len(ids)
             assert reply["choices"][0]["message"]["content"].strip() == answer["content"].strip()
-        if name in ("plain tools", "alpaca and tools", "mistral chat"):
+        if name in ("plain tools", "qwen2.5's tools", "alpaca and tools", "mistral chat"):
             prompt = post("/apply-template", messages=CALLED, tools=[ADD])
             wanted = with_tools(case.format, [ADD]).encode(CALLED, "")
             assert post("/tokenize", content=prompt["prompt"], add_special=True)["tokens"] == wanted, prompt
@@ -178,10 +191,10 @@ def test_ollama(name, ollama, tmp_path, request):
     """Ollama shows no ids, so we compare the prompt's text and length, and the answer with its log-probs."""
     (post, create), case = ollama, Case(name, tmp_path, request)
     create("tiny", case.gguf)
-    options = {"temperature": 0, "num_predict": NEW_TOKENS, "num_thread": 1, "num_ctx": 512}
+    options = {"temperature": 0, "num_predict": NEW_TOKENS, "num_thread": 1, "num_ctx": 2048}
     asking = {"model": "tiny", "stream": False, "options": options, "logprobs": True}
     # For Qwen3, Ollama has a tokenizer of its own, which merges a long run of spaces in another order.
-    text = re.sub(" {3,}", "  ", AWKWARD) if name.startswith("qwen3") else AWKWARD
+    text = re.sub(" {3,}", "  ", AWKWARD) if CASES[name]["family"] == "qwen3" else AWKWARD
     for chat, ids in case.chats(text):
         shown = post("/api/chat", messages=chat, _debug_render_only=True, **asking)
         added = case.format.tokenizer.bos_id is not None
@@ -194,7 +207,84 @@ def test_ollama(name, ollama, tmp_path, request):
         tokens, logprobs = case.greedy(ids)
         assert answer["message"]["content"].strip() == case.format.tokenizer.decode(tokens).strip()
         assert [step["logprob"] for step in answer["logprobs"]] == pytest.approx(logprobs, abs=0.02)
+    if name in ("plain tools", "qwen2.5's tools"):
+        for chat in (CALLED[:1], [{"role": "system", "content": "Be kind."}, *CALLED, *CALLED[1:]]):
+            shown = post("/api/chat", messages=chat, tools=[WORDS], _debug_render_only=True, **asking)
+            text, wanted = (
+                shown["_debug_info"]["rendered_template"],
+                with_tools(case.format, [WORDS]).render(chat, ""),
+            )
+            if name != "plain tools":  # Ollama writes a schema with no spaces, and in an order of its own
+                text, wanted = (re.sub(r'\n\{"type": ?"function".*', "", each) for each in (text, wanted))
+            assert text == wanted.removeprefix("<s>")
     if name == "no system":
         refused = post("/api/chat", messages=[{"role": "system", "content": "Hi."}, user("Why?")], **asking)
         assert "without a system turn" in refused["error"]
     post("/api/chat", model="tiny", keep_alive=0)
+
+
+def test_both_servers_stop_where_training_did(ollama, tmp_path, request):
+    case = Case("llama", tmp_path / "endless", request)
+    chat, ids = next(case.chats("Why?"))
+    tokens = case.greedy(ids)[0]
+    texts = [case.format.tokenizer.decode([token]) for token in tokens]
+    at = next(at for at in range(1, len(texts)) if texts[at] not in "".join(texts[:at]))
+    others = ["a,\\n \n", "-x"]
+    for number, stops in enumerate([{"stop_strings": [*others, texts[at]]}, {"eos_token_ids": [tokens[at]]}]):
+        file = to_gguf(tiny_run(tmp_path / str(number), **CASES["llama"], record=stops))
+        with llama_server(file) as post:
+            reply = post("/v1/chat/completions", messages=chat, max_tokens=NEW_TOKENS, temperature=0)
+            settings = post("/completion", prompt="Hi", n_predict=1)["generation_settings"]
+        assert reply["usage"]["completion_tokens"] == at + 1 < NEW_TOKENS
+        assert settings["stop"] == stops.get("stop_strings", [])
+        post, create = ollama
+        create("stops", file)
+        options = {"temperature": 0, "num_predict": NEW_TOKENS, "num_thread": 1, "num_ctx": 512}
+        answer = post("/api/chat", model="stops", messages=chat, stream=False, options=options, keep_alive=0)
+        assert answer["message"]["content"].strip() == "".join(texts[:at]).strip()
+
+
+@pytest.mark.skipif(not os.environ.get("MINIRLHF_REAL_MODELS"), reason="set MINIRLHF_REAL_MODELS=1")
+def test_the_calculator_example_answers_with_its_tool(ollama, tmp_path, monkeypatch):
+    program("llama-server")
+    (tmp_path / "examples").symlink_to(Path(__file__).parents[2] / "examples")
+    monkeypatch.chdir(tmp_path)
+    calculate = runpy.run_path("examples/calculator.py", run_name="__main__")["calculate"]
+    sft.main(["examples/calculator-sft.yaml"])
+    grpo.main(["examples/calculator.yaml", "max_steps=1", "batch_size=4", "num_generations=4", "test_size=0"])
+    run = tmp_path / "runs/calculator"
+    file = to_gguf(run, None)
+    spec = Spec.find(run, {"tools": ["examples/calculator.py:calculate"]})
+    tools = spec.turns.schemas(spec.as_row("?"))
+    format = with_tools(spec.format, tools)
+    rows = tiny.read_lines("runs/calculator.jsonl")[-5:]
+
+    with llama_server(file) as post:
+
+        def ask(chat, ids):
+            prompt = post("/apply-template", messages=chat, tools=tools)["prompt"]
+            assert post("/tokenize", content=prompt, add_special=True)["tokens"] == ids
+            reply = post("/v1/chat/completions", messages=chat, tools=tools, temperature=0, max_tokens=80)
+            assert reply["usage"]["prompt_tokens"] == len(ids)
+            return reply["choices"][0]["message"]
+
+        for row in rows:
+            chat = [user(row["prompt"])]
+            chat.append(ask(chat, spec.encode([spec.as_row(row["prompt"])])[0].ids))
+            (call,) = chat[-1]["tool_calls"]
+            result = calculate(**json.loads(call["function"]["arguments"]))
+            chat.append({"role": "tool", "tool_call_id": call["id"], "content": str(result)})
+            trained = [chat[0], *row["completion"][:2]]
+            assert ask(chat, format.encode(trained, ""))["content"] == f"It is {row['answer']}."
+
+    post, create = ollama
+    create("calculator", file)
+    options = {"temperature": 0, "num_predict": 80, "num_thread": 1, "num_ctx": 512}
+    asking = {"model": "calculator", "tools": tools, "stream": False, "options": options}
+    for row in rows[:2]:
+        chat = [user(row["prompt"])]
+        reply = post("/api/chat", messages=chat, **asking)
+        assert reply["prompt_eval_count"] == len(format.encode(chat, ""))
+        result = calculate(**reply["message"]["tool_calls"][0]["function"]["arguments"])
+        chat += [reply["message"], {"role": "tool", "content": str(result)}]
+        assert post("/api/chat", messages=chat, **asking)["message"]["content"] == f"It is {row['answer']}."

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from minirlhf.kernels import differentiable
 from minirlhf.kernels.linear import Recompute
 from minirlhf.kernels.rowwise import Rotation
 from minirlhf.model.decoder import Context, Decoder, Layer
@@ -56,9 +57,18 @@ class Gemma3Layer(Layer):
         return context.project(self.down, geglu(gate_up), Recompute(geglu, gate_up))
 
 
-def geglu(gate_up: Tensor) -> Tensor:
+def _geglu(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
     return F.gelu(gate, approximate="tanh") * up
+
+
+def _geglu_backward(dy: Tensor, gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    d_gate = torch.ops.aten.gelu_backward(dy * up, gate, approximate="tanh")
+    return torch.cat([d_gate, dy * F.gelu(gate, approximate="tanh")], dim=-1)
+
+
+geglu = differentiable.swiglu(_geglu, _geglu_backward)  # it keeps only its input
 
 
 @dataclass

@@ -44,9 +44,8 @@ class Gemma3Shape(Architecture):
         return self.sliding if self.windows[layer] else self.full
 
     def more_kept(self, layer: int) -> int:
-        """The two further norms keep their inputs, as do those of the heads, and GELU its result."""
-        sizes = self.projections(layer)
-        return 2 * self.width + sizes["q_proj"][0] + math.prod(self.cached(layer)) + sizes["gate_proj"][0]
+        """The two further norms keep their inputs, as do those of the heads."""
+        return 2 * self.width + self.heads * self.heads_of(layer).size + math.prod(self.cached(layer))
 
     def layer_tensors(self, layer: int) -> Shapes:
         norms = (f"model.layers.{layer}.{place}_feedforward_layernorm.weight" for place in ("pre", "post"))

@@ -232,19 +232,16 @@ def _merges_into_nf4(config: ExportConfig, source: Source) -> bool:
         notice(f"Merging {source.adapter} into the dequantised NF4 weights of {source.base}.")
         return True
     nf4 = source.nf4 if config.merge_into == "auto" else config.merge_into == "nf4"
-    line = f"Merging {source.adapter} into the {'dequantised NF4' if nf4 else 'original'} weights of "
-    if "use_4bit" not in source.inherited:
-        notice(f"{line}{source.base}.")
-        if config.merge_into == "auto":
-            notice("Nothing records how this adapter was trained. If it was in 4 bits, add merge_into=nf4.")
-    elif nf4 == source.nf4:
-        notice(f"{line}{source.base}, which are those that training saw.")
-    else:
-        notice(f"{line}{source.base}.")
+    notice(
+        f"Merging {source.adapter} into the {'dequantised NF4' if nf4 else 'original'} weights of {source.base}."
+    )
+    if "use_4bit" in source.inherited and nf4 != source.nf4:
         warn(
             f"the adapter was trained {'with' if source.nf4 else 'without'} use_4bit, so this model will not "
             "behave quite as it did in training. merge_into=auto keeps that behaviour."
         )
+    elif "use_4bit" not in source.inherited and config.merge_into == "auto":
+        notice("Nothing records how this adapter was trained. If it was in 4 bits, add merge_into=nf4.")
     return nf4
 
 

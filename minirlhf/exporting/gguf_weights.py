@@ -77,11 +77,11 @@ def write_gguf(path: Path, merge: Merge, form: GgufForm, tokenizer: GgufTokenize
             return stored
 
         def store(name: str, tensor: Tensor) -> Tensor:
-            stored, kept = tensor, "float32"
+            stored = tensor
             for their_name, part in converted(name, tensor).items():
-                stored, kept = put(their_name, part), dtype_of(their_name, part)
+                stored = put(their_name, part)
                 if part is not tensor:  # the measuring pass needs it in our own order
-                    stored = rounded(name, tensor, kept)
+                    stored = rounded(name, tensor, dtype_of(their_name, part))
             return stored
 
         gap = merge.write(store)

@@ -144,13 +144,13 @@ class _GoTemplate:
         call = "{{ .Function.Name }}" + _text(to_arguments) + _ARGUMENTS
         calls = "{{ range $k, $_ := .ToolCalls }}" + _either("$k", _text(to_next), _text(to_name)) + call
         follows_result = 'eq $before "tool"'
-        opened = _either(follows_result, _text(to_answer), _text(to_turn))
+        opened = _either("$calls", _either(follows_result, _text(to_answer), _text(to_turn)))
         answer = _either(follows_result, _text(to_answer) + "{{ .Content }}", answer)
         result = _either(follows_result, _text(between), _text(to_result)) + "{{ .Content }}"
         return (
             _either("$.Tools", _either("$system", after_system, alone), first_turn),
-            # Ollama takes the first plain text under `if .ToolCalls` for the start of a call.
-            _either(".ToolCalls", opened + tag + calls + "{{ end }}", answer),
+            # Ollama takes the plain text with which `if .ToolCalls` begins for the start of a call.
+            "{{ $calls := .ToolCalls }}" + opened + _either(".ToolCalls", tag + calls + "{{ end }}", answer),
             '{{ else if eq .Role "tool" }}' + result + _either("$last", _text(to_answer)),
         )
 

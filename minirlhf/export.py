@@ -232,9 +232,8 @@ def _merges_into_nf4(config: ExportConfig, source: Source) -> bool:
         notice(f"Merging {source.adapter} into the dequantised NF4 weights of {source.base}.")
         return True
     nf4 = source.nf4 if config.merge_into == "auto" else config.merge_into == "nf4"
-    notice(
-        f"Merging {source.adapter} into the {'dequantised NF4' if nf4 else 'original'} weights of {source.base}."
-    )
+    which = "dequantised NF4" if nf4 else "original"
+    notice(f"Merging {source.adapter} into the {which} weights of {source.base}.")
     if "use_4bit" in source.inherited and nf4 != source.nf4:
         warn(
             f"the adapter was trained {'with' if source.nf4 else 'without'} use_4bit, so this model will not "

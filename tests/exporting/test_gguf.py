@@ -114,6 +114,14 @@ def test_llama_cpps_date_does_not_replace_the_one_of_training(tmp_path):
         assert served.prompt([{"role": "user", "content": "Hi"}], "").endswith(f"{shown}: Hi")
 
 
+def test_after_training_with_tools_ollama_and_vllm_are_told_their_form(tmp_path):
+    adapter = tiny_run(tmp_path, "llama", record={"used_for": ["episodes"]})
+    to_gguf(adapter)
+    # Ollama finds no call unless its tag is the first thing there.
+    assert "{{ if .ToolCalls }}<tool_call>" in (tmp_path / "model.Modelfile").read_text()
+    assert "--tool-call-parser hermes" in (merged(adapter)[0] / "README.md").read_text()
+
+
 def test_a_merged_folder_gives_the_same_file_as_its_adapter(tmp_path):
     adapter = tiny_run(tmp_path, "qwen3", record={"prompt_template": ALPACA_TEMPLATE})
     direct = to_gguf(adapter, "q8_0")

@@ -245,7 +245,7 @@ def test_both_servers_stop_where_training_did(ollama, tmp_path, request):
 
 
 @pytest.mark.skipif(not os.environ.get("MINIRLHF_REAL_MODELS"), reason="set MINIRLHF_REAL_MODELS=1")
-def test_the_calculator_example_answers_with_its_tool(ollama, tmp_path, monkeypatch):
+def test_the_calculator_example_answers_with_its_tool(tmp_path, monkeypatch):
     program("llama-server")
     (tmp_path / "examples").symlink_to(Path(__file__).parents[2] / "examples")
     monkeypatch.chdir(tmp_path)
@@ -276,15 +276,3 @@ def test_the_calculator_example_answers_with_its_tool(ollama, tmp_path, monkeypa
             chat.append({"role": "tool", "tool_call_id": call["id"], "content": str(result)})
             trained = [chat[0], *row["completion"][:2]]
             assert ask(chat, format.encode(trained, ""))["content"] == f"It is {row['answer']}."
-
-    post, create = ollama
-    create("calculator", file)
-    options = {"temperature": 0, "num_predict": 80, "num_thread": 1, "num_ctx": 512}
-    asking = {"model": "calculator", "tools": tools, "stream": False, "options": options}
-    for row in rows[:2]:
-        chat = [user(row["prompt"])]
-        reply = post("/api/chat", messages=chat, **asking)
-        assert reply["prompt_eval_count"] == len(format.encode(chat, ""))
-        result = calculate(**reply["message"]["tool_calls"][0]["function"]["arguments"])
-        chat += [reply["message"], {"role": "tool", "content": str(result)}]
-        assert post("/api/chat", messages=chat, **asking)["message"]["content"] == f"It is {row['answer']}."

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from minirlhf.config import EpisodeConfig, EvalConfig, ModelConfig, SFTConfig, TaskConfig, TrainConfig
+from minirlhf.config import EpisodeConfig, EvalConfig, ModelConfig, TaskConfig
 from minirlhf.data.chat import Message
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.row import Row
@@ -55,19 +55,10 @@ class GuiTask(Task):
     def prompt_format(self, format: PromptFormat, config: ModelConfig) -> PromptFormat:
         return training.with_action_mode(format, config)
 
-    def examples(
-        self,
-        config: TrainConfig,
-        given: Iterable[Any] | None,
-        given_held_out: Iterable[Any] | None = None,
-    ) -> Split:
-        assert isinstance(config, SFTConfig)  # episodes have no rejected answers
+    def examples(self, config: Any, given: Iterable[Any] | None, given_held_out: Any = None) -> Split:
         return training.episode_rows(config, given, given_held_out)
 
-    def prompts(
-        self, config: TaskConfig, given: Iterable[Any] | None, given_held_out: Iterable[Any] | None = None
-    ) -> Split:
-        return training.episode_rows(config, given, given_held_out)
+    prompts = examples  # a step's row has both its prompt and its answer
 
     def describe(self, train: Sequence[Row], held_out: Sequence[Row]) -> str:
         episodes = [len({row["episode"] for row in rows}) for rows in (train, held_out)]

@@ -43,6 +43,7 @@ class PlannedJob:
     bundle: Bundle
     flags: list[str]
     script: str
+    processes: int
 
 
 def submit(
@@ -101,7 +102,7 @@ def _check_output(site: Site, job: PlannedJob, waiting: dict[str, str]) -> None:
         with tempfile.TemporaryDirectory(prefix="minirlhf-") as copy, muted():
             state.save(Path(copy, STATUS_FILE), run | {"status": "finished"})
             resumed = load_job(dataclasses.replace(stage.config, output_dir=copy))
-        require_same(resumed, identity(resumed), run, stage.output_dir)
+        require_same(resumed, identity(resumed), run, stage.output_dir, job.processes)
 
 
 def _bundle(site: Site, stage: CheckedStage, folder: str, extra: Sequence[str]) -> Bundle:
@@ -179,7 +180,8 @@ def _plan(
     if survey:
         _say_when(request, survey, wishes.nodes)
     bundle = _bundle(site, stage, folder, extra)
-    return PlannedJob(stage, record, bundle, flags, script.batch_script(flags, settings, stage.name))
+    text = script.batch_script(flags, settings, stage.name)
+    return PlannedJob(stage, record, bundle, flags, text, max(request.gpus, 1) * wishes.nodes)
 
 
 def _time_advice(hours: float, minutes: int, survey: cluster.Survey | None) -> str:

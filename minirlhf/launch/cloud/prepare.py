@@ -85,7 +85,8 @@ class Prepared:
         return self.bundle.size() + download + int(kept) * checkpoint
 
     def is_done(self, gpus: int) -> bool:
-        """Says so, if it is. A config that asks for more steps extends a finished run."""
+        """Says so, if it is; more steps extend a finished run. Raises if the folder holds another run."""
+        require_same(self.job, identity(self.job), stored_run(self.output_dir), self.output_dir, gpus)
         run = read_status(self.output_dir)
         steps = self.job.total_steps(run.get("step_size") or self.job.sizes(gpus).step)
         if done := results.is_finished(self.output_dir) and (steps <= run["step"] or "ended_early" in run):
@@ -142,7 +143,6 @@ def prepare(options: argparse.Namespace, argv: Sequence[str]) -> Prepared:
     output_dir = Path(config.output_dir).expanduser().absolute()
     if not (output_dir / MARKER).exists():  # else a fetch that was cut off may have left parts of this run
         require_nothing_to_lose(output_dir)
-    require_same(job, identity(job), stored_run(output_dir), output_dir)  # before the bill, not after
     bundle = stage_job(sent, extra=options.copy, images=bool(job.workload(Sizes(1, 1)).image_tokens))
     variables = read_variables(config.use_wandb, bool(bundle.hub_names) or "HF_TOKEN" in named_secrets)
     if variables:

@@ -122,6 +122,8 @@ def fetch(output_dir: Path, download: Download, base: str | None, keep: int | No
     run_folder.keep_users_config(output_dir)
     if (output_dir / "config.original.yaml").exists():  # the same command must find the user's own again
         (incoming / CONFIG_FILE).unlink(missing_ok=True)
+    if not run_folder.may_write_card(output_dir / run_folder.CARD):
+        (incoming / run_folder.CARD).unlink(missing_ok=True)
     new = mirror(incoming, output_dir, keep, put=Path.replace)
     if not any(map(fault_of, checkpoints(incoming))):  # else it may be all that there is of a checkpoint
         shutil.rmtree(incoming, ignore_errors=True)

@@ -41,7 +41,8 @@ def main():
     output = Path(sys.argv[2].partition("=")[2] if sys.argv[2:] else "output")
     output.mkdir(exist_ok=True)
     (output / "STOP").unlink(missing_ok=True)
-    (output / "config.yaml").write_text("as resolved")
+    for name in ("config.yaml", "README.md"):
+        (output / name).write_text("as the run writes it")
     start = step = max((int(path.name[11:]) for path in output.glob("checkpoint-*")), default=0)
     token = os.environ.get("HF_TOKEN", "")
     (Path.home() / "token.sha256").write_text(hashlib.sha256(token.encode()).hexdigest())

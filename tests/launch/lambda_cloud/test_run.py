@@ -114,10 +114,11 @@ def test_whole_run_through_a_flaky_api_keeps_every_secret(
     assert again.code == 0 and "nothing was rented" in again.text and len(fake.instances) == 1
 
 
-def test_a_config_in_the_output_folder_stays_the_users(cloud, lambda_cloud, job):
+def test_the_users_config_and_readme_in_the_output_folder_stay(cloud, lambda_cloud, job):
     job.mkdir()
     (job / "config.yaml").write_text(mine := Path("config.yaml").read_text())
-    assert cloud(RUN).code == 0
+    (job / "README.md").write_text("my notes")
+    assert cloud(RUN).code == 0 and (job / "README.md").read_text() == "my notes"
     assert (job / "config.yaml").read_text() == (job / "config.original.yaml").read_text() == mine
 
 
@@ -367,6 +368,8 @@ def test_whole_run_with_the_real_trainer(cloud, lambda_cloud, job, tmp_path):
 
     assert "nothing was rented" in cloud(line).text
     assert "test_size was 0.0, is now 0.3" in cloud(f"{line} test_size=0.3").text
+    halved = f"batch_size={read_status(job)['step_size'] // 2} gradient_accumulation_steps=1"
+    assert "has finished, so nothing" in cloud(f"{line} --gpus 2 {halved}").text  # the same step, on two GPUs
     (job / "run.json").unlink()  # so that the checkpoint has to tell
     assert "lora_r was 2, is now 4" in cloud(line.replace("lora_r=2", "lora_r=4")).text
 

@@ -20,7 +20,7 @@ from tests.launch.slurm.samples import edit
 def test_an_evaluation_is_read_as_the_eval_command_reads_it(desk, monkeypatch, file, overrides, output_dir):
     edit(desk.work / file, temperature=0.7, num_generations=4)
     local = []
-    monkeypatch.setattr(evaluation, "_evaluate", lambda config, *_: local.append(config))
+    monkeypatch.setattr(evaluation, "_evaluate", lambda config, *_: local.append(config) or ())
     monkeypatch.setattr(evaluation.tables, "terminal", lambda *_: "")
     evaluation.main([file, *overrides])
     adapters = local[0].adapters or [local[0].output_dir]

@@ -33,8 +33,9 @@ PRODUCT_SIZE = 16 * 8 * 16  # the multiplications in one HMMA instruction of a w
 @contextlib.contextmanager
 def as_if_on(capability: int) -> Iterator[None]:
     """Makes Triton and our kernels' launchers choose as they would on such a GPU."""
+    new_device = object()  # kernels are kept by device
     gpu = SimpleNamespace(
-        get_current_device=lambda: capability,  # kernels are kept by device
+        get_current_device=lambda: new_device,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )

@@ -1,7 +1,8 @@
 """The two pieces of work that make up a GRPO run, on random weights in a real model's shape.
 
-Mistral-7B is in NF4, with a frozen adapter of rank 64 and a trained one of rank 32. The Qwens are in 16 bits
-with the trained one alone. `trace` counts this work on the meta device, and `gpu` times it on a real one.
+Mistral-7B is in NF4, with a frozen adapter of rank 64 and a trained one of rank 32. The Qwens have the
+trained one alone, and the dense ones are in 16 bits. `trace` counts this work on the meta device, and `gpu`
+times it on a real one.
 """
 
 import json
@@ -29,7 +30,7 @@ from minirlhf.model.lora import Adapter, Factors
 from minirlhf.model.projection import LayerWeights, Projection, load_projection
 from minirlhf.model.sample import Sample
 from minirlhf.model.trainer import Backward
-from minirlhf.plan.architecture import EMBEDDING, HEAD, Architecture, fused_parts, read_architecture
+from minirlhf.plan.architecture import EMBEDDING, HEAD, Architecture, read_architecture
 from minirlhf.plan.memory import Plan, Workload, lora_parameters
 from minirlhf.sampling.batch import Feed
 from minirlhf.sampling.graphs import Capture, Graphs
@@ -63,6 +64,9 @@ SHAPES = {  # how each one's config.json differs from Mistral-7B's
     "qwen3.5-4b": QWEN_4B
     | {"model_type": "qwen3_5_text", "architectures": ["Qwen3_5ForCausalLM"], "vocab_size": 248320}
     | {"intermediate_size": 9216, "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256},
+    "qwen3-30b-a3b": {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}
+    | {"vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48, "num_key_value_heads": 4}
+    | {"head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768, "norm_topk_prob": True},
 }
 TRAINED_RANK = 32
 FROZEN_RANK = 64
@@ -80,6 +84,10 @@ def architecture(name: str = "mistral-7b", **changes: object) -> Architecture:
 
 
 def is_quantised(shape: Architecture) -> bool:
+    return has_frozen_adapter(shape) or shape.experts is not None
+
+
+def has_frozen_adapter(shape: Architecture) -> bool:
     return shape.family == "mistral"
 
 
@@ -92,7 +100,7 @@ def workload(shape: Architecture, limit: int = LIMIT, rows: int = GROUP_SIZE) ->
         decode_rows=rows,
         step_samples=STEP_SIZE,
         trained_parameters=lora_parameters(shape, list(PROJECTIONS), TRAINED_RANK),
-        frozen_parameters=lora_parameters(shape, list(PROJECTIONS), FROZEN_RANK) * is_quantised(shape),
+        frozen_parameters=lora_parameters(shape, list(PROJECTIONS), FROZEN_RANK) * has_frozen_adapter(shape),
     )
 
 
@@ -119,7 +127,7 @@ def random_model(shape: Architecture, ops: Backend, device: torch.device, dtype:
 
     def projection(layer: int, kind: str) -> Projection:
         draw = quantised if is_quantised(shape) else normal
-        matrices = [draw(shape.projections()[name]) for name in fused_parts(kind)]
+        matrices = [draw((math.prod(rows), width)) for *rows, width in shape.fused(layer, kind).values()]
         return load_projection(layer, kind, matrices, None, ops, dtype, is_quantised(shape))
 
     def normal(size: tuple[int, ...]) -> Tensor:
@@ -153,7 +161,7 @@ def random_adapters(model: Decoder) -> list[Adapter]:
             for name, (outputs, inputs) in model.shape.modules().items()
         }
         for rank, trained in ((TRAINED_RANK, True), (FROZEN_RANK, False))
-        if trained or is_quantised(model.shape)
+        if trained or has_frozen_adapter(model.shape)
     ]
 
 

@@ -9,21 +9,28 @@ import json
 from dataclasses import replace
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from benchmarks import harness, seed_job
 from benchmarks.counting import Tally, Tracer
 from minirlhf.config import ModelConfig
 from minirlhf.kernels import cuda, stored
 from minirlhf.kernels.backend import Backend
+from minirlhf.model.decoder import Decoder
 from minirlhf.model.forward import ForwardPass
 from minirlhf.plan.architecture import Architecture
+from minirlhf.plan.experts import ExpertShape
 from minirlhf.plan.gpus import GPUS
 from minirlhf.plan.memory import Planner, gpu_hardware
 
 FLA_LAUNCHES = {"forward": 7, "backward": 12}  # assumed, each moving as much as the op's inputs take
 
 
-def traced_backend(tracer: Tracer) -> Backend:
+def stored_bytes(weight: stored.Stored) -> int:
+    return sum(part.nbytes for part in tree_leaves(weight) if isinstance(part, torch.Tensor))
+
+
+def traced_backend(tracer: Tracer, experts: ExpertShape | None) -> Backend:
     ops = cuda.backend()
 
     def product(x, weight, bias, term, gated):
@@ -34,6 +41,13 @@ def traced_backend(tracer: Tracer) -> Backend:
     def delta_decode(qkv, gates, weights, states, advances):
         tracer.tally.bytes["_delta_decode"] += sum(part.nbytes for part in states)  # read, and also written
         return ops.delta_decode(qkv, gates, weights, states, advances)
+
+    def grouped_matmul(x, stack, ends, transposed, out, add):
+        """The meta device routes nothing, so the rows are taken to choose their experts evenly."""
+        unread = 1 - experts.share_read(len(x) / experts.chosen)
+        tracer.tally.bytes["_grouped_product"] -= round(unread * stored_bytes(stack))
+        tracer.tally.operations += 2 * x.numel() * out.shape[1]
+        return ops.grouped_matmul(x, stack, ends, transposed, out, add)
 
     class Fla(torch.autograd.Function):
         """Stands in for flash-linear-attention, which needs a GPU even to choose its kernels."""
@@ -58,6 +72,7 @@ def traced_backend(tracer: Tracer) -> Backend:
         ops,
         delta_rule=Fla.apply,
         delta_decode=delta_decode,
+        grouped_matmul=grouped_matmul,
         nf4_linear=product,
         dense_linear=product,
         decode_attention=tracer.as_one_kernel(ops.decode_attention),
@@ -77,7 +92,7 @@ def trace(
     tracer = Tracer()
     tallies = {}
     with tracer.tracing():
-        ops = Backend() if formulas else traced_backend(tracer)
+        ops = Backend() if formulas else traced_backend(tracer, shape.experts)
         model = seed_job.random_model(shape, ops, torch.device("meta"), torch.bfloat16)
         adapters = seed_job.random_adapters(model)
         seed_job.apply_plan(model, plan)
@@ -99,7 +114,19 @@ def trace(
     work = replace(seed_job.workload(shape, seed_job.ANSWER), decode_rows=0)
     planned = Planner(shape, work, hardware).peak(replace(plan, keep_cache=False)) - hardware.overhead
     planned -= 8 * work.trained_parameters  # the trace has no optimizer
-    return tallies, {"rows": rows, "graphs": uses_graphs, "train_planned_bytes": planned}
+    decided = {"rows": rows, "graphs": uses_graphs, "train_planned_bytes": planned}
+    return tallies, decided | {"decode_weight_bytes": used_weight_bytes(model, rows)}
+
+
+def used_weight_bytes(model: Decoder, rows: int) -> int:
+    """Returns the bytes of the base's matrices that a decoding step needs, as they are stored."""
+    total = model.lm_head.nbytes + sum(
+        stored_bytes(p.nf4.stored if p.nf4 else p.ready) for p in model.projections()
+    )
+    for layer in model.layers if model.shape.experts else ():
+        stacks = stored_bytes(layer.gate_ups.weight()) + stored_bytes(layer.downs.weight())
+        total += layer.router.nbytes + round(stacks * model.shape.experts.share_read(rows))
+    return total
 
 
 def as_numbers(tallies: dict[str, Tally], decided: dict[str, int]) -> dict[str, int]:
@@ -146,6 +173,7 @@ def main() -> None:
         rows.append([TITLES[name], f"{tally.ops.total():,}", *gigabytes, *rest])
     print(harness.table(["Work", "Ops", "GB moved", "GB of scratch", "TFLOP", "Waits", "Peak"], rows))
     print(f"\nThe decode step has {options.rows} rows, {'in a' if decided['graphs'] else 'with no'} graph.")
+    print(f"The weights that it uses take {decided['decode_weight_bytes'] / 1e9:.2f} GB.")
     planned = harness.gib(decided["train_planned_bytes"])
     print(f"The memory plan allows {planned} for 8 answers of 300 tokens, without the optimizer.")
     for name in sorted(tallies.keys() & {"decode", "train"}) if options.by_op else ():

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import attention, delta_rule, head, linear, rowwise, stored
+from . import attention, delta_rule, experts, head, linear, rowwise, stored
 from .linear import DecodeLinear, JoinedLinear, Linear, Update
 from .stored import Stored
 
 # These read the weights in the layout that the back end asked for, so they stand or fall together.
-PRODUCTS = ("decode_linear", "matmul", "adapted_linear")
+PRODUCTS = ("decode_linear", "matmul", "adapted_linear", "grouped_matmul")
 
 
 class DecodeLayer(NamedTuple):
@@ -46,6 +46,7 @@ class Backend:
     decode_linear: linear.DecodeLinear = linear.decode_linear
     matmul: stored.Matmul = stored.matmul
     adapted_linear: linear.AdaptedLinear = linear.adapted_linear
+    grouped_matmul: experts.GroupedMatmul = experts.grouped_matmul
     draw: head.Draw = head.draw
     join_layers: JoinLayers | None = None  # makes one call of a decoding step's layers
     # Rivals of `decode_linear`. model/decoding.py checks and times them on the model's own weights.

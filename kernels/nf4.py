@@ -21,6 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 BLOCK = 64  # weights that share a scale
 GROUP = 256  # blocks that share a group scale
+MOST_PARTS = 4  # of a DoubleNf4, for the kernels
 PIECE = 2**18  # weights that a CPU quantises at once: bitsandbytes needs 20 bytes of scratch for each
 
 
@@ -79,7 +80,7 @@ def quantise(matrix: Tensor) -> Quantised:
 def stack(matrices: Sequence[Quantised]) -> Nf4 | DoubleNf4:
     """Returns the matrices stacked by row, with their values unchanged. Their rows are whole blocks."""
     states = [matrix.state for matrix in matrices]
-    if not all(state.nested for state in states):
+    if len(states) > MOST_PARTS or not all(state.nested for state in states):
         return with_fp32_scales(matrices)
     parts = tuple(state.shape[0] for state in states)
     return DoubleNf4(

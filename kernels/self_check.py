@@ -27,7 +27,7 @@ from .trials import DELTA_TRIALS, TRIALS, Inputs, Shape
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
 FORMULAS = Backend()
 # On a GPU these formulas take branches of their own: fused attention, and bitsandbytes' expansion of NF4.
-FORMULAS_WITH_GPU_BRANCHES = ("segment_attention", "matmul")
+FORMULAS_WITH_GPU_BRANCHES = ("segment_attention", "matmul", "grouped_matmul")
 SLOWER = 1.1  # times the formula's time; a smaller difference may be noise
 CACHE_BYTES = 2**28  # more than any GPU's L2 cache
 Device = torch.device | str

@@ -38,6 +38,7 @@ class Shape(NamedTuple):
     double_nf4: bool = False  # whether to try that layout too, which imports bitsandbytes
     mlp_width: int = 0  # 0 is `width`
     unrotated_size: int = 0  # values at the end of each head that RoPE leaves alone
+    has_experts: bool = True
     head_norms: bool = False  # whether queries and keys are normalised
     delta: tuple[int, ...] = (
         1,
@@ -321,6 +322,27 @@ def _matmul(op: Any, inputs: Inputs, shape: Shape) -> Results:
     return results
 
 
+def _grouped_matmul(op: Any, inputs: Inputs, shape: Shape) -> Results:
+    experts, outputs, width = 4, BLOCK, 2 * BLOCK
+    if not shape.has_experts:
+        return {}
+    stacks: dict[str, Stored] = {
+        "plain": inputs.normal(experts * outputs, width, scale=width**-0.5),
+        "NF4": inputs.nf4(experts * outputs, width),
+    }
+    if shape.double_nf4:
+        stacks["double NF4"] = inputs.double_nf4((experts * outputs,), width)
+    results: Results = {}
+    for kind, transposed, ends in product(stacks, (True, False), ([3, 3, 20, 21], [0, 131, 140, 140])):
+        add = ends[0] == 0  # kernels differ by the number of rows
+        x = inputs.normal(ends[-1], width if transposed else outputs)
+        out = inputs.normal(ends[-1], outputs if transposed else width)
+        out = out if add else out.fill_(torch.nan)  # which must not be read
+        op(x, stacks[kind], inputs.integers(ends).int(), transposed, out, add)
+        results[f"{kind} weights ({transposed=}, {add=})"] = out
+    return results
+
+
 Trial = Callable[[Any, Inputs, Shape], Results]
 TRIALS: dict[str, Trial] = {
     "add_rms_norm": _add_rms_norm,
@@ -333,6 +355,7 @@ TRIALS: dict[str, Trial] = {
     "decode_linear": _decode_linear,
     "matmul": _matmul,
     "adapted_linear": _adapted_linear,
+    "grouped_matmul": _grouped_matmul,
     "draw": _draw,
 }
 DELTA_TRIALS: dict[str, Trial] = {"delta_rule": _delta_rule, "delta_decode": _delta_decode}  # Qwen3.5's

@@ -153,7 +153,7 @@ def _answer(
 
     batches = [prompts for c in candidates for prompts in (c.prompts, c.swapped_prompts) if prompts]
     longest = max(batches, key=lambda prompts: max(len(prompt.ids) for prompt in prompts))
-    ranks = sum(candidate.source.adapter_rank for candidate in candidates if candidate.adapter)
+    frozen = sum(candidate.source.adapter_parameters for candidate in candidates if candidate.adapter)
     stops: dict[str, Any] = trained_stops(candidates[-1].source)  # for all, so that all end alike
     unset = {key: value for key, value in stops.items() if not getattr(config, key)}
     settings = dataclasses.replace(shared_keys(PolicyConfig, config), **unset)
@@ -162,7 +162,7 @@ def _answer(
         for c in candidates
     ]
     models = find_models(rewards, specs[0].source)
-    first = Policy(specs[0].for_sampling([prompt.ids for prompt in longest], ranks, [*models.values()]))
+    first = Policy(specs[0].for_sampling([prompt.ids for prompt in longest], frozen, [*models.values()]))
     load_models(models, first)
     policies = [first, *map(first.with_adapter, specs[1:])]
     answers = {}

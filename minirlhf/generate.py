@@ -68,7 +68,7 @@ def _generate(
 
     from minirlhf.policy import Policy  # torch is slow to import, so every check comes first
 
-    policy = Policy(spec.for_sampling([prompt.ids for prompt in prompts], spec.source.adapter_rank))
+    policy = Policy(spec.for_sampling([prompt.ids for prompt in prompts], spec.source.adapter_parameters))
     seeds = held_out_seeds(config.seed, len(prompts))
     groups = policy.sample(prompts, seed=seeds, journal=output and journal_path(output))
     responses = [as_response(spec.format, sample) for group in groups for sample in group]

@@ -294,7 +294,10 @@ class Policy:
         if self._trainer is None:
             config, source = self.config, self.spec.source
             trained, self.adapters = adapters_to_train(config, source, self.model, self.reference)
-            self.runtime.make_room_for(trained_parameters=len(trained.parameters))
+            trains_experts = any(".experts." in module for module in trained.factors)
+            self.runtime.make_room_for(
+                trained_parameters=len(trained.parameters), trains_experts=trains_experts
+            )
             warn_of_untrained_tokens(
                 set(self.spec.tokens_used), source.tokenizer, self.model, rows_of(self.adapters)
             )

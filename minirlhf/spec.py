@@ -20,7 +20,7 @@ from minirlhf.data.prompts import PromptFormat, choose_format
 from minirlhf.data.rows import Row, as_rows
 from minirlhf.data.source import Source, find_source
 from minirlhf.errors import UserError, notice
-from minirlhf.plan.memory import Workload, lora_parameters
+from minirlhf.plan.memory import Workload
 from minirlhf.records.folder import CONFIG_FILE, newest_adapter, run_of, trained_adapter
 from minirlhf.turns.episodes import Turns, load_turns
 
@@ -92,9 +92,9 @@ class Spec:
         return as_rows([prompt if isinstance(prompt, Mapping) else {self.config.prompt_column: prompt}])[0]
 
     def for_sampling(
-        self, prompts: Sequence[list[int]], adapter_rank: int, beside: Sequence[Beside] = ()
+        self, prompts: Sequence[list[int]], adapter_parameters: int, beside: Sequence[Beside] = ()
     ) -> "Spec":
-        """Returns the spec for work on these prompts alone, under adapters of this rank in all."""
+        """Returns the spec for work on these prompts alone, under adapters of this size in all."""
         config, shape = self.config, self.source.shape
         self.source.check_ids([*prompts, config.eos_token_ids])
         work = Workload(
@@ -103,7 +103,7 @@ class Spec:
             answer_tokens=config.max_completion_length,
             group_size=config.num_generations,
             decode_rows=len(prompts) * config.num_generations,
-            frozen_parameters=lora_parameters(shape, list(shape.projections()), adapter_rank),
+            frozen_parameters=adapter_parameters,
             image_tokens=largest_image(prompts) if shape.vision else 0,
         )
         return dataclasses.replace(self, work=with_room_for(beside, self.source, work), sequences=prompts)

@@ -17,6 +17,7 @@ GEMMA4 = {
     "final_logit_softcapping": 2.0,
     "tie_word_embeddings": True,
 }
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 TEXT = {
     "ministral": {"sliding_window": 7, "layer_types": [FULL, SLIDING]},
     "ministral3": {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}},
@@ -31,6 +32,18 @@ TEXT = {
         "linear_num_value_heads": 4,
         "linear_key_head_dim": 8,
         "linear_value_head_dim": 16,
+    },
+    "mixtral": {"intermediate_size": 64, "num_local_experts": 4, "sliding_window": 700},
+    # Its first layer is dense.
+    "qwen3_moe": {"architectures": ["Qwen3MoeForCausalLM"], "mlp_only_layers": [0], **EXPERTS},
+    "granitemoe": {
+        "architectures": ["GraniteMoeForCausalLM"],
+        "num_local_experts": 4,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.1,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 2.0,
+        "tie_word_embeddings": True,
     },
     "gemma3_text": {
         "architectures": ["Gemma3ForCausalLM"],
@@ -50,6 +63,11 @@ TEXT = {
         "use_double_wide_mlp": True,
         "hidden_size_per_layer_input": 32,
     },
+}
+TEXT["qwen3_5_moe_text"] = TEXT["qwen3_5_text"] | EXPERTS
+TEXT["qwen3_5_moe_text"] |= {
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "shared_expert_intermediate_size": 48,
 }
 # As 12B and 31B: the layers that see the whole text have fewer key heads, whose keys are their values too.
 LARGE_GEMMA4 = {
@@ -78,6 +96,8 @@ WRAPPED = {
     ),
     "gemma4_unified": ("gemma4_text", LARGE_GEMMA4, None),
 }
+WRAPPED["qwen3_5_moe"] = ("qwen3_5_moe_text", *WRAPPED["qwen3_5"][1:])
+MIXTURES = ["mixtral", "qwen3_moe", "granitemoe", "qwen3_5_moe_text", "qwen3_5_moe"]
 FAMILIES = [*TEXT, *WRAPPED]
 
 
@@ -89,7 +109,7 @@ def write_family(folder, family, **overrides):
     for name, tensor in tensors.items():
         if name.endswith("A_log"):  # from heads that remember a whole test text to one that forgets at once
             tensor.copy_(torch.linspace(-6, 2.5, len(tensor)))
-        elif family in ("qwen3_5_text", "gemma3_text") and "norm" in name and "linear_attn" not in name:
+        elif family.startswith(("qwen3_5", "gemma3")) and "norm" in name and "linear_attn" not in name:
             tensor -= 1
         elif name.endswith("layer_scalar"):
             tensor.copy_(0.8 + tensor / 10)
@@ -98,8 +118,29 @@ def write_family(folder, family, **overrides):
     if family == "gemma4_text":
         vocab = len(tensors["model.embed_tokens.weight"])
         tiny.edit_json(folder / "config.json", vocab_size_per_layer_input=vocab)
+    if family in MIXTURES:
+        tensors = {key: value for name in tensors for key, value in _as_released(family, name, tensors[name])}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def _as_released(family, name, tensor):
+    """Yields a mixture's tensor under its released names. Mixtral and Qwen3 store each expert apart."""
+    if family in ("mixtral", "granitemoe"):
+        name = name.replace(".mlp.", ".block_sparse_moe.")
+    prefix, is_stack, stack = name.removesuffix(".weight").partition(".experts.")
+    if not is_stack:
+        yield name.replace(".gate.", ".router.layer.") if family == "granitemoe" else name, tensor
+    elif family == "granitemoe":
+        yield f"{prefix}.{'output' if stack == 'down_proj' else 'input'}_linear.weight", tensor
+    elif family == "qwen3_5_moe_text":
+        yield f"{prefix}.experts.{stack}", tensor
+    else:
+        gate, up, down = ("w1", "w3", "w2") if family == "mixtral" else ("gate_proj", "up_proj", "down_proj")
+        parts = [down] if stack == "down_proj" else [gate, up]
+        for expert, matrix in enumerate(tensor):
+            for part, values in zip(parts, matrix.chunk(len(parts))):
+                yield f"{prefix}.experts.{expert}.{part}.weight", values.clone()
 
 
 def _write_wrapped(folder, family, overrides):

@@ -32,6 +32,7 @@ def backend(dtype: torch.dtype) -> Backend:
         decode_linear=products.decode_linear,
         matmul=products.matmul,
         adapted_linear=products.adapted_linear,
+        grouped_matmul=products.grouped_matmul,
         draw=partial(_draw, dtype),
         join_layers=layers.join_layers,
     )

@@ -25,6 +25,15 @@ def matmul(x: Tensor, weight: Stored, transposed: bool, out: Tensor, add: bool) 
     return out
 
 
+def grouped_matmul(
+    x: Tensor, stack: Stored, ends: Tensor, transposed: bool, out: Tensor, add: bool
+) -> Tensor:
+    assert out.is_contiguous() and x.dtype == out.dtype and ends.dtype == torch.int32
+    base, sizes = as_struct(weight_fields(stack)), (len(ends), x.shape[1], out.shape[1])
+    call("grouped_matmul", x.contiguous(), base, ends, out, *sizes, transposed, add, FEW_ROWS)
+    return out
+
+
 def logits(hidden: Tensor, weight: Tensor, out: Tensor) -> Tensor:
     hidden = hidden.contiguous()
     if len(hidden) <= FEW_ROWS and in_whole_packs(weight, None, hidden.dtype):

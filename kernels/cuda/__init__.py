@@ -10,7 +10,7 @@ from ..linear import bitsandbytes_linear
 
 def backend() -> Backend:
     """Raises ImportError without Triton. Each kernel is compiled at its first call."""
-    from . import attention, decode_attention, delta_decode, logprobs, nf4, norm, rope, swiglu
+    from . import attention, decode_attention, delta_decode, experts, logprobs, nf4, norm, rope, swiglu
 
     return Backend(
         name="Triton",
@@ -27,4 +27,5 @@ def backend() -> Backend:
         dense_linear=nf4.fused_linear,
         bitsandbytes_linear=bitsandbytes_linear,
         matmul=nf4.matmul,
+        grouped_matmul=experts.grouped_matmul,
     )

@@ -25,12 +25,11 @@ from torch import Tensor
 
 from .. import linear, rowwise, stored
 from ..linear import LowRank
-from ..nf4 import BLOCK, DoubleNf4, Nf4
+from ..nf4 import BLOCK, MOST_PARTS, DoubleNf4, Nf4
 from ..stored import Stored
 from .launch import cdiv, launch, multiprocessors, next_power_of_2, on_tensor_cores, strided
 
 _MOST_SPLITS = 8
-_MOST_PARTS = 4
 _INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
 
 
@@ -241,7 +240,7 @@ def _expand(
 
 def _cuts(parts: Sequence[int], outputs: int) -> list[int]:
     """Returns the first rows of the second, third and fourth part. An absent part starts past the end."""
-    return [*accumulate(parts), outputs, outputs, outputs][: _MOST_PARTS - 1]
+    return [*accumulate(parts), outputs, outputs, outputs][: MOST_PARTS - 1]
 
 
 def _weight_arguments(weight: Stored) -> list[Any]:
@@ -253,10 +252,6 @@ def _weight_arguments(weight: Stored) -> list[Any]:
     tables = [weight.table, weight.scale_table]
     groups = [weight.group_scales, weight.offsets, weight.group_scales.shape[1]]
     return [weight.codes, weight.scale_codes, *tables, *groups, *_cuts(weight.parts, len(weight.codes))]
-
-
-def _has_too_many_parts(*things: object) -> bool:
-    return any(len(getattr(thing, "parts", ())) > _MOST_PARTS for thing in things)
 
 
 class Tiles(NamedTuple):
@@ -277,7 +272,7 @@ def fused_linear(
     """`linear.decode_linear` straight from the stored weight, and with `gated` SwiGLU after it."""
     count = len(x)
     outputs, width = stored.shape(weight)
-    if width % BLOCK or _has_too_many_parts(weight, term):
+    if width % BLOCK or (term and len(term.parts) > MOST_PARTS):
         y = decode_linear(x, weight, bias, term)
         return rowwise.swiglu(y) if gated else y
     y = x.new_empty(count, outputs // 2 if gated else outputs)
@@ -311,7 +306,7 @@ def fused_linear(
 
 
 def expand(weight: Stored, dtype: torch.dtype) -> Tensor:
-    if isinstance(weight, Tensor) or _has_too_many_parts(weight):
+    if isinstance(weight, Tensor):
         return stored.expand(weight, dtype)
     dense = weight.codes.new_empty(stored.shape(weight), dtype=dtype)
     run = 64

@@ -8,6 +8,7 @@ from minirlhf.errors import UserError, suggest
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 DELTA_PROJECTIONS = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj")  # Gated DeltaNet's
+EXPERT_STACKS = ("experts.gate_up_proj", "experts.down_proj")  # "experts" names both
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,16 +40,16 @@ class AdapterConfig(ModelConfig):
             self.expect(key, getattr(self, key) > 0, "above 0")
         for key in ("lora_dropout", "adam_beta1", "adam_beta2"):
             self.expect(key, 0 <= getattr(self, key) < 1, "from 0 up to 1")
-        if self.lora_target_modules == ["all-linear"]:
-            object.__setattr__(self, "lora_target_modules", list(PROJECTIONS))
+        several = {"all-linear": PROJECTIONS, "experts": EXPERT_STACKS}
+        targets = [name for given in self.lora_target_modules for name in several.get(given, [given])]
+        object.__setattr__(self, "lora_target_modules", targets)
         self.expect("lora_target_modules", bool(self.lora_target_modules), "one or more projections")
         for name in self.lora_target_modules:
-            if name not in PROJECTIONS + DELTA_PROJECTIONS:
+            if name not in PROJECTIONS + DELTA_PROJECTIONS + EXPERT_STACKS:
+                usual = (*PROJECTIONS, "experts")
                 frozen = " To train the rows of new tokens, list them in trainable_tokens."
-                hint = frozen if name in ("embed_tokens", "lm_head") else suggest(name, PROJECTIONS)
-                raise UserError(
-                    f"lora_target_modules: '{name}' is not one of {', '.join(PROJECTIONS)}.{hint}"
-                )
+                hint = frozen if name in ("embed_tokens", "lm_head") else suggest(name, usual)
+                raise UserError(f"lora_target_modules: '{name}' is not one of {', '.join(usual)}.{hint}")
 
     @property
     def share_of_usual_step(self) -> float:

@@ -10,7 +10,7 @@ from minirlhf.data.hub import model_folder
 from minirlhf.data.source import Source, find_source
 from minirlhf.errors import UserError, muted
 from minirlhf.plan import layer_memory
-from minirlhf.plan.memory import Workload, lora_parameters
+from minirlhf.plan.memory import Workload
 
 
 class Beside(NamedTuple):
@@ -58,7 +58,7 @@ def _difference(student: Any, teacher: Any) -> str:
 def weight_counts(source: Source) -> dict[str, int]:
     """Returns the fields of `Workload` for a second model's weights."""
     linear, unquantised = layer_memory.projection_weights(source.shape)
-    in_nf4 = linear - unquantised if source.nf4 else 0
+    in_nf4 = linear + layer_memory.expert_weights(source.shape) - unquantised if source.nf4 else 0
     return {"other_weights": source.shape.parameters - in_nf4, "other_nf4_weights": in_nf4}
 
 
@@ -67,7 +67,7 @@ def with_room_for(models: Sequence[Beside], policy: Source, work: Workload) -> W
     counts: Counter[str] = Counter()
     for _, source, added_tokens, teaches in models:
         shape, row = source.shape, work.prompt_tokens + work.answer_tokens + added_tokens
-        adapter = lora_parameters(shape, list(shape.projections()), source.adapter_rank)
+        adapter = source.adapter_parameters
         taught = work.step_samples * work.answer_tokens if teaches else 0
         counts["other_values"] += layer_memory.reading_values(shape, row, taught) + 3 * adapter  # with fp32
         counts.update({} if shares_weights(source, policy) else weight_counts(source))

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from minirlhf.config import EPISODE_MODEL, AdapterConfig
+from minirlhf.config import EPISODE_MODEL, PROJECTIONS, AdapterConfig
 from minirlhf.config.defaults import usual_rate
+from minirlhf.config.policy import EXPERT_STACKS
 from minirlhf.data.digests import SEEN_KEY
 from minirlhf.data.hub import model_folder
 from minirlhf.data.imaging import read_imaging
@@ -14,6 +15,7 @@ from minirlhf.data.tokenizer import GENERATION_FILE, Tokenizer, load_tokenizer
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.files import read_json
 from minirlhf.plan.architecture import Architecture, read_architecture
+from minirlhf.plan.memory import lora_parameters
 
 STAGE_FILE = "minirlhf.json"  # beside an adapter or an exported model: its prompt format and precision
 STAGE_VERSION = 1
@@ -31,6 +33,13 @@ class Source:
     nf4: bool
     adapter_alpha: float = 0.0  # likewise
     generation: dict[str, Any] = field(default_factory=dict)  # the base's GENERATION_FILE
+    adapts_experts: bool = False
+
+    @property
+    def adapter_parameters(self) -> int:
+        """The most that the adapter may hold, at its rank."""
+        targets = [*PROJECTIONS, *(EXPERT_STACKS if self.adapts_experts else ())]
+        return lora_parameters(self.shape, targets, self.adapter_rank)
 
     @property
     def handed_on(self) -> dict[str, Any]:
@@ -135,7 +144,10 @@ def find_source(model_name: str, earlier: str | None, use_4bit: bool | None = No
             "Start from the adapter instead, or set use_4bit: false."
         )
     generation = read_json(folder / GENERATION_FILE) if (folder / GENERATION_FILE).is_file() else {}
-    return Source(base, adapter, shape, tokenizer, tokenizer_folder, inherited, rank, nf4, alpha, generation)
+    on_experts = bool(adapter and settings.get("target_parameters"))
+    return Source(
+        base, adapter, shape, tokenizer, tokenizer_folder, inherited, rank, nf4, alpha, generation, on_experts
+    )
 
 
 def stage_settings(name: str) -> dict[str, Any]:

@@ -148,7 +148,7 @@ def _nf4_lines(source: Source) -> list[str]:
         "nf4 = BitsAndBytesConfig(",
         '    load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True,',
         f"    llm_int8_skip_modules={json.dumps(sorted(kept))},",
-        ")",
+        ")  # it leaves the experts in 16 bits; an export holds them as trained" if shape.experts else ")",
     ]
 
 

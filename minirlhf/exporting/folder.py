@@ -36,7 +36,11 @@ def write_shards(folder: Path, merge: Merge, dtype: str, most_bytes: int) -> Gap
     def add(name: str, tensor: Tensor) -> Tensor:
         if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > most_bytes:
             flush()
-        shard[merge.weights.stored_names[name]] = tensor
+        if matrices := merge.weights.apart.get(name):  # experts are stored as the base stores them
+            for matrix, values in zip(matrices, tensor.flatten(0, 1).chunk(len(matrices))):
+                shard[merge.weights.stored_names[matrix]] = values.clone()
+        else:
+            shard[merge.weights.stored_names[name]] = tensor
         return tensor
 
     gap = merge.write(lambda name, tensor: add(name, rounded(name, tensor, dtype)))

@@ -9,17 +9,20 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
+from minirlhf.config.policy import EXPERT_STACKS, PROJECTIONS
 from minirlhf.errors import UserError
 from minirlhf.exporting.rounding import ROWS_AT_ONCE, as_float
 from minirlhf.kernels.backend import Backend
-from minirlhf.kernels.stored import BLOCK, expand
+from minirlhf.kernels.experts import Groups
+from minirlhf.kernels.stored import BLOCK, Nf4, expand
 from minirlhf.model.layout import Packed, Path
-from minirlhf.model.loader import build_decoder
+from minirlhf.model.loader import build_decoder, is_rounded
 from minirlhf.model.lora import Adapter, rows_of
-from minirlhf.model.projection import LayerWeights, Nf4Weight, Projection
+from minirlhf.model.projection import LayerWeights, Nf4Weight, Projection, Routed
 from minirlhf.model.quantise import quantise
 from minirlhf.model.token_rows import head_follows_embedding
 from minirlhf.model.weights import Weights
@@ -52,7 +55,7 @@ class Merge:
         self.tied = shape.tied and (
             HEAD not in weights.files or torch.equal(weights[HEAD], weights[EMBEDDING])
         )
-        self.modules, self.rows = shape.modules(), rows_of([adapter])
+        self.modules, self.rows = shape.modules(PROJECTIONS + EXPERT_STACKS), rows_of([adapter])
         if self.tied and not head_follows_embedding(self.rows):
             raise UserError(
                 "the adapter has trained different rows for the embeddings and for the head, but this model "
@@ -90,17 +93,17 @@ class Merge:
         weight = self.weights[name]
         if name in self.rows:
             return weight.to(torch.float32, copy=True).index_copy_(0, *self.rows[name])
-        if not (self.nf4 and name.removesuffix(".weight") in self.modules) or self.shape.stored_nf4:
+        is_nf4 = self.nf4 and name.removesuffix(".weight") in self.modules and is_rounded(self.shape, name)
+        if not is_nf4 or self.weights.is_quantised(name):
             return weight
-        is_ragged = weight.shape[1] % BLOCK
-        stored = Nf4Weight([weight], torch.float32).expand() if is_ragged else quantise([weight])
-        return expand(stored, torch.float32)
+        return _through_nf4(weight.flatten(0, -2)).view(weight.shape)
 
     def _merged(self, name: str) -> Tensor:
         weight = self._base(name)
         if factors := self.adapter.get(name.removesuffix(".weight")):
             weight = weight.to(torch.float32, copy=not self.nf4 or self.shape.stored_nf4)
-            weight.addmm_(factors.b, factors.a, alpha=factors.scale)
+            add_product = weight.addmm_ if weight.dim() == 2 else weight.baddbmm_
+            add_product(factors.b, factors.a, alpha=factors.scale)
         return weight
 
     def _logits(self, read: Read, adapters: list[Adapter]) -> Tensor:
@@ -120,7 +123,19 @@ class Merge:
                     outputs += factors.scale * (inputs @ factors.a.T @ factors.b.T)
             return y
 
+        def experts(module: str, x: Tensor, groups: Groups) -> Tensor:
+            cuts = groups.ends[:-1].tolist()
+            y = torch.cat([*map(_product, x.tensor_split(cuts), read(f"{module}.weight"))])
+            for copy, adapter in enumerate(adapters):
+                if module in adapter:
+                    a, b, scale = adapter[module]
+                    own = x * (groups.tokens // len(ids) == copy)[:, None]
+                    y += scale * torch.cat([*map(F.linear, map(F.linear, own.tensor_split(cuts), a), b)])
+            return y
+
         def project(projection: Projection, x: Tensor, _: object) -> Tensor:
+            if isinstance(projection, Routed):
+                return experts(shape.module_name(projection.layer, projection.kind), x, projection.groups)
             return torch.cat([linear(name, x) for name in shape.fused(projection.layer, projection.kind)], 1)
 
         def unloaded(layer: int, kind: str) -> Projection:
@@ -137,6 +152,18 @@ class Merge:
         positions = torch.tensor(packed.positions)
         hidden = model(positions, positions, packed.attend, project, recur=packed.recur)
         return model.cap(_product(hidden, read(HEAD) if head is None else head))
+
+
+def _through_nf4(weight: Tensor) -> Tensor:
+    """Returns the fp32 values that are left of a matrix in NF4."""
+    if weight.shape[1] % BLOCK:
+        return Nf4Weight([weight], torch.float32).expand()
+    codes, scales, table = quantise([weight])
+    values = torch.empty(weight.shape)
+    pieces = (part.split(ROWS_AT_ONCE) for part in (values, codes, scales.view(len(codes), -1)))
+    for rows, own_codes, own_scales in zip(*pieces):  # expanding takes 16 bytes a weight
+        rows.copy_(expand(Nf4(own_codes, own_scales.flatten(), table), torch.float32))
+    return values
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:

@@ -39,9 +39,11 @@ class Served(NamedTuple):
         shape = self.source.shape
         most = next((allowed for allowed in VLLM_RANKS if allowed >= rank), None)
         # vLLM copies a missing v_proj from k_proj, and takes an image's size from the base.
+        # Whether it reads PEFT's factors for stacked experts depends on its version.
         layers = [shape.projections(layer) for layer in range(shape.layers)]
         lacks_values = any("k_proj" in sizes and "v_proj" not in sizes for sizes in layers)
-        if most is None or has_token_rows or self.source.nf4 or shape.vision or lacks_values:
+        differs = self.source.nf4 or shape.vision or shape.experts or lacks_values
+        if most is None or has_token_rows or differs:
             return shlex.join(["minirlhf", "export", adapter, "merged"]) + "  # it prints vLLM's command"
         words = ["vllm", "serve", base, "--enable-lora", "--max-lora-rank", str(most)]
         words += ["--lora-modules", f"trained={adapter}", "--tokenizer", adapter]

@@ -74,8 +74,7 @@ class Job(Generic[Item]):
                     f"eos_token is {eos!r}, but this model's answers do not end with it. Remove the key, or "
                     "name a chat template that ends a turn with it, as chat_template_path."
                 )
-        if absent := [name for name in self.config.lora_target_modules if name not in shape.projections()]:
-            raise UserError(f"lora_target_modules: this model has no {absent[0]}. Remove it from the list.")
+        shape.require_targets(self.config.lora_target_modules)
         work = self.workload(Sizes(1, 1))
         if (longest := work.row_tokens or 0) > shape.max_positions:
             warn(f"rows may reach {longest} tokens, but the model was built for {shape.max_positions}.")
@@ -146,8 +145,9 @@ class Job(Generic[Item]):
         observed = self.turns.observation_tokens if self.turns else 0
         trainable = self.source.token_ids(config.trainable_tokens, "trainable_tokens")
         token_rows = len(trainable) * shape.width * (1 if shape.tied else 2)
-        frozen = lora_parameters(shape, list(shape.projections()), self.source.adapter_rank)
+        frozen = self.source.adapter_parameters
         trained = lora_parameters(shape, config.lora_target_modules, config.lora_r)
+        names_experts = any("experts" in name for name in config.lora_target_modules)
         work = Workload(
             nf4=self.source.nf4,
             prompt_tokens=max(prompts) + observed,
@@ -159,6 +159,7 @@ class Job(Generic[Item]):
             lone_prompts=len(self.held_out) if sampled else 0,
             step_samples=step_size,
             trained_parameters=(frozen if config.continue_adapter and frozen else trained) + token_rows,
+            trains_experts=names_experts or (config.continue_adapter and self.source.adapts_experts),
             frozen_parameters=frozen,
             micro_batch_tokens=config.micro_batch_tokens,
             may_recompute=config.gradient_checkpointing is not False,

@@ -3,30 +3,33 @@
 import json
 import math
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import save
 
+from minirlhf.config.policy import EXPERT_STACKS, PROJECTIONS
 from minirlhf.data.hub import model_folder
 from minirlhf.errors import UserError
 from minirlhf.files import read_json
 from minirlhf.model.lora import Adapter, AdapterWithRows, Factors, rows_of
 from minirlhf.model.token_rows import Rows, TokenRows, head_follows_embedding
 from minirlhf.model.weights import read_header
-from minirlhf.plan.architecture import EMBEDDING, HEAD, Architecture, module_name
+from minirlhf.plan.architecture import EMBEDDING, HEAD, Architecture
 from minirlhf.records.folder import SETTINGS, TENSORS
 
 # Wrappers add prefixes, and a raw state dict holds the adapter's name.
-_KEY = re.compile(r"(?:\w+\.)*?(layers\.\d+\.\w+\.\w+)\.lora_([AB])(?:\.\w+)?\.weight")
+_KEY = re.compile(r"(?:\w+\.)*?(layers\.\d+(?:\.\w+){2,3})\.lora_([AB])(?:\.\w+)?\.weight")
 _TOWER = re.compile(r"\.(visual|vision_model|vision_tower|connector|multi_modal_projector)\.")
 _ROWS = ".token_adapter.trainable_tokens_delta"  # despite its name, PEFT stores the new rows whole
 # Each makes the adapter something other than W + scale * B A on the plain base.
 _VARIANTS = re.compile(
     r"use_(?!rslora)\w+|\w+(?<!eva)(?<!runtime)_config|modules_to_save|lora_bias|fan_in_fan_out"
-    r"|layer_replication|target_parameters|alora_invocation_tokens"
+    r"|layer_replication|alora_invocation_tokens"
 )
 _PLAIN = {
     "peft_type": ("LORA",),
@@ -39,7 +42,8 @@ def load_adapter(name: str, shape: Architecture, device: torch.device | str = "c
     folder = model_folder(name)
     path, settings = folder / TENSORS, read_json(folder / SETTINGS)
     for key, value in settings.items():
-        if (value and _VARIANTS.fullmatch(key)) or (key in _PLAIN and value not in _PLAIN[key]):
+        is_variant = _VARIANTS.fullmatch(key) or (key == "target_parameters" and not shape.experts)
+        if (value and is_variant) or (key in _PLAIN and value not in _PLAIN[key]):
             raise UserError(
                 f"{folder / SETTINGS}: {key}={value!r} is not supported{' (DoRA)' * (key == 'use_dora')}, "
                 "only plain LoRA. Merge the adapter with PEFT, and give the merged model instead."
@@ -54,7 +58,8 @@ def load_adapter(name: str, shape: Architecture, device: torch.device | str = "c
         ) from None
 
     keys: dict[tuple[str, str], str] = {}
-    sizes = shape.modules()
+    sizes = shape.modules(PROJECTIONS + EXPERT_STACKS)
+    by_key = {key[key.index("layers.") :]: module for module, key in _peft_keys(wanted, shape).items()}
     for key, (found, _) in read_header(path).items():
         match = _KEY.fullmatch(key)
         if key.endswith(_ROWS) and settings.get("trainable_token_indices"):
@@ -64,12 +69,13 @@ def load_adapter(name: str, shape: Architecture, device: torch.device | str = "c
                 f"{path}: {key} adapts the vision tower, which is frozen here. "
                 "Merge the adapter with PEFT, and give the merged model instead."
             )
-        if not match or (module := f"model.{match[1]}") not in wanted or (module, match[2]) in keys:
+        if not match or not (module := by_key.get(match[1])) or (module, match[2]) in keys:
             raise UserError(
                 f"{path}: {key} has no place in this model under {SETTINGS}. Check that the adapter was "
                 "made for it. If it changes more than the layers' projections, merge it with PEFT first."
             )
-        rank, (out, into) = wanted[module][0], sizes[module]
+        *experts, out, into = sizes[module]
+        rank = wanted[module][0] * math.prod(experts)
         if found != (fitting := (rank, into) if match[2] == "A" else (out, rank)):
             raise UserError(
                 f"{path}: {key} is {list(found)}, but this model and {SETTINGS} call for {list(fitting)}. "
@@ -89,12 +95,35 @@ def load_adapter(name: str, shape: Architecture, device: torch.device | str = "c
     if broken := [keys[part] for part, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise UserError(f"{path}: {broken[0]} holds NaN or infinity. Use an earlier checkpoint.")
     adapter = {
-        module: Factors(tensors[module, "A"], tensors[module, "B"], scale)
+        module: Factors(*_from_peft(tensors[module, "A"], tensors[module, "B"], sizes[module]), scale)
         for module, (_, scale) in wanted.items()
     }
     if indices := settings.get("trainable_token_indices"):
         return AdapterWithRows(adapter, _load_rows(path, indices, shape, device))
     return adapter
+
+
+def _peft_keys(modules: Collection[str], shape: Architecture) -> dict[str, str]:
+    """Returns where PEFT stores each module's factors. It wraps a layer's experts once for each stack."""
+    keys = {}
+    for module in modules:
+        key = shape.names.in_peft(module)
+        if module.endswith(EXPERT_STACKS):
+            is_inner = "gate_up" in module and module.replace("gate_up", "down") in modules
+            key = key.rpartition(".")[0] + ".base_layer" * is_inner
+        keys[module] = key
+    return keys
+
+
+def _from_peft(a: torch.Tensor, b: torch.Tensor, size: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
+    """PEFT stores the factors of E experts as [E r, in] and [out, r E]."""
+    if len(size) == 2:
+        return a, b
+    return a.unflatten(0, (size[0], -1)), b.unflatten(1, (-1, size[0])).permute(2, 0, 1).contiguous()
+
+
+def _to_peft(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return (a, b) if a.dim() == 2 else (a.flatten(0, 1), b.permute(1, 2, 0).flatten(1).contiguous())
 
 
 def _load_rows(path: Path, indices: Any, shape: Architecture, device: torch.device | str) -> TokenRows:
@@ -139,14 +168,14 @@ def _modules(settings: dict[str, Any], shape: Architecture) -> dict[str, tuple[i
         special = (settings.get(patterns) or {}).items()
         return next((v for pattern, v in special if named(module, rf"(.*\.)?({pattern})")), settings[key])
 
-    targets, layers = (
-        settings.get("target_modules") or ["q_proj", "v_proj"],
-        settings.get("layers_to_transform"),
-    )
+    parameters, layers = settings.get("target_parameters") or [], settings.get("layers_to_transform")
+    targets = settings.get("target_modules") or ([] if parameters else ["q_proj", "v_proj"])
     layers = [layers] if isinstance(layers, int) else layers or range(shape.layers)
+    projections = [shape.module_name(layer, name) for layer in layers for name in shape.projections(layer)]
     modules = {}
-    for module in (module_name(layer, name) for layer in layers for name in shape.projections(layer)):
-        if named(module, targets) and not named(module, settings.get("exclude_modules") or []):
+    for module in [*projections, *shape.modules(EXPERT_STACKS)]:
+        is_target = named(module, parameters if module.endswith(EXPERT_STACKS) else targets)
+        if is_target and not named(module, settings.get("exclude_modules") or []):
             rank, alpha = value(module, "r", "rank_pattern"), value(module, "lora_alpha", "alpha_pattern")
             if not math.isfinite(alpha):
                 raise ValueError(f"alpha is {alpha}")
@@ -160,12 +189,15 @@ def adapter_files(adapter: Adapter, shape: Architecture, base: str) -> dict[str,
     Every module gets one rank and one scale: llama.cpp's converter ignores PEFT's rank_pattern.
     """
     rows = _saved_rows(rows_of([adapter]), shape)
-    rank, scale = max((len(factors.a), factors.scale) for factors in adapter.values())
-    kinds = list(dict.fromkeys(name.rpartition(".")[2] for name in adapter))
-    in_every_layer = set(adapter) == {name for name in shape.modules() if name.rpartition(".")[2] in kinds}
-    adapter = {shape.names.in_peft(name): factors for name, factors in adapter.items()}
-    targets: str | list[str] = kinds if in_every_layer else list(adapter)
-    if in_every_layer and (decoder := shape.names.decoder.removeprefix("model.")):
+    rank, scale = max((factors.b.shape[-1], factors.scale) for factors in adapter.values())
+    stacks = [name for name in adapter if name.endswith(EXPERT_STACKS)]
+    plain = [name for name in adapter if not name.endswith(EXPERT_STACKS)]
+    kinds = list(dict.fromkeys(name.rpartition(".")[2] for name in plain))
+    in_every_layer = set(plain) == {name for name in shape.modules() if name.rpartition(".")[2] in kinds}
+    if shape.experts and any(".mlp." in name for name in plain):  # PEFT takes `down_proj` for the experts too
+        in_every_layer = False
+    targets: str | list[str] = kinds if in_every_layer else [*map(shape.names.in_peft, plain)]
+    if plain and in_every_layer and (decoder := shape.names.decoder.removeprefix("model.")):
         # A tower has projections of the same names.
         targets = rf".*{re.escape(decoder)}layers\.\d+\.\w+\.({'|'.join(kinds)})"
     settings = {
@@ -182,10 +214,12 @@ def adapter_files(adapter: Adapter, shape: Architecture, base: str) -> dict[str,
         "inference_mode": True,
     }
     tensors = {
-        f"base_model.model.{name}.lora_{part}.weight": tensor
-        for name, factors in adapter.items()
-        for part, tensor in zip("AB", _uniform(factors, rank, scale))
+        f"base_model.model.{key}.lora_{part}.weight": tensor
+        for name, key in _peft_keys(adapter, shape).items()
+        for part, tensor in zip("AB", _to_peft(*_uniform(adapter[name], rank, scale)))
     }
+    if stacks:
+        settings["target_parameters"] = [*map(shape.names.in_peft, stacks)]
     if rows:
         indices = {module.rpartition(".")[2]: ids.tolist() for module, (ids, _) in rows.items()}
         settings["trainable_token_indices"] = indices
@@ -196,10 +230,9 @@ def adapter_files(adapter: Adapter, shape: Architecture, base: str) -> dict[str,
 
 def _uniform(factors: Factors, rank: int, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns A and B on the CPU, which give the same update at this rank and scale. Zeros fill the rank."""
-    a = torch.zeros(rank, factors.a.shape[1], dtype=factors.a.dtype)
-    b = torch.zeros(len(factors.b), rank, dtype=factors.b.dtype)
-    a[: len(factors.a)] = factors.a.detach()
-    b[:, : len(factors.a)] = factors.b.detach()
+    missing = rank - factors.b.shape[-1]
+    a = F.pad(factors.a.detach().cpu(), (0, 0, 0, missing))
+    b = F.pad(factors.b.detach().cpu(), (0, missing))
     return a, b if factors.scale == scale else b.mul_(factors.scale / scale)
 
 

@@ -22,6 +22,7 @@ def adapters_to_train(
     earlier_rows = rows_of(reference)
     rows = starting_rows(model, ids, earlier_rows)
     if not (config.continue_adapter and reference):
+        model.shape.require_targets(config.lora_target_modules)
         start = fresh_adapter(
             model.shape, config.lora_target_modules, config.lora_r, config.lora_alpha, config.seed
         )

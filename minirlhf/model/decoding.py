@@ -18,8 +18,8 @@ from minirlhf.kernels.self_check import failure, gpu_seconds, require_close
 from minirlhf.kernels.stored import Stored
 from minirlhf.kernels.trials import Inputs
 from minirlhf.model.decoder import Decoder
-from minirlhf.model.lora import Adapter, updates_of
-from minirlhf.model.projection import Projection
+from minirlhf.model.lora import Adapter, Factors, apply_experts, updates_of
+from minirlhf.model.projection import Projection, Routed
 
 PLAIN = "PyTorch's product"
 Way = Callable[[Tensor, Tensor | None, LowRank | None], Tensor]  # (x, bias, term) -> y
@@ -38,14 +38,21 @@ class Decoding:
                 outputs = stored.shape(projection.weight())[0]
                 self.joined[projection] = Joined(updates, outputs, model.dtype)
                 self.terms[projection] = self.joined[projection].term
+        self.for_experts = [_copy_for_experts(adapter, model.dtype) for adapter in adapters]
 
     @torch.inference_mode()
     def refresh(self, adapters: Sequence[Adapter]) -> None:
         """Copies the adapters again after an update. No tensor moves, so a captured graph stays right."""
         for projection, joined in self.joined.items():
             joined.copy_from(updates_of(self.model, projection, adapters))
+        for copy, adapter in zip(self.for_experts, adapters):
+            for name, (a, b, _) in copy.items():
+                a.copy_(adapter[name].a)
+                b.copy_(adapter[name].b)
 
     def __call__(self, projection: Projection, x: Tensor, again: Recompute | None) -> Tensor:
+        if isinstance(projection, Routed):
+            return apply_experts(self.model, projection, x, self.for_experts)
         return self._multiply(projection, x, gated=False)
 
     def gated(self, projection: Projection, x: Tensor, again: Recompute | None) -> tuple[Tensor, None]:
@@ -123,6 +130,11 @@ class Decoding:
             a = normal(*term.a.shape, scale=width**-0.5)
             term = LowRank(a, normal(*term.b.shape, scale=term.b.shape[1] ** -0.5), term.parts)
         return normal(rows, width), None if projection.bias is None else normal(outputs), term
+
+
+def _copy_for_experts(adapter: Adapter, dtype: torch.dtype) -> Adapter:
+    stacked = ((name, factors) for name, factors in adapter.items() if factors.a.dim() == 3)
+    return {name: Factors(a.to(dtype, copy=True), b.to(dtype, copy=True), s) for name, (a, b, s) in stacked}
 
 
 def can_time(device: torch.device) -> bool:

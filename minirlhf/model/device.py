@@ -139,6 +139,7 @@ def trial_shape(shape: Architecture, device: torch.device) -> Shape:
     """Returns the sizes at which the self-check tries the ops for this model."""
     sizes = Shape(shape.width, shape.heads, shape.kv_heads, shape.head_size)
     sizes = sizes._replace(unrotated_size=shape.unrotated_size, head_norms=shape.qk_norm)
+    sizes = sizes._replace(has_experts=shape.experts is not None)
     if device.type == "cpu":  # whose kernels are the same code at every size
         return sizes
     delta = shape.delta[1:] if shape.delta else sizes.delta

@@ -16,8 +16,8 @@ from minirlhf.kernels.rowwise import Rotation
 from minirlhf.model.decoder import Decoder
 from minirlhf.model.dropout import Dropout
 from minirlhf.model.layout import Entry, Packed, Past, common_length, cost
-from minirlhf.model.lora import Adapter, Masks, rows_of, updates_of
-from minirlhf.model.projection import Projection
+from minirlhf.model.lora import Adapter, Masks, apply_experts, rows_of, updates_of
+from minirlhf.model.projection import Projection, Routed
 from minirlhf.model.sample import Sample, Unit
 from minirlhf.model.splitting import Branch, SendBack, Splitter
 from minirlhf.model.vision.decoder import hidden_with_images, skips_unscored_tokens
@@ -42,6 +42,8 @@ class Adapted:
     def __call__(
         self, projection: Projection, x: Tensor, recompute: Recompute | None, masks: Masks | None = None
     ) -> Tensor:
+        if isinstance(projection, Routed):
+            return apply_experts(self.model, projection, x, self.adapters)
         if projection not in self.layers:
             self.layers[projection] = self._layer(projection)
         mask = partial(masks, projection, x.shape[1]) if masks else None

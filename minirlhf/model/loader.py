@@ -39,15 +39,22 @@ def load_decoder(
         if fused_parts(kind)[0] in shape.biased:
             bias = torch.cat([read(f"{module}.bias") for module in modules]).to(dtype)
         names = [f"{module}.weight" for module in modules]
-        matrices = [weights.as_stored(name, device) if nf4 else weights[name].to(device) for name in names]
-        # What a quantised checkpoint has left in 16 bits stays so.
-        return load_projection(layer, kind, matrices, bias, ops, dtype, nf4 and not shape.stored_nf4)
+        matrices = [matrix for name in names for matrix in weights.matrices(name, device, nf4)]
+        return load_projection(layer, kind, matrices, bias, ops, dtype, nf4 and is_rounded(shape, names[0]))
 
     embedding = head = matrix(EMBEDDING)
     if HEAD in weights.files:  # a tied model may store its head too, and may have untied it
         stored = matrix(HEAD)
         head = embedding if shape.tied and torch.equal(stored, embedding) else stored
     return build_decoder(LayerWeights(shape, 0, ops, dtype, read, projection), embedding, head, poll)
+
+
+def is_rounded(shape: Architecture, name: str) -> bool:
+    """True if `use_4bit` quantises this projection, should it be stored in 16 bits.
+
+    What a quantised checkpoint has left alone stays so, but for stacked experts, which bitsandbytes skips.
+    """
+    return not shape.stored_nf4 or ".experts." in name
 
 
 def build_decoder(

@@ -5,21 +5,23 @@ let alone 4, erases a small update.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from minirlhf.kernels.experts import grouped_linear
 from minirlhf.kernels.linear import Update
 from minirlhf.model.decoder import Decoder
-from minirlhf.model.projection import Projection
+from minirlhf.model.projection import Projection, Routed
 from minirlhf.model.token_rows import Rows, TokenRows, overlay
 from minirlhf.plan.architecture import EMBEDDING, HEAD, Architecture
 
 
 class Factors(NamedTuple):
-    a: Tensor  # [r, in]
-    b: Tensor  # [out, r]
+    a: Tensor  # [r, in]; for a stack of experts, [E, r, in]
+    b: Tensor  # [out, r], or [E, out, r]
     scale: float
 
 
@@ -44,10 +46,10 @@ def fresh_adapter(shape: Architecture, targets: Sequence[str], rank: int, alpha:
     """Returns an adapter that changes nothing yet."""
     generator = torch.Generator().manual_seed(seed)
     adapter = {}
-    for name, (outputs, inputs) in shape.modules(targets).items():
+    for name, (*experts, outputs, inputs) in shape.modules(targets).items():
         bound = inputs**-0.5  # as PEFT draws A
-        a = torch.empty(rank, inputs).uniform_(-bound, bound, generator=generator)
-        adapter[name] = Factors(a, torch.zeros(outputs, rank), alpha / rank)
+        a = torch.empty(*experts, rank, inputs).uniform_(-bound, bound, generator=generator)
+        adapter[name] = Factors(a, torch.zeros(*experts, outputs, rank), alpha / rank)
     return adapter
 
 
@@ -88,8 +90,8 @@ def concatenate(adapters: Sequence[Adapter]) -> Adapter:
     joined = {}
     for name in dict.fromkeys(name for adapter in adapters for name in adapter):
         parts = [adapter[name] for adapter in adapters if name in adapter]
-        a = torch.cat([part.a.detach() for part in parts])
-        b = torch.cat([part.b.detach() * part.scale for part in parts], dim=1)
+        a = torch.cat([part.a.detach() for part in parts], dim=-2)
+        b = torch.cat([part.b.detach() * part.scale for part in parts], dim=-1)
         joined[name] = Factors(a, b, 1.0)
     rows = rows_of(adapters[::-1])
     return AdapterWithRows(joined, rows) if rows else joined
@@ -108,3 +110,14 @@ def updates_of(
                 updates.append(Update(a, b, scale * boost, start))
         start += outputs
     return updates
+
+
+def apply_experts(model: Decoder, stack: Routed, x: Tensor, adapters: Sequence[Adapter]) -> Tensor:
+    """Returns [P, out]: each row through its own expert, and that expert's adapters. They have no dropout."""
+    linear = partial(grouped_linear, model.ops.grouped_matmul, ends=stack.groups.ends)
+    name = model.shape.module_name(stack.layer, stack.kind)
+    y = None
+    for a, b, scale in (adapter[name] for adapter in adapters if name in adapter):
+        narrow = linear(x, a.to(x.dtype).flatten(0, 1)) * scale
+        y = linear(narrow, b.to(x.dtype).flatten(0, 1), start=y)
+    return linear(x, stack.weight(), start=y)

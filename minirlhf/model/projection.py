@@ -8,6 +8,7 @@ from torch import Tensor
 
 from minirlhf.kernels import nf4
 from minirlhf.kernels.backend import Backend
+from minirlhf.kernels.experts import Groups
 from minirlhf.kernels.nf4 import BLOCK, Quantised, bitsandbytes
 from minirlhf.kernels.stored import Stored, expand
 from minirlhf.model.quantise import quantise
@@ -18,6 +19,7 @@ __all__ = [
     "Nf4Weight",
     "Products",
     "Projection",
+    "Routed",
     "bitsandbytes",
     "kept_dtype",
     "load_projection",
@@ -64,6 +66,17 @@ class Projection:
             self.ready = None
         elif self.ready is None:
             self.ready = self.nf4.expand()
+
+
+@dataclass(eq=False)
+class Routed(Projection):
+    """A stack of experts, [E out, in], for one pass: with the rows that go to each."""
+
+    groups: Groups
+
+    @staticmethod
+    def of(stack: Projection, groups: Groups) -> "Routed":
+        return Routed(**vars(stack), groups=groups)
 
 
 @dataclass

@@ -10,10 +10,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from minirlhf.config.policy import EXPERT_STACKS
 from minirlhf.errors import UserError
 from minirlhf.files import read_json
 from minirlhf.kernels.nf4 import BLOCK, GROUP, Quantised, bitsandbytes
 from minirlhf.plan.architecture import HEAD, Architecture
+from minirlhf.plan.architecture_vision import Shapes
+from minirlhf.plan.experts import separate_matrices
 
 INDEX = "model.safetensors.index.json"
 FLOATS = ("BF16", "F16", "F32")
@@ -46,7 +49,12 @@ class Weights:
         self.stored_names: dict[str, str] = {}  # a family's checkpoints may come in several spellings
         self.unused: list[str] = []  # the tensors of parts that never run here
 
-        wanted = shape.tensors()
+        self._sizes = shape.tensors()
+        wanted = dict(self._sizes)
+        self.apart = self._stacks_stored_apart(shape)  # each stack of experts, with its matrices' sizes
+        for stack, matrices in self.apart.items():
+            del wanted[stack]
+            wanted |= matrices
         allowed = {HEAD: (shape.vocab, shape.width), **wanted}
         for stored, (path, size, dtype) in self._entries.items():
             if stored in companions or stored.endswith("rotary_emb.inv_freq"):  # the config implies that
@@ -67,14 +75,35 @@ class Weights:
         if missing := [name for name in wanted if name not in self.files]:
             more = f" and {len(missing) - 1} more" if missing[1:] else ""
             raise UserError(f"{folder}: the weights lack {missing[0]}{more}. Fetch the model again.")
+        for stack, matrices in self.apart.items():  # the first matrix stands for its stack
+            self.files[stack], *_ = [self.files.pop(name) for name in matrices]
+            self.stored_names[stack] = self.stored_names[next(iter(matrices))]
+
+    def _stacks_stored_apart(self, shape: Architecture) -> dict[str, Shapes]:
+        used = (stored for stored in self._entries if not stored.startswith(shape.names.unused))
+        if not any(".experts.0." in stored for stored in used):
+            return {}
+        stacks = {f"{module}.weight": size for module, size in shape.modules(EXPERT_STACKS).items()}
+        return {name: separate_matrices(name, size) for name, size in stacks.items()}
 
     def __getitem__(self, name: str) -> Tensor:
         """Returns a tensor's values, on the CPU. A quantised matrix is expanded to fp32."""
+        if matrices := self.apart.get(name):
+            return torch.cat([self[matrix] for matrix in matrices]).view(self._sizes[name])
         found = self.as_stored(name, torch.device("cpu"))
         if isinstance(found, Tensor):
             return found
         found.state.dtype = torch.float32
         return bitsandbytes().functional.dequantize_4bit(*found)
+
+    def matrices(self, name: str, device: torch.device, keep_nf4: bool) -> list[Tensor | Quantised]:
+        """Returns a projection's matrix, or a stack of experts as rows. `keep_nf4` leaves NF4 as it is."""
+        if keep_nf4 and self.is_quantised(name):
+            return [self.as_stored(matrix, device) for matrix in self.apart.get(name, [name])]
+        return [self[name].flatten(0, -2).to(device)]
+
+    def is_quantised(self, name: str) -> bool:
+        return self.stored_names[name] in self._quantised
 
     def as_stored(self, name: str, device: torch.device) -> Tensor | Quantised:
         stored = self.stored_names[name]
@@ -94,6 +123,8 @@ class Weights:
     def first_row(self, name: str) -> Tensor:
         stored = self.stored_names[name]
         with safe_open(self.files[name], "pt") as shard:
+            if len(self._entries[stored].size) == 3 and ".experts." in name:  # as if it were stored apart
+                return shard.get_slice(stored)[0, :1]
             return shard.get_slice(stored)[: BLOCK if stored in self._quantised else 1]  # codes are a column
 
     def _read(self, stored: str) -> Tensor:

@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from minirlhf.config import PROJECTIONS
+from minirlhf.config.policy import EXPERT_STACKS
 from minirlhf.errors import UserError
 from minirlhf.files import read_json
 from minirlhf.plan.architecture_vision import Shapes, Vision
 from minirlhf.plan.config_file import ConfigFile
+from minirlhf.plan.experts import ExpertShape
 from minirlhf.plan.rope import Llama3, Yarn
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -35,14 +37,7 @@ DELTA_FUSED = {  # a Gated DeltaNet layer has these in place of the first two
 
 
 def fused_parts(kind: str) -> tuple[str, ...]:
-    return FUSED.get(kind) or DELTA_FUSED[kind]
-
-
-def module_name(layer: int, projection: str) -> str:
-    """As checkpoints and PEFT spell it."""
-    if projection in (*FUSED["gate_up"], *FUSED["down"]):
-        return f"model.layers.{layer}.mlp.{projection}"
-    return f"model.layers.{layer}.{'self_attn' if projection in PROJECTIONS else 'linear_attn'}.{projection}"
+    return (FUSED | DELTA_FUSED).get(kind, (kind,))  # a stack of experts is a kind of its own
 
 
 class Names(NamedTuple):
@@ -51,15 +46,21 @@ class Names(NamedTuple):
     decoder: str = "model."  # its place among transformers' modules, which PEFT's names follow
     renamed: tuple[tuple[str, str], ...] = ()  # other prefixes in checkpoints, each with our own for it
     unused: tuple[str, ...] = ()  # prefixes of parts that never run here; an export carries them over
+    respelled: tuple[tuple[str, str], ...] = ()  # other words within names, each with our own for it
+    mlp: str = "mlp"  # among transformers' modules
 
     def plain(self, stored: str) -> str:
+        for theirs, ours in self.respelled:
+            stored = stored.replace(theirs, ours)
+        if stored.endswith(EXPERT_STACKS):
+            stored += ".weight"
         for theirs, ours in ((self.decoder, "model."), *self.renamed):
             if stored.startswith(theirs):
                 return ours + stored.removeprefix(theirs)
         return stored
 
     def in_peft(self, module: str) -> str:
-        return module.replace("model.", self.decoder, 1)
+        return module.replace("model.", self.decoder, 1).replace(".mlp.", f".{self.mlp}.")
 
 
 class QueryGrowth(NamedTuple):
@@ -134,6 +135,7 @@ class Architecture:
     query_growth: QueryGrowth | None = None
     gated_attention: bool = False  # q_proj also gives a gate for each value of attention's output
     delta: DeltaShape | None = None
+    experts: ExpertShape | None = None
     overflows_fp16: bool = False  # its activations exceed 65,504
     classifies: bool = False  # a reward model, whose head has one row
 
@@ -160,10 +162,24 @@ class Architecture:
         # The gate after its sigmoid, the gated output, and the norms' inputs.
         return (3 * self.heads + self.kv_heads) * self.head_size if self.gated_attention else 0
 
-    def fused(self, layer: int, kind: str) -> dict[str, tuple[int, int]]:
+    def module_name(self, layer: int, projection: str) -> str:
+        """As checkpoints and PEFT spell it."""
+        if projection in EXPERT_STACKS:
+            part = "mlp"
+        elif projection in (*FUSED["gate_up"], *FUSED["down"]):
+            part = "mlp.shared_expert" if self.stacks(layer) else "mlp"
+        else:
+            part = "self_attn" if projection in PROJECTIONS else "linear_attn"
+        return f"model.layers.{layer}.{part}.{projection}"
+
+    def stacks(self, layer: int) -> Shapes:
+        """Returns the (E, out, in) of this layer's stacks of experts, which are not among its projections."""
+        return self.experts.stacks(self.width) if self.experts and layer in self.experts.layers else {}
+
+    def fused(self, layer: int, kind: str) -> Shapes:
         """Returns the (out, in) of each module that a layer's projection of this kind fuses, by its name."""
-        sizes = self.projections(layer)
-        return {module_name(layer, part): sizes[part] for part in fused_parts(kind) if part in sizes}
+        sizes = self.projections(layer) | self.stacks(layer)
+        return {self.module_name(layer, part): sizes[part] for part in fused_parts(kind) if part in sizes}
 
     def projections(self, layer: int | None = None) -> dict[str, tuple[int, int]]:
         """Returns the (out, in) of each projection in this layer, or by default the largest in any."""
@@ -179,20 +195,31 @@ class Architecture:
             "up_proj": (self.mlp_width, self.width),
             "down_proj": (self.width, self.mlp_width),
         }
+        layers = range(self.layers) if layer is None else [layer]
+        if self.experts and not self.experts.has_shared and all(map(self.stacks, layers)):
+            mlp = {}
         recurrent = self.delta.projections(self.width) if self.delta else {}
         if layer is None:
             return attention | recurrent | mlp
         return (recurrent if self.is_recurrent(layer) else attention) | mlp
 
-    def modules(self, targets: Collection[str] = PROJECTIONS) -> dict[str, tuple[int, int]]:
-        """Returns the (out, in) of these projections in every layer. The usual seven stand for all."""
-        takes_all = set(targets) == set(PROJECTIONS)
+    def modules(self, targets: Collection[str] = PROJECTIONS) -> Shapes:
+        """Returns the sizes of these targets in every layer. The usual seven stand for all but experts."""
+        takes_all = set(targets) - set(EXPERT_STACKS) == set(PROJECTIONS)
         return {
-            module_name(layer, name): size
+            self.module_name(layer, name): size
             for layer in range(self.layers)
-            for name, size in self.projections(layer).items()
-            if takes_all or name in targets
+            for name, size in (self.projections(layer) | self.stacks(layer)).items()
+            if name in targets or (takes_all and name not in EXPERT_STACKS)
         }
+
+    def require_targets(self, targets: Collection[str]) -> None:
+        """Raises if one of LoRA's targets names nothing in this model."""
+        stand_for_all = PROJECTIONS if set(targets) >= set(PROJECTIONS) else ()
+        for name in targets:
+            if name not in stand_for_all and not self.modules([name]):
+                remedy = "To train its experts, list experts" if self.experts else "Remove it from the list"
+                raise UserError(f"lora_target_modules: this model has no {name}. {remedy}.")
 
     def tensors(self) -> Shapes:
         """Returns the name and shape of everything that a checkpoint must hold."""
@@ -207,10 +234,12 @@ class Architecture:
     def layer_tensors(self, layer: int) -> Shapes:
         shapes: Shapes = {}
         prefix = f"model.layers.{layer}"
-        for projection, size in self.projections(layer).items():
-            shapes[f"{module_name(layer, projection)}.weight"] = size
+        for projection, size in (self.projections(layer) | self.stacks(layer)).items():
+            shapes[f"{self.module_name(layer, projection)}.weight"] = size
             if projection in self.biased:
-                shapes[f"{module_name(layer, projection)}.bias"] = size[:1]
+                shapes[f"{self.module_name(layer, projection)}.bias"] = size[:1]
+        if self.experts and self.stacks(layer):
+            shapes |= {f"{prefix}.{name}": size for name, size in self.experts.routers(self.width).items()}
         for norm in ("input_layernorm", "post_attention_layernorm"):
             shapes[f"{prefix}.{norm}.weight"] = (self.width,)
         if self.delta and self.is_recurrent(layer):
@@ -233,7 +262,7 @@ def read_architecture(folder: Path, classifier: bool = False) -> Architecture:
     if family not in known or not is_of_kind:
         kind = "classifies sequences, with one label" if classifier else "generates text"
         raise UserError(
-            f"{path}: {', '.join(map(str, classes or [family]))} is not supported. Use a dense model that "
+            f"{path}: {', '.join(map(str, classes or [family]))} is not supported. Use a model that "
             f"{kind}, whose model_type is one of {', '.join(known)}."
         )
     shape: Architecture = importlib.import_module(f"minirlhf.plan.families.{family}").read(config)

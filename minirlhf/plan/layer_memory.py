@@ -2,7 +2,8 @@
 
 import math
 
-from minirlhf.plan.architecture import Architecture, module_name
+from minirlhf.config.policy import EXPERT_STACKS
+from minirlhf.plan.architecture import Architecture
 
 CHUNK = 64  # the delta rule's
 STATE_COPIES = 6  # of one layer's state for each sequence of a pass, with those of the backward pass
@@ -18,17 +19,22 @@ def projection_weights(shape: Architecture) -> tuple[int, int]:
         for name, size in shape.projections(layer).items():
             total += math.prod(size)
             if shape.unquantised:
-                module = f".{shape.names.in_peft(module_name(layer, name))}."
+                module = f".{shape.names.in_peft(shape.module_name(layer, name))}."
                 unquantised += math.prod(size) * any(
                     f".{skipped}." in module for skipped in shape.unquantised
                 )
     return total, unquantised
 
 
+def expert_weights(shape: Architecture) -> int:
+    return sum(map(math.prod, shape.modules(EXPERT_STACKS).values()))
+
+
 def other_weights(shape: Architecture) -> int:
-    """Returns the number of the decoder's weights outside its projections, mostly in the embeddings."""
+    """Returns the number of the decoder's weights outside projections and experts: mostly embeddings."""
     tower = shape.vision.tensors() if shape.vision else {}
-    return shape.parameters - sum(map(math.prod, tower.values())) - projection_weights(shape)[0]
+    in_layers = projection_weights(shape)[0] + expert_weights(shape)
+    return shape.parameters - sum(map(math.prod, tower.values())) - in_layers
 
 
 def kept_values(shape: Architecture) -> float:
@@ -38,7 +44,14 @@ def kept_values(shape: Architecture) -> float:
         sizes = shape.projections(layer)
         mixed = (sizes.get("o_proj") or sizes["out_proj"])[1]
         total += sum(outputs for outputs, _ in sizes.values()) + mixed + shape.more_kept(layer)
+        if shape.experts and shape.stacks(layer):  # gate, up and their product in each; and a norm's input
+            total += 3 * shape.experts.chosen * shape.experts.width + shape.width
     return total / shape.layers
+
+
+def routed_values(shape: Architecture) -> int:
+    """Returns the values in the copies of a token that its experts take or give."""
+    return shape.experts.chosen * shape.width if shape.experts else 0
 
 
 def reading_values(shape: Architecture, row_tokens: int, taught_tokens: int) -> int:

@@ -14,6 +14,7 @@ from itertools import chain, takewhile
 from pathlib import Path
 
 from minirlhf.config import ModelConfig, parse_bytes
+from minirlhf.config.policy import EXPERT_STACKS
 from minirlhf.errors import UserError
 from minirlhf.plan import layer_memory
 from minirlhf.plan.architecture import FUSED, Architecture
@@ -62,6 +63,7 @@ class Workload:
     step_samples: int = 0  # in an optimizer step; 0 without training
     row_tokens: int | None = None  # the longest prompt and answer of any one row, where that is known
     trained_parameters: int = 0
+    trains_experts: bool = False
     frozen_parameters: int = 0  # of adapters that are only applied
     micro_batch_tokens: int | None = None  # the user's choice
     may_recompute: bool = True
@@ -87,7 +89,8 @@ class Plan:
 
 
 def lora_parameters(shape: Architecture, targets: list[str], rank: int) -> int:
-    return rank * sum(map(sum, shape.modules(targets).values()))
+    sizes = shape.modules(targets).values()
+    return rank * sum(math.prod(experts) * (outputs + inputs) for *experts, outputs, inputs in sizes)
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ class Planner:
         """Returns the bytes for each use. Sampling and training take turns, so only the larger counts."""
         work, hardware = self.work, self.hardware
         sizes = self.shape.projections()
-        largest = max(sum(math.prod(sizes[name]) for name in names) for names in FUSED.values())
+        largest = max(sum(math.prod(sizes.get(name, [0])) for name in names) for names in FUSED.values())
         expands = work.nf4 and hardware.expands and not plan.hold_expanded
         parts = {
             "runtime": hardware.overhead,
@@ -110,6 +113,7 @@ class Planner:
             + hardware.value_bytes * work.other_values,
             "adapters and optimizer": 16 * work.trained_parameters + 4 * work.frozen_parameters,
             "expanding NF4": hardware.value_bytes * largest if expands else 0,
+            "copies of experts": self._expert_copies,
             "sampling": self._sampling(plan) if work.decode_rows else 0,
             "training": self._training(plan) if work.step_samples else 0,
         }
@@ -121,15 +125,25 @@ class Planner:
 
     def _weights(self, plan: Plan) -> float:
         hardware, stored = self.hardware, self._stored_bytes
-        embeddings, linear, unquantised = self._weight_counts
+        embeddings, experts, linear, unquantised = self._weight_counts
         if not self.work.nf4:
-            return stored * (embeddings + linear)
+            return stored * (embeddings + experts + linear)
         expanded = linear if plan.hold_expanded else unquantised
-        return stored * (embeddings + expanded) + hardware.nf4_bytes * (linear - unquantised)
+        return stored * (embeddings + expanded) + hardware.nf4_bytes * (experts + linear - unquantised)
 
     @cached_property
-    def _weight_counts(self) -> tuple[int, int, int]:
-        return layer_memory.other_weights(self.shape), *layer_memory.projection_weights(self.shape)
+    def _weight_counts(self) -> tuple[int, int, int, int]:
+        others, experts = layer_memory.other_weights(self.shape), layer_memory.expert_weights(self.shape)
+        return others, experts, *layer_memory.projection_weights(self.shape)
+
+    @property
+    def _expert_copies(self) -> int:
+        """The formula expands a stack in NF4, and on a GPU gathers up to two more. Kernels copy nothing."""
+        shape, hardware = self.shape, self.hardware
+        if not (shape.experts and hardware.formulas):
+            return 0
+        largest = max(map(math.prod, shape.experts.stacks(shape.width).values()))
+        return (self.work.nf4 + 2 * hardware.gpu) * largest * hardware.value_bytes
 
     def _sampling(self, plan: Plan) -> float:
         shape, work = self.shape, self.work
@@ -139,7 +153,7 @@ class Planner:
         if work.later_rows:  # their answers so far are prefilled again after each update
             to_prefill += rows * work.answer_tokens
         prefill = max(work.prompt_tokens, min(plan.micro_batch_tokens, to_prefill))
-        total = self._cache(plan) + prefill * 3 * self._layer_bytes
+        total = self._cache(plan) + prefill * (3 * self._layer_bytes + self._routed_bytes)
         total += 16 * rows * shape.vocab  # the logits, and the fp32 tensors that a draw makes of them
         total += layer_memory.delta_scratch(shape, prefill, prompts, training=False)
         if self.hardware.formulas:  # attention copies one layer's keys and values for each row
@@ -177,7 +191,7 @@ class Planner:
         logits = min(plan.logit_chunk, tokens) * shape.vocab * logit_bytes
         # The layer that is running holds more for a while: its gradients, or the delta rule's steps.
         delta = layer_memory.delta_scratch(shape, tokens, math.ceil(tokens / row), training=True)
-        running = max(2 * tokens * self._layer_bytes, delta)
+        running = max(2 * tokens * (self._layer_bytes + self._routed_bytes), delta)
         total = tokens * kept + running + copies + logits + 1.5 * self._cast_adapters
         return total * self.hardware.gaps + (self._cache(plan) if plan.keep_cache else 0)
 
@@ -190,7 +204,14 @@ class Planner:
             # They also keep silu(gate), and the norms' inputs in fp32 or attention's output again.
             values += shape.mlp_width + (4 * shape.width if value == 2 else shape.heads * shape.head_size)
         rank = self.work.trained_parameters / lora_parameters(shape, list(shape.projections()), 1)
+        if self.work.trains_experts and (experts := shape.experts):  # their adapters keep their inputs
+            rank = self.work.trained_parameters / lora_parameters(shape, list(EXPERT_STACKS), 1)
+            values += experts.chosen * (shape.width + experts.width + 2 * rank)
         return value * (values + 7 * rank)
+
+    @property
+    def _routed_bytes(self) -> int:
+        return layer_memory.routed_values(self.shape) * self.hardware.value_bytes
 
     @property
     def _layer_keys(self) -> int:

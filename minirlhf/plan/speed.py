@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from minirlhf.config.policy import EXPERT_STACKS
 from minirlhf.plan import layer_memory
 from minirlhf.plan.gpus import Gpu
 from minirlhf.plan.memory import Plan, Planner
@@ -39,6 +40,7 @@ FORMULAS = Counts(90, 246, 700, 189.0, 13.0, 43.0)  # for 8 answers; each furthe
 # A Gated DeltaNet layer. The traffic of its states in decoding is counted apart.
 RECURRENT = Counts(13, 77, 276, 7.6, 10.2, 44.0)
 RECURRENT_FORMULAS = Counts(85, 220, 824, 84.0, 22.0, 95.0)
+ROUTING = Counts(17, 14, 28, 0, 0, 0)  # beyond an MLP's; the traffic is counted with the activations
 NORM = Counts(2, 1, 6, 0.2, 0.2, 0.5)  # each beyond Mistral's two, but for those of q and k in decoding
 
 
@@ -60,6 +62,7 @@ class Speed:
         other_bytes = tokens * self._bytes_a_token(self._counts.decode_traffic, "decode")
         other_bytes += self._value_bytes * self._head + self._past_bytes(rows, context)
         ops = self._counts.decode_ops
+        products += self._experts_seconds(tokens)
         seconds = products + other_bytes / self.gpu.bandwidth + ops * KERNEL_SECONDS
         return seconds if self.plan.cuda_graphs else max(seconds, ops * EAGER_SECONDS)
 
@@ -71,7 +74,7 @@ class Speed:
     def decode_roofline(self, rows: float, context: float) -> float:
         """Returns the seconds that it takes only to read the weights, the adapters and the cache."""
         read = self._stored_bytes + self._value_bytes * self._head + self._past_bytes(rows, context)
-        return read / self.gpu.bandwidth
+        return (read + self._expert_bytes(rows)) / self.gpu.bandwidth
 
     def forward(self, tokens: float, context: float) -> float:
         """Returns the seconds for a pass with no gradient. A token sees `context` others on average."""
@@ -101,6 +104,7 @@ class Speed:
         self, tokens: float, operations: float, traffic: float, ops: float, expansion: float
     ) -> float:
         passes = math.ceil(tokens / self.plan.micro_batch_tokens)
+        expansion += self._expert_bytes(tokens / max(passes, 1)) / self.gpu.bandwidth
         on_gpu = operations / self._rate + tokens * traffic / self.gpu.bandwidth + passes * expansion
         return max(on_gpu, passes * ops * HOST_SECONDS)
 
@@ -109,10 +113,27 @@ class Speed:
         shape = self.planner.shape
         attending = shape.layers - len(shape.delta.layers if shape.delta else ())
         attention = 4 * attending * shape.heads * shape.head_size * context
-        forward = 2 * (self._weights + self._head + self._adapters)
+        forward = 2 * (self._weights + self._chosen_weights(1) + self._head + self._adapters)
         if not training:
             return tokens * (forward + attention)
         return tokens * (2 * forward + 2 * self.planner.work.trained_parameters + 3.5 * attention)
+
+    def _chosen_weights(self, tokens: float) -> float:
+        """Returns the weights in the experts that this many tokens choose."""
+        experts = self.planner.shape.experts
+        return experts.share_read(tokens) * self._expert_weights if experts else 0
+
+    def _expert_bytes(self, tokens: float) -> float:
+        each = self.planner.hardware.nf4_bytes if self.planner.work.nf4 else self._value_bytes
+        return each * self._chosen_weights(tokens)
+
+    def _experts_seconds(self, tokens: float) -> float:
+        """Returns a decoding step's seconds in the experts. The formula copies all of them, twice over."""
+        if self.planner.hardware.formulas:
+            return 6 * self._value_bytes * self._expert_weights / self.gpu.bandwidth
+        share = self.gpu.nf4_share if self.planner.work.nf4 else 1
+        reading = self._expert_bytes(tokens) / (share * self.gpu.bandwidth)
+        return max(reading, 2 * tokens * self._chosen_weights(1) / (NF4_RATE_SHARE * self._rate))
 
     def _expansion(self) -> float:
         """Returns the seconds that a pass spends on expanding NF4."""
@@ -137,6 +158,7 @@ class Speed:
         shape, formulas = self.planner.shape, self.planner.hardware.formulas
         parts = []
         for layer in range(shape.layers):
+            parts += [ROUTING] if shape.stacks(layer) else []
             if shape.is_recurrent(layer):
                 parts.append(RECURRENT_FORMULAS if formulas else RECURRENT)
                 continue
@@ -159,7 +181,15 @@ class Speed:
 
     @cached_property
     def _activations(self) -> int:
-        return sum(outputs + inputs for outputs, inputs in self.planner.shape.modules().values())
+        shape = self.planner.shape
+        routed = sum(outputs + inputs for _, outputs, inputs in shape.modules(EXPERT_STACKS).values())
+        return sum(map(sum, shape.modules().values())) + (
+            shape.experts.chosen * routed if shape.experts else 0
+        )
+
+    @cached_property
+    def _expert_weights(self) -> int:
+        return layer_memory.expert_weights(self.planner.shape)
 
     @property
     def _adapters(self) -> int:

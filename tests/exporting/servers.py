@@ -27,6 +27,7 @@ from tokenizers import (
     trainers,
 )
 
+from minirlhf.config.policy import EXPERT_STACKS, PROJECTIONS
 from minirlhf.data.tokenizer import load_tokenizer
 from minirlhf.export import ExportConfig, export
 from tests import tiny, tiny_vision
@@ -111,7 +112,7 @@ def tiny_run(folder, family, tokenizer=None, record=None, **overrides):
         for path in tokenizer:
             shutil.copyfile(path, model / path.name)
     _keep_to_text(model)
-    adapter = tiny.write_adapter(folder / "adapter", model, alpha=16)
+    adapter = tiny.write_adapter(folder / "adapter", model, alpha=16, targets=PROJECTIONS + EXPERT_STACKS)
     (adapter / "minirlhf.json").write_text(json.dumps({"use_4bit": False, **(record or {})}))
     return adapter
 

@@ -123,6 +123,23 @@ def test_kernels_compile_fit_in_shared_memory_and_spill_in_no_loop(capability):
             assert not any("LDL" in loop or "STL" in loop for loop in loops), kernel.name
 
 
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_the_grouped_product_compiles_fits_in_shared_memory_and_spills_in_no_loop(capability):
+    dtype = torch.bfloat16 if capability >= 80 else torch.float16
+    inputs = MetaInputs("meta", dtype, dtype)
+    with instructions.compiling(capability) as kernels:
+        for stack in (inputs.normal(256, 128), inputs.double_nf4((256,), 128)):
+            for rows, transposed in ((4, True), (400, True), (400, False)):
+                x, ends = inputs.normal(rows, 128), inputs.integers([0, rows]).int()
+                cuda.backend().grouped_matmul(x, stack, ends, transposed, torch.empty_like(x), False)
+    assert len(kernels) >= 4
+    for kernel in kernels:
+        assert kernel.metadata.shared <= SHARED_KIB[capability] * 1024
+        if capability >= 80:
+            assert "mma" in kernel.asm["ptx"]
+            assert not any("LDL" in loop or "STL" in loop for loop in instructions.loops(kernel.asm["cubin"]))
+
+
 @pytest.mark.skipif(Version(triton.__version__) < Version("3.9"), reason="the counts are Triton 3.9's")
 @pytest.mark.parametrize(("rows", "most"), [(64, 7), (128, 9)])
 def test_the_nf4_product_expands_each_weight_once_in_few_instructions(rows, most):
@@ -142,7 +159,7 @@ def test_a_run_uses_no_binary_that_its_self_checks_have_not_tried(name, monkeypa
         model, project = run_on_meta(name, rows=(1, 12, 24, 37, 96, 160), answers=((8, 300), (1, 1), (3, 37)))
         used = needed.copy()
         needed.clear()
-        sizes = trial_shape(model.shape, model.device)._replace(double_nf4=name == "mistral-7b")
+        sizes = trial_shape(model.shape, model.device)._replace(double_nf4=seed_job.is_quantised(model.shape))
         for op, trial in (TRIALS | DELTA_TRIALS).items():
             if getattr(model.ops, op) is not getattr(Backend(), op):
                 trial(getattr(model.ops, op), MetaInputs("meta", model.dtype, model.dtype), sizes)

@@ -6,6 +6,7 @@ import torch
 from minirlhf.kernels import nf4, stored
 from minirlhf.kernels.linear import LowRank
 from minirlhf.kernels.rowwise import swiglu
+from tests.kernels.test_experts import CHOICES, EXPERTS, check_grouped
 from tests.kernels.test_triton_ops import DEVICE, TRITON, bf16_products_in_the_interpreter  # noqa: F401
 from tests.model.plain import relative_error
 
@@ -95,3 +96,18 @@ def test_expanding_gives_the_values_of_bitsandbytes(stack):
     weight, values = quantised((70, 3, 40), 5 * 64, stack)
     torch.testing.assert_close(expand(weight, torch.float32), values.float(), rtol=1e-5, atol=1e-7)
     torch.testing.assert_close(stored.expand(weight, torch.float32), values.float(), rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("layout", "choices", "dtype"),
+    [
+        ("double NF4", "uneven", torch.float32),
+        ("NF4", "one token", torch.bfloat16),
+        ("double NF4", "all alike", torch.float16),
+        ("plain", "uneven", torch.float16),
+    ],
+)
+def test_the_grouped_product(layout, choices, dtype):
+    stack, values = quantised((EXPERTS * 128,), 192, nf4.with_fp32_scales if layout == "NF4" else nf4.stack)
+    stack = values.to(dtype) if layout == "plain" else stack
+    check_grouped(TRITON.grouped_matmul, CHOICES[choices], stack, DEVICE, dtype, 2 * BOUNDS[dtype])

@@ -8,7 +8,7 @@ import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from minirlhf import dpo, grpo, sft
-from minirlhf.config import DPOConfig, ExportConfig, GRPOConfig, SFTConfig
+from minirlhf.config import PROJECTIONS, DPOConfig, ExportConfig, GRPOConfig, SFTConfig
 from minirlhf.export import export
 from minirlhf.model.adapter_files import load_adapter
 from minirlhf.model.forward import ForwardPass
@@ -95,11 +95,14 @@ def test_gradients_through_shared_prompts_are_those_of_separate_sequences(folder
 
 def test_pefts_adapter_loads(folder, tmp_path):
     torch.manual_seed(0)
-    tower = r".*(visual|vision_tower|multi_modal_projector|embed_vision|per_layer).*"
+    tower = r".*(visual|vision_tower|multi_modal_projector|embed_vision|per_layer|_gate).*"
+    base, targets = their_model(folder), "all-linear"
+    if base.config.model_type in ("mixtral", "qwen3_moe"):  # that would take their routers too
+        targets = [*PROJECTIONS, "w1", "w2", "w3"]
     settings = LoraConfig(
-        r=2, lora_alpha=1, target_modules="all-linear", exclude_modules=tower, init_lora_weights=False
+        r=2, lora_alpha=1, target_modules=targets, exclude_modules=tower, init_lora_weights=False
     )
-    theirs = get_peft_model(their_model(folder), settings)
+    theirs = get_peft_model(base, settings)
     theirs.save_pretrained(tmp_path)
     model = plain.load(folder)
     got = plain.logits(model, IDS, [load_adapter(str(tmp_path), model.shape)])

@@ -1,4 +1,5 @@
-// Many tokens times a stored weight, with or without adapters. Formulas: stored.py and linear.py.
+// Many tokens times a stored weight, with or without adapters. Formulas: stored.py, linear.py and experts.py.
+#include "decoding.h"
 #include "panels.h"
 #include "team.h"
 
@@ -53,6 +54,20 @@ void matmul(const Value* x, const Weight* weight, Value* y, i64 rows, i64 in, i6
     const Right w{*weight, transposed ? in : out, bool(transposed)};
     const Share own = team.share(out, PIECE);
     team.time(own, [&] { multiply<Value>({x, in}, w, {y, out, bool(add)}, rows, in, own.begin, own.end); });
+  }
+}
+
+// `matmul` with each expert's own matrix, for its rows of x. An expert without rows is not read.
+void grouped_matmul(const Value* x, const Weight* stack, const int32_t* ends, Value* y, i64 experts, i64 in, i64 out,
+                    i64 transposed, i64 add, i64 few_rows) {
+  for (i64 expert = 0, start = 0; expert < experts; start = ends[expert++]) {
+    const i64 rows = ends[expert] - start, first = expert * in * out;
+    if (!rows) continue;
+    const float* scales = stack->scales ? stack->scales + first / 64 : nullptr;
+    const Weight weight{Stored(*stack).from(first), stack->bits, scales, stack->table};
+    const Linear linear{weight, nullptr, nullptr, nullptr, in, out, 0, 1, {out, out, out}};
+    if (transposed && !add && rows <= few_rows && in % PACK == 0) decode_linear(x + start * in, &linear, y + start * out, rows);
+    else matmul(x + start * in, &weight, y + start * out, rows, in, out, transposed, add);
   }
 }
 

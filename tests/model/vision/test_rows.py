@@ -206,7 +206,7 @@ def test_a_text_model_refuses_images_and_needs_no_pillow(qwen25, shot, tmp_path,
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
-        ("config.json", {"model_type": "qwen3_vl_moe"}, "not supported. Use a dense model .* qwen3_vl"),
+        ("config.json", {"model_type": "qwen3_vl_moe"}, "not supported. Use a model .* qwen3_vl"),
         ("config.json", {"vision_config": ...}, "vision_config must be an object"),
         ("config.json", {"quantization_config": {"bits": 4}}, "stored quantised"),
         ("preprocessor_config.json", {"patch_size": 15}, "patch_size must be 1[46] for this model"),

@@ -199,7 +199,7 @@ class Decoder:
         return on_host.to(self.device, non_blocking=True)
 
     @cached_property
-    def modules(self) -> dict[Projection, dict[str, tuple[int, int]]]:
+    def modules(self) -> dict[Projection, dict[str, tuple[int, ...]]]:
         """The (out, in) of each module that a projection fuses, by the module's name."""
         return {each: self.shape.fused(each.layer, each.kind) for each in self.projections()}
 

@@ -1,0 +1,114 @@
+"""A real mixture of experts on a CPU: its agreement with transformers, its sampler gap, and GRPO in NF4."""
+
+import argparse
+import os
+from statistics import fmean
+
+from benchmarks import harness
+from benchmarks.harness import Job, Result
+from benchmarks.tasks import SAMPLING, is_right, rows_of
+
+MODEL, DENSE = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "Why is the sky blue?"
+TOKENS = 16
+STEPS = 4
+PEER = {"dtype": "fp32", "attention": "sdpa", "micro_batch": 16, "checkpointing": False}
+
+
+def greedy(job: Job) -> Result:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from minirlhf.policy import Policy
+
+    policy = Policy.load(job["model"], bf16=False, temperature=0, max_completion_length=TOKENS)
+    ((ours,),) = policy.sample([QUESTION])
+    del policy
+    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+    theirs = model.generate(torch.tensor([ours.prompt_ids]), do_sample=False, max_new_tokens=TOKENS)
+    is_equal = theirs[0].tolist() == ours.prompt_ids + ours.completion_ids
+    return {"text": ours.text, "is transformers'": is_equal}
+
+
+def gap(job: Job) -> Result:
+    """The mean difference between the sampler's log-probs and a training pass's, in bf16 on any CPU.
+
+    For a mixture it is measured again with the training pass held to the sampler's choice of experts.
+    """
+    from unittest import mock
+
+    import torch
+
+    from minirlhf.model import device
+    from minirlhf.model.families.mixtral import ExpertLayer
+    from minirlhf.policy import Policy
+
+    with mock.patch.object(device, "choose_dtype", return_value=torch.bfloat16):
+        policy = Policy.load(job["model"], use_chat_template=False, max_completion_length=96, draft_tokens=0)
+    chosen: dict[int, list[torch.Tensor]] = {}  # by layer, in the order of the tokens
+    route, moved = ExpertLayer.route, []
+
+    def noting(layer: ExpertLayer, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        shares, experts = route(layer, x)
+        chosen.setdefault(layer.index, []).append(experts)
+        return shares, experts
+
+    def replaying(layer: ExpertLayer, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        experts = torch.cat(chosen[layer.index])[: len(x)]
+        moved.append((route(layer, x)[1].sort().values != experts.sort().values).any(1).float().mean().item())
+        return (x.float() @ layer.router.T).gather(1, experts).softmax(-1), experts
+
+    gaps: dict[str, list[float]] = {"gap": [], "gap on the sampler's routing": []}
+    for seed, prompt in enumerate(["Once upon a time,", "The three causes of the war were"]):
+        chosen.clear()
+        with mock.patch.object(ExpertLayer, "route", noting):
+            ((sample,),) = policy.sample([prompt], seed=seed)
+        for name, way in zip(gaps, (route, replaying)):
+            with mock.patch.object(ExpertLayer, "route", way):
+                (scored,) = policy.logprobs([sample])
+            gaps[name] += [abs(float(one) - other) for one, other in zip(scored, sample.logprobs)]
+    means = {name: fmean(values) for name, values in gaps.items()}
+    return means | {"tokens": len(gaps["gap"]), "share routed otherwise": fmean(moved or [0])}
+
+
+def learn(job: Job) -> Result:
+    """The held-out reward before and after a few default steps in NF4, at four samples of each prompt."""
+    from minirlhf import grpo
+    from minirlhf.jobs.job import load_job
+    from minirlhf.run import Run
+
+    rows, held_out = rows_of("animals")
+    keys = {"model_name": job["model"], "output_dir": job["output_dir"], "use_4bit": True, "max_steps": STEPS}
+    loaded = load_job(grpo.GRPOConfig(**keys, use_chat_template=False, **SAMPLING), rows, [is_right])
+
+    def reward() -> float:
+        groups = run.policy.sample(held_out, seed=0, num_generations=4)
+        texts = [sample.text for group in groups for sample in group]
+        return fmean(is_right(texts, [row["answer"] for row in held_out for _ in range(4)]))
+
+    with Run(loaded) as run:
+        before = reward()
+        grpo.loop(run, loaded, loaded.config)
+        return {"before": before, "after": reward()}
+
+
+def main() -> None:
+    race = {"task": "animals", "completions": 48, "settings": {"batch_size": 16, "learning_rate": 1e-6}}
+    parts = {
+        "greedy": ("experts:greedy", {}),
+        "gap": ("experts:gap", {}),
+        "dense-gap": ("experts:gap", {"model": DENSE}),
+        "learn": ("experts:learn", {}),
+        "ours": ("learners:ours", race | {"settings": race["settings"] | {"use_4bit": True}}),
+        "peer": ("learners:peer", race | {"peer": PEER}),
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the runs, which count their own processor time
+    for name in parser.parse_args().parts:
+        function, job = parts[name]
+        print(name, harness.must_measure(f"benchmarks.{function}", {"model": MODEL} | job), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -19,7 +19,8 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.tiny_runs import STAGES, arguments, finish, read_lines, start, write_jobs
-from minirlhf.plan.memory import MIB, resident_memory
+from minirlhf.plan.host import resident_memory
+from minirlhf.plan.memory import MIB
 from minirlhf.policy import Policy
 
 READINGS = 50

@@ -70,6 +70,15 @@ def test_a_wide_step_stays_within_its_budget_and_the_estimate_counts_its_bytes(n
     assert estimate == pytest.approx(moving + step["decode_ops"] * speed.KERNEL_SECONDS, rel=0.05)
 
 
+def test_a_mixture_moves_little_more_than_the_weights_that_it_uses_and_never_waits():
+    one, two = (traced("qwen3-30b-a3b", count) for count in (1, 2))
+    whole = {key: one[key] + 47 * (two[key] - one[key]) for key in one}
+    assert whole["decode_bytes"] + whole["decode_scratch_bytes"] <= 1.2 * whole["decode_weight_bytes"]
+    assert two["graphs"] is True and two["decode_syncs"] == two["train_syncs"] == 0
+    assert two["train_peak_bytes"] <= two["train_planned_bytes"]
+    assert two["decode_ops"] - one["decode_ops"] == speed.TUNED.decode_ops + speed.ROUTING.decode_ops
+
+
 def test_the_random_model_ends_its_completions_at_varied_lengths(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 900}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1}

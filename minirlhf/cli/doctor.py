@@ -16,7 +16,8 @@ from minirlhf.config.loading import read_settings
 from minirlhf.data.hub import is_usable
 from minirlhf.errors import UserError
 from minirlhf.launch.install import ASK_DRIVER, LEAST_DRIVER, TorchBuild, parse_driver
-from minirlhf.plan.memory import free_host_memory, size_text
+from minirlhf.plan.host import free_host_memory
+from minirlhf.plan.memory import size_text
 
 USAGE = """minirlhf doctor [config.yaml] [key=value ...]
 

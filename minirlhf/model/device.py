@@ -18,7 +18,8 @@ from minirlhf.kernels.nf4 import BLOCK
 from minirlhf.kernels.self_check import failing_formulas, verified, without_slow_ops
 from minirlhf.kernels.trials import Shape
 from minirlhf.plan.architecture import Architecture
-from minirlhf.plan.memory import HEAP_GAPS, Hardware, capped, free_host_memory, gpu_hardware, resident_memory
+from minirlhf.plan.host import free_host_memory, resident_memory
+from minirlhf.plan.memory import HEAP_GAPS, Hardware, capped, gpu_hardware
 
 SILENT_SECONDS = 10.0
 _SLURM_GPUS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")

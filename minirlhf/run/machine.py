@@ -7,7 +7,8 @@ import torch
 from minirlhf.config import ModelConfig
 from minirlhf.errors import muted
 from minirlhf.model.device import choose_device, choose_dtype
-from minirlhf.plan.memory import MIB, Hardware, capped, free_host_memory, gpu_hardware, resident_memory
+from minirlhf.plan.host import free_host_memory, resident_memory
+from minirlhf.plan.memory import MIB, Hardware, capped, gpu_hardware
 
 MARGIN = 1024 * MIB  # for what is gone before the plan is made: the driver's share, or the libraries
 

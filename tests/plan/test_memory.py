@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from minirlhf.config import PROJECTIONS, ModelConfig
 from minirlhf.errors import UserError
 from minirlhf.plan.architecture import Architecture
-from minirlhf.plan.memory import Plan, Planner, Workload, free_host_memory, gpu_hardware, lora_parameters
+from minirlhf.plan.host import free_host_memory
+from minirlhf.plan.memory import Plan, Planner, Workload, gpu_hardware, lora_parameters
 
 GIB = 2**30
 MISTRAL = Architecture(

@@ -116,7 +116,8 @@ def delta_rule(
     scores = ratios * (q @ k.mT)
     keys_at_end = (k * ratios[:, :, -1, :, None]).mT  # each as much as the chunk's end remembers it
 
-    outputs, last_states = [], []
+    outputs = []
+    last_states: list[Tensor] = []
     state = states.index_select(0, chunks.longest_first)
     parts = (from_values, from_state, g * q, scores, g[:, :, -1:], keys_at_end)
     for u_from_values, u_from_state, queries, chunk_scores, decay, keys in zip(

@@ -161,7 +161,7 @@ def _route(segments: tuple[Segment, ...], past: int, taps: int, device: torch.de
             windows += range(len(history), len(history) + length)
             history += seen
 
-    def on_device(numbers: Sequence[object]) -> Tensor:
+    def on_device(numbers: object) -> Tensor:
         return torch.tensor(numbers, dtype=torch.long).to(device, non_blocking=True)
 
     ends = [[found[index] for index in range(len(segments))] for found in (tails, matrix)]

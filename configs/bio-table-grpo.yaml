@@ -9,3 +9,5 @@ batch_size: 32
 max_steps: 6
 max_completion_length: 96
 scale_rewards: none  # a slip in copying should not weigh as much as a wrong answer
+learning_rate: 2e-4
+lr_scheduler_type: cosine

@@ -119,7 +119,7 @@ def test_the_light_install_lacks_only_what_trains():
     light = set((ROOT / "requirements-launch.txt").read_text().splitlines()[1:])
     left_out = {re.match(r"[\w-]+", line)[0] for line in set(requirements()) - light}
     assert light <= set(requirements())
-    assert left_out == {"torch", "bitsandbytes", "nvidia-ml-py", "tensorboard"}
+    assert left_out == {"torch", "bitsandbytes", "fla-core", "nvidia-ml-py", "tensorboard"}
 
 
 def break_python(checkout):

@@ -1,6 +1,6 @@
 """The tasks of the time to a result: short answers, on which SmolLM2 is sometimes right to begin with.
 
-All but `animals`, the quickstart's, come from reasoning-gym. `products` had no part in choosing the defaults.
+All but `animals`, the quickstart's, come from reasoning-gym. `letters` had no part in choosing the defaults.
 """
 
 import csv
@@ -11,7 +11,7 @@ from benchmarks.harness import ROOT
 
 TEMPLATE = "Question: {prompt}\nAnswer:"
 SAMPLING = {"max_completion_length": 8, "stop_strings": ["\n"]}
-UNSEEN = "products"
+UNSEEN = "letters"
 HELD_OUT = 40  # prompts
 GENERATED = 1200  # of which some are alike
 
@@ -27,7 +27,7 @@ TASKS = {
     "animals": Task(0.7),
     "sums": Task(0.3, "chain_sum", TWO_TERMS),
     "needle": Task(0.4, "needle_haystack", {"min_num_statements": 2, "max_num_statements": 3}),
-    "products": Task(0.3, "products", TWO_TERMS),
+    "letters": Task(0.4, "letter_counting", {"min_words": 1, "max_words": 2}),
 }
 
 

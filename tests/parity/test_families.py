@@ -127,5 +127,6 @@ def test_every_stage_runs_and_the_export_has_the_adapters_logits(folder, tmp_pat
     )
     model = plain.load(folder)
     got = plain.logits(model, IDS, [load_adapter(str(adapter), model.shape)])
-    torch.testing.assert_close(their_logits(their_model(merged)).detach(), got, atol=1e-4, rtol=0)
+    # Rounding the merged weights to fp32 alone moves Qwen3.5's logits by up to 1.5e-4.
+    torch.testing.assert_close(their_logits(their_model(merged)).detach(), got, atol=4e-4, rtol=0)
     assert (got - plain.logits(model, IDS)).abs().max() > 0.01

@@ -30,6 +30,7 @@ from minirlhf.jobs.job import Job, Rows, load_job
 from minirlhf.policy import Sample
 from minirlhf.run import OnLog, Run
 from minirlhf.run.held_out import evaluate
+from minirlhf.run.machine import whole_machine
 from minirlhf.run.rollouts import Group, Rollouts
 
 __all__ = ["DistillConfig", "train"]
@@ -48,7 +49,8 @@ def train(
     restart: bool = False,
 ) -> Path:
     """Trains, or resumes, and returns the adapter's folder. Rewards only measure: none is learnt from."""
-    job = load_job(config, rows, rewards, eval_rows=eval_rows, restart=restart)
+    machine = whole_machine(config)
+    job = load_job(config, rows, rewards, eval_rows=eval_rows, hardware=machine, restart=restart)
     with Run(job, on_log=on_log, restart=restart) as run:
         if not run.is_finished:
             loop(run, job, config)

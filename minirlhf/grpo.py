@@ -33,6 +33,7 @@ from minirlhf.jobs.job import Job, Rows, load_job
 from minirlhf.policy import Policy, Sample
 from minirlhf.run import OnLog, Run
 from minirlhf.run.held_out import evaluate
+from minirlhf.run.machine import whole_machine
 from minirlhf.run.rollouts import Group, Rollouts
 
 __all__ = ["GRPOConfig", "train"]
@@ -64,7 +65,8 @@ def train(
     )
     if config.loss_type == "cispo" and (config.epsilon_high or config.epsilon) < 1:
         warn("cispo caps the ratio itself, and a cap below 1 holds back every token. Try epsilon_high: 5.")
-    job = load_job(config, rows, rewards, eval_rows=eval_rows, restart=restart)
+    machine = whole_machine(config)
+    job = load_job(config, rows, rewards, eval_rows=eval_rows, hardware=machine, restart=restart)
     with Run(job, on_log=on_log, restart=restart) as run:
         if not run.is_finished:
             loop(run, job, config)

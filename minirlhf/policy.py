@@ -122,7 +122,7 @@ class Policy:
         """Returns the sample in which the model answers the prompt with this text, and then stops."""
         answer = {"role": "assistant", "content": completion}
         prompt_ids, completion_ids = self.format.encode_exchange(prompt, answer, "encode_completion")
-        self.spec.seen.note_encoded(prompt_ids, self.spec.as_row(prompt), self.config)
+        self.spec.seen.note_encoded(prompt_ids, self.spec.as_row(prompt), self.spec.reading)
         return Sample(prompt_ids, completion_ids, text=completion)
 
     def sample(

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -84,12 +85,20 @@ class Spec:
     def encode(self, rows: Sequence[Row]) -> list[Prompt]:
         prompts = (self.turns.encode if self.turns else encode_prompts)(rows, self.format, self.config)
         for prompt in prompts:
-            self.seen.note_encoded(prompt.ids, prompt.row, self.config)
+            self.seen.note_encoded(prompt.ids, prompt.row, self.reading)
         return prompts
+
+    @cached_property
+    def reading(self) -> PolicyConfig:
+        """The config under which a prompt gets its digest, with an earlier stage's template too."""
+        return dataclasses.replace(self.config, prompt_template=self.format.template)
 
     def as_row(self, prompt: Any) -> Row:
         """Returns a text, a chat or a dict as a row of a data set."""
-        return as_rows([prompt if isinstance(prompt, Mapping) else {self.config.prompt_column: prompt}])[0]
+        (row,) = as_rows([prompt if isinstance(prompt, Mapping) else {self.config.prompt_column: prompt}])
+        if not isinstance(prompt, Row):
+            row.position = 0  # of no data set, so its unused columns are not announced at every call
+        return row
 
     def for_sampling(
         self, prompts: Sequence[list[int]], adapter_parameters: int, beside: Sequence[Beside] = ()

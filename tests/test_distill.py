@@ -13,6 +13,7 @@ from minirlhf import distill
 from minirlhf.data.beside import shares_weights
 from minirlhf.distill import DistillConfig
 from minirlhf.errors import UserError
+from minirlhf.evaluation.settings import of_training
 from minirlhf.jobs import check
 from minirlhf.jobs.job import load_job
 from minirlhf.launch.remote.rsync import lay_out
@@ -50,6 +51,18 @@ def config(models, tmp_path):
         return DistillConfig(**{**KEYS, "batch_size": 4, "output_dir": tmp_path / output, **named, **keys})
 
     return config
+
+
+def test_the_latest_run_can_teach_itself_but_is_no_named_teacher(config, models, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first = shutil.copytree(models["adapter"], tmp_path / "runs/sft-0123456")
+    (tmp_path / "runs/latest").symlink_to(first.name)
+    with pytest.raises(UserError, match=r"would lead to this run.* Write runs/sft-0123456,"):
+        load_job(config("runs/latest", "runs/latest"), ROWS)
+    unnamed = config(output="runs/latest", sft_model_path="runs/latest", max_steps=1)
+    run = distill.train(unnamed, HINTED)
+    assert (tmp_path / "runs/latest").resolve() == run.resolve() != first
+    assert of_training(unnamed).sft_model_path == str(run / "starting-adapter")
 
 
 def formula(student, teacher, beta):

@@ -138,6 +138,8 @@ def _mixed(parts: list[dict[str, Any]], sets: list[list[Row]]) -> list[Row]:
         counts = [round(share * total) for share in shares]
     else:
         counts = [round(part.get("weight", 1) * len(rows)) for part, rows in zip(parts, sets)]
+    if not any(counts):
+        raise UserError("datasets: the weights leave no row. Raise one of them.")
     mixture: list[Row] = []
     for part, rows, count in zip(parts, sets, counts):
         for row in rows if part.get("columns") else ():

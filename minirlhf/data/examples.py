@@ -46,9 +46,9 @@ class Pair:
     scored: list[bool] | None = None  # of chosen + rejected, where others speak between an answer's turns
 
 
-def token_count(item: Example | Pair) -> int:
-    """Returns the length that `max_length` limits."""
-    if isinstance(item, Example):
+def token_count(item: Prompt | Example | Pair) -> int:
+    """Returns the length that `max_length` limits, or for a prompt `max_prompt_length`."""
+    if not isinstance(item, Pair):
         return len(item.ids)
     return len(item.prompt) + max(len(item.chosen), len(item.rejected))
 

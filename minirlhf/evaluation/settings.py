@@ -8,7 +8,7 @@ from minirlhf.config.arguments import COMMAND_LINE, Settings
 from minirlhf.config.loading import make_config, read_settings
 from minirlhf.config.types import as_settings, field_types
 from minirlhf.evaluation.candidates import named_adapters
-from minirlhf.records.folder import CONFIG_FILE, kept_start, run_of, trained_adapter
+from minirlhf.records.folder import CONFIG_FILE, run_of, stand_in_start, trained_adapter
 from minirlhf.records.unnamed import folder_of
 
 _TRAINING = tuple(METHODS.values())
@@ -49,7 +49,5 @@ def of_training(config: TrainConfig) -> EvalConfig:
 
 def _of_run(config: EvalConfig, run: str) -> EvalConfig:
     """Returns the config for a run's folder, with the run's copy of its starting adapter if that has gone."""
-    start = config.sft_model_path
-    if start and not Path(start).expanduser().exists():
-        start = str(kept_start(Path(run).expanduser(), Path(start).expanduser()) or start)
-    return replace(config, output_dir=run, sft_model_path=start)
+    kept = config.sft_model_path and stand_in_start(Path(run).expanduser(), config.sft_model_path)
+    return replace(config, output_dir=run, sft_model_path=str(kept) if kept else config.sft_model_path)

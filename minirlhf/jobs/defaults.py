@@ -27,7 +27,7 @@ def is_of_first_release(stored: Mapping[str, Any]) -> bool:
 def with_defaults(config: Config, source: Source) -> Config:
     """Returns the config with today's values for the keys that are still unset."""
     usual = {"learning_rate": source.usual_rate(config), "lr_scheduler_type": "constant_with_warmup"}
-    return _filled(config, usual)
+    return _filled(config, {key: getattr(type(config), key) or value for key, value in usual.items()})
 
 
 def _filled(config: Config, values: dict[str, Any]) -> Config:

@@ -6,12 +6,13 @@ from typing import Any
 
 from minirlhf.config import EvalConfig
 from minirlhf.data.digests import shown_in
+from minirlhf.data.source import stage_settings
 from minirlhf.errors import UserError, muted, notice, warn
 from minirlhf.evaluation.candidates import named_adapters
 from minirlhf.evaluation.runs import run_settings
 from minirlhf.jobs.defaults import is_of_first_release
 from minirlhf.jobs.rewards import Function
-from minirlhf.jobs.seen import seen_by, unseen
+from minirlhf.jobs.seen import as_prompted, seen_by, unseen
 from minirlhf.jobs.tasks import LoadedTask, choose_task, load_task, rereadable
 
 
@@ -26,20 +27,19 @@ def load_evaluation(
         adapters = list(filter(None, [config.sft_model_path, *named_adapters(config).values()]))
     if adapters and all(is_of_first_release(run_settings(adapter)) for adapter in adapters):
         config = replace(config, data_version=config.data_version or 1)  # today's split has few rows left
-    loaded = load_task(config, rows, functions)
-    train = loaded.train if splits else loaded.task.trained_prompts(config, loaded.held_out)
+    reading = as_prompted(config, map(stage_settings, [*reversed(adapters), config.model_name]))
+    loaded = load_task(reading, rows, functions)
+    train = loaded.train if splits else loaded.task.trained_prompts(reading, loaded.held_out)
 
     seen: set[bytes] = set()
     for name in [] if config.include_trained else filter(None, [config.model_name, *adapters]):
         known = seen_by(name, config, rows)
         if known is None and name in adapters:
-            known = shown_in(train, config)  # the best guess, for another program's adapter
+            known = shown_in(train, reading)  # the best guess, for another program's adapter
             if run_settings(name) or (splits and not train):
-                warn(
-                    f"{name} does not record its training prompts, so some that are scored may be among them."
-                )
+                warn(f"{name} does not record its training prompts, so some of them may be scored.")
         seen |= known or set()
-    kept = unseen(loaded.held_out, train, seen, config)
+    kept = unseen(loaded.held_out, train, seen, reading)
     if not kept:
         raise UserError(
             f"all {len(loaded.held_out)} prompts were in the training data, so none is held out. Name others "

@@ -18,7 +18,7 @@ from minirlhf.data.examples import Example, Pair, Prompt, encode_dpo, encode_pro
 from minirlhf.data.image_tokens import largest_image
 from minirlhf.data.prompts import PromptFormat, choose_format
 from minirlhf.data.row import Row
-from minirlhf.data.source import Source, find_source
+from minirlhf.data.source import Source, find_source, stage_settings
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.jobs import upgrade
 from minirlhf.jobs.checksums import fingerprint, rows_checksum
@@ -26,7 +26,7 @@ from minirlhf.jobs.defaults import with_defaults, with_earlier_defaults
 from minirlhf.jobs.hooks import Hooks, load_hooks
 from minirlhf.jobs.lengths import fitted, shortened, within_context
 from minirlhf.jobs.placing import placed_job
-from minirlhf.jobs.seen import seen_by, unseen
+from minirlhf.jobs.seen import as_prompted, seen_by, unseen
 from minirlhf.jobs.tasks import choose_task, load_task, rereadable
 from minirlhf.jobs.teacher import Teacher, find_teacher
 from minirlhf.plan.memory import Hardware, Workload, lora_parameters
@@ -233,7 +233,7 @@ def load_job(
 ) -> Job[Any]:
     """Reads any method's rows, in the form that its config asks for. The job's config has its real folder.
 
-    `source` stands in for an earlier stage that has not run yet. With no `max_length`, rows that are too long
+    `source` stands in for an earlier stage that has not run yet. With no limit set, rows that are too long
     for the `hardware` are left out. A `restart` keeps nothing of the folder's run.
     """
     rows, eval_rows = rereadable(rows), rereadable(eval_rows)
@@ -255,8 +255,10 @@ def _read_job(
     task = choose_task(config, rows)
     config = task.settle(with_earlier_defaults(config, stored), source)
     encode, turns, scorer = ENCODERS[config.row_form], None, None
-    if isinstance(config, TaskConfig):
-        loaded = load_task(config, rows, rewards, eval_rows)
+    start = config.sft_model_path or config.model_name
+    reading = as_prompted(config, [source.inherited] if source else map(stage_settings, [start]))
+    if isinstance(reading, TaskConfig):
+        loaded = load_task(reading, rows, rewards, eval_rows)
         task, train, held_out = loaded.task, loaded.train, loaded.held_out
         turns, scorer = loaded.turns, loaded.rewards
         if config.passes.rollouts_ahead and turns and turns.pools:
@@ -268,15 +270,15 @@ def _read_job(
     else:
         if isinstance(config, ToolConfig) and (shown := load_turns(config)):
             encode = shown.encode_sft
-        train, held_out = task.examples(config, rows, eval_rows)
+        train, held_out = task.examples(reading, rows, eval_rows)
 
     hooks = load_hooks(config)
     source = source or find_source(config.model_name, config.sft_model_path, config.use_4bit)
     config = with_defaults(config, source)
     format = choose_format(source.tokenizer, config, source.inherited, train, config.prompt_column)
     format = task.prompt_format(format, config)
-    seen = shown_in(train, config) | _seen_before(source, config, rows)
-    held_out = unseen(held_out, train, seen, config)
+    seen = shown_in(train, reading) | _seen_before(source, config, rows)
+    held_out = unseen(held_out, train, seen, reading)
     limited = within_context(config, source.shape.max_positions)
     items = encode(train, format, limited), encode(held_out, format, limited) if held_out else []
     given = [rewards] if callable(rewards) else list(rewards or ())

@@ -1,4 +1,4 @@
-"""How long a row may be where `max_length` is unset: as long as the model's context and the memory allow."""
+"""How long a row may be with no limit set: as long as the model's context and the memory allow."""
 
 import bisect
 from dataclasses import replace
@@ -17,19 +17,21 @@ Config = TypeVar("Config", bound=TrainConfig)
 UNIT = 1024  # tokens. A little more or less free memory then seldom changes which rows a run has
 
 
+def _limit_key(config: TrainConfig) -> str:
+    return "max_length" if hasattr(config, "max_length") else "max_prompt_length"
+
+
 def within_context(config: Config, context: int) -> Config:
     """Returns the config under which rows are encoded. A prompt must leave room for one token."""
-    key, most = (
-        ("max_length", context) if hasattr(config, "max_length") else ("max_prompt_length", context - 1)
-    )
+    key = _limit_key(config)
     is_set = getattr(config, key) or config.data_version == 1
-    limit: dict[str, Any] = {} if is_set else {key: most}
+    limit: dict[str, Any] = {} if is_set else {key: context if key == "max_length" else context - 1}
     return replace(config, **limit)
 
 
 def fitted(job: "Job[Any]", hardware: Hardware) -> "Job[Any]":
     """Returns the job with the rows that the hardware has room for; with all, if it has room for none."""
-    if getattr(job.config, "max_length", 0) is not None:
+    if getattr(job.config, _limit_key(job.config)) is not None:
         return job
     lengths = [token_count(item) for item in (*job.train, *job.held_out)]
     least = min(map(token_count, job.train))
@@ -65,7 +67,6 @@ def shortened(
 
 
 def _up_to(job: "Job[Any]", limit: int) -> "Job[Any]":
-    train, held_out = (
-        [item for item in part if token_count(item) <= limit] for part in (job.train, job.held_out)
-    )
+    train = [item for item in job.train if token_count(item) <= limit]
+    held_out = [item for item in job.held_out if token_count(item) <= limit]
     return replace(job, train=train, held_out=held_out, fitted_length=limit)

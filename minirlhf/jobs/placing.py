@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from minirlhf.config import TrainConfig
 from minirlhf.errors import UserError, muted
-from minirlhf.records.folder import has_adapter, kept_start, stored_settings
+from minirlhf.records.folder import stand_in_start, stored_settings
 from minirlhf.records.identity import STAMP, identity
 from minirlhf.records.unnamed import holds_job, is_unnamed, own_folder, unnamed_runs
 
@@ -24,6 +24,12 @@ def placed_job(config: TrainConfig, read: Read) -> "Job[Any]":
     """Returns the job that `read` makes of the config, with the output_dir that it will really have."""
     if not is_unnamed(config.output_dir):
         return read(_with_kept_start(config))
+    for key in ("teacher_model_name_or_path", "judge_model"):
+        if is_unnamed(model := getattr(config, key, None) or "."):
+            raise UserError(
+                f"{key}: {model} would lead to this run, which could then not be resumed. "
+                f"Write {os.path.relpath(os.path.realpath(model))}, or set output_dir."
+            )
     runs = [(replace(config, output_dir=str(run)), stored_settings(run)) for run in unnamed_runs()]
     runs = [(named, stored) for named, stored in runs if stored.get("stage") == config.stage]
     # A job is read otherwise in a folder that keeps its start, or that an earlier release began.
@@ -49,11 +55,7 @@ def _is_there(config: TrainConfig, read: Read) -> bool:
 
 
 def _with_kept_start(config: TrainConfig) -> TrainConfig:
-    """The run's own copy stands in for a start that was pruned, or whose link now leads to the run itself."""
     key = "sft_model_path" if config.sft_model_path else "model_name"
-    start, run = Path(getattr(config, key)), Path(config.output_dir)
-    is_gone = not has_adapter(start) or start.resolve().is_relative_to(run.resolve())
-    if is_gone and (kept := kept_start(run, start)):
-        changes: dict[str, Any] = {key: str(kept)}
-        return replace(config, **changes)
-    return config
+    kept = stand_in_start(Path(config.output_dir), getattr(config, key))
+    changes: dict[str, Any] = {key: str(kept)}
+    return replace(config, **changes) if kept else config

@@ -1,12 +1,13 @@
 """Held out means never trained on: finds the prompts that an adapter has seen, and leaves them out."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from minirlhf.config import METHODS, TaskConfig
+from minirlhf.config import METHODS, ModelConfig, TaskConfig
 from minirlhf.config.loading import make_config, read_settings
 from minirlhf.config.peers import Settings
 from minirlhf.config.types import field_types
@@ -18,8 +19,21 @@ from minirlhf.jobs.checksums import rows_checksum
 from minirlhf.jobs.tasks import choose_task
 from minirlhf.records.folder import CONFIG_FILE, read_status, run_of
 
+Config = TypeVar("Config", bound=ModelConfig)
 _PATHS = ("dataset_path", "episodes_path", "fgsea_dir")
 _DATA_KEYS = (*_PATHS, "dataset_config", "dataset_train_split")
+
+
+def as_prompted(config: Config, stages: Iterable[Mapping[str, Any]]) -> Config:
+    """Returns the config under which rows are read: with the first prompt_template that a stage hands on.
+
+    A prompt in that template then has the digest of the bare one, as it had in that stage.
+    """
+    with suppress(UserError):  # finding the model says what is wrong with it
+        for stage in stages if config.prompt_template is None else ():
+            if template := stage.get("prompt_template"):
+                return replace(config, prompt_template=template)
+    return config
 
 
 def unseen(rows: list[Row], beside: Sequence[Row], seen: set[bytes], config: Any) -> list[Row]:

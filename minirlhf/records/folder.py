@@ -109,6 +109,12 @@ def kept_start(run: Path, adapter: AnyPath) -> Path | None:
     return run / START if origin.is_file() and origin.read_bytes() == _origin(adapter, run) else None
 
 
+def stand_in_start(run: Path, adapter: AnyPath) -> Path | None:
+    """Returns that copy where the adapter was pruned, or its link now leads to the run itself."""
+    is_gone = not has_adapter(Path(adapter)) or Path(adapter).resolve().is_relative_to(run.resolve())
+    return kept_start(run, adapter) if is_gone else None
+
+
 def _origin(adapter: AnyPath, run: Path) -> bytes:
     return os.fsencode(os.path.relpath(adapter, run))
 

@@ -4,7 +4,6 @@ A thread would not do: the client waits for its uploads when Python exits, howev
 The process reads JSON Lines: the arguments of `wandb.init`, then each step's metrics.
 """
 
-import dataclasses
 import json
 import netrc
 import os
@@ -20,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from minirlhf.config import RunConfig
+from minirlhf.config.types import as_settings
 from minirlhf.errors import notice, warn
 
 CONNECT_SECONDS = 20
@@ -34,7 +34,7 @@ class WandbLog:
                 "project": config.wandb_project,
                 "name": config.wandb_run_name,
                 "group": config.wandb_run_name or folder.resolve().name,  # joins the parts of a resumed run
-                "config": dataclasses.asdict(config),
+                "config": as_settings(config),  # a function by its name: what is bound to it may be a secret
                 "dir": os.environ.get("WANDB_DIR") or str(folder),
             }
         )

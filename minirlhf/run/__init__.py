@@ -100,6 +100,7 @@ class Run:
             raise UserError("a run must be opened before its steps are taken: with Run(...) as run:")
         if self.is_finished:
             return
+        self._life.become_latest()
         self._ticked = time.perf_counter()
         while True:
             if not self._progress.recorded:

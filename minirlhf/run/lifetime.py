@@ -67,8 +67,7 @@ class Lifetime:
             else:
                 self.is_finished = True
                 self._load_result()
-            if self.folder:  # not before: the run may start from where the link led
-                link_latest(self.path)
+                self.become_latest()
         except BaseException as error:
             self.end(error)
 
@@ -88,6 +87,11 @@ class Lifetime:
             except BaseException as failure:
                 self._fail(failure)
         notice(f"Finished. The adapter is in {self.output_dir}")
+
+    def become_latest(self) -> None:
+        """Call it once every model has loaded, as one of them may lie where the link led."""
+        if self.folder:
+            link_latest(self.path)
 
     def poll(self) -> None:
         """Raises Stopped if the run is to stop. Once a step has updated the weights, it may finish first."""

@@ -153,6 +153,11 @@ def test_a_mixture_takes_of_each_set_what_its_entry_says(two_sets, first, second
     assert ("junk" in rows[0], "junk" in rows[-1]) == (False, True)
 
 
+def test_weights_that_leave_no_row_are_refused(two_sets):
+    with pytest.raises(UserError, match="the weights leave no row"):
+        Task().examples(SFTConfig(datasets=[{"path": "a.jsonl", "weight": 0}]), None)
+
+
 def test_a_weight_repeats_no_held_out_row(two_sets):
     once = Task().examples(SFTConfig(dataset_path="a.jsonl", test_size=0.3), None)
     twice = Task().examples(SFTConfig(datasets=[{"path": "a.jsonl", "weight": 2}], test_size=0.3), None)

@@ -32,6 +32,21 @@ def test_only_rows_past_the_context_are_left_out(model, cls, capsys):
     assert "1 of 4 rows left out" in capsys.readouterr().err
 
 
+def test_a_prompt_that_the_memory_has_no_room_for_is_left_out(model, tmp_path):
+    config, rows = GRPOConfig(model_name=model, output_dir=tmp_path), rows_of(5, 1500, 3500)
+    shorter = load_job(config, rows[:2], [length])
+    plans = Planner(shorter.source.shape, shorter.workload(shorter.sizes(1)), ROOMY)
+    tight = replace(ROOMY, budget=int(1.02 * min(map(plans.peak, plans._training_plans())) / HEADROOM))
+    job = load_job(config, rows, [length], hardware=tight)
+    assert ([item.row.position for item in job.train], job.fitted_length) == ([1, 2], 2048)
+
+
+def test_a_null_is_the_methods_own_default(model):
+    config = SFTConfig(model_name=model, learning_rate=None, lr_scheduler_type=None)
+    config = load_job(config, rows_of(5)).config
+    assert (config.learning_rate, config.lr_scheduler_type) == (1e-4, "cosine")
+
+
 def test_rows_that_the_memory_has_no_room_for_are_left_out_and_stay_out(model, tmp_path, capsys):
     config, rows = SFTConfig(model_name=model, output_dir=tmp_path), rows_of(5, 1500, 3900)
     shorter = load_job(config, rows[:2])

@@ -93,6 +93,21 @@ def test_an_adapter_hands_on_what_it_and_its_ancestors_saw(tmp_path):
     assert scored(resumed.save(tmp_path / "second"), rows) == (["d"], 3)
 
 
+def test_a_prompt_in_an_inherited_template_is_the_bare_prompt(tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 1, "base_model_name_or_path": MODEL}))
+    stage = {"prompt_template": "Q: {prompt}\nA:"}
+    (tmp_path / "minirlhf.json").write_text(json.dumps(stage))
+    keys = {"sft_model_path": tmp_path, "output_dir": tmp_path / "run", "test_size": 0.5}
+    bare = [{"prompt": question, "completion": "x"} for question in QUESTIONS[:12]]
+    texts = [{"text": f"Q: {question}\nA: x"} for question in QUESTIONS[:12]]
+    jobs = [load_job(SFTConfig(**keys), rows) for rows in (bare, texts)]
+    assert jobs[0].seen == jobs[1].seen
+
+    (tmp_path / "minirlhf.json").write_text(json.dumps(stage | {SEEN_KEY: packed(jobs[0].seen)}))
+    wrapped = [{"prompt": f"Q: {row['prompt']}\nA:"} for row in bare]
+    assert scored(tmp_path, wrapped)[1] == len(jobs[0].train)
+
+
 def test_a_held_out_file_loses_the_prompts_that_are_trained_on(capsys):
     rows = [{"prompt": prompt, "completion": "x"} for prompt in "abc"]
     job = load_job(

@@ -4,10 +4,12 @@ import json
 import os
 import socket
 import struct
+from functools import partial
 
 import pytest
 
 from benchmarks.tiny_runs import read_lines
+from minirlhf.config import GRPOConfig
 from minirlhf.records import wandb_log
 from tests.run.faults import saved, status, stopped_after
 
@@ -96,6 +98,13 @@ def test_a_failing_client_does_not_stop_training(source, words, stand_in, train,
     assert status(train(max_steps=2, use_wandb=True))["status"] == "finished"
     said = capfd.readouterr().err
     assert words in said and KEY not in said
+
+
+def test_what_is_bound_to_a_function_is_not_uploaded(stand_in, tmp_path):
+    sent = tmp_path / "sent"
+    stand_in(f"Settings = dict\ndef init(config, **_): open('{sent}', 'w').write(str(config))")
+    wandb_log.WandbLog(tmp_path, GRPOConfig(loss_func=partial(history, key=KEY))).close(lambda: False)
+    assert "history" in sent.read_text() and KEY not in sent.read_text()
 
 
 def test_a_hanging_client_holds_up_neither_training_nor_a_stop(stand_in, train, out, capfd, monkeypatch):

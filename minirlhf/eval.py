@@ -24,8 +24,7 @@ from minirlhf.evaluation.settings import eval_config, of_training
 from minirlhf.evaluation.swap import name_of_results, swap_results
 from minirlhf.jobs.evaluation import load_evaluation
 from minirlhf.records.folder import eval_folder, trained_adapter
-from minirlhf.records.journals import journal_path, remove_journal
-from minirlhf.records.outputs import check_outputs, write_outputs
+from minirlhf.records.outputs import check_outputs, journal_path, write_outputs
 from minirlhf.rewards.by_model import find_models, load_models
 from minirlhf.rewards.combined import Rewards
 from minirlhf.seeds import held_out_seeds
@@ -117,7 +116,6 @@ def _evaluate(
     lines = "".join(json.dumps(sample, default=str) + "\n" for sample in samples)
     contents = json.dumps(results, indent=2) + "\n", lines, report.page(results, sections, samples)
     write_outputs("eval", dict(zip(paths, contents)))
-    remove_journal(paths[1])
     notice(f"Wrote results.json, samples.jsonl and report.html to {folder}")
     return results, sections
 

@@ -227,7 +227,7 @@ def staged_file(path: AnyPath, content: bytes) -> Iterator[None]:
     target = Path(os.path.realpath(path))  # write through a link, not over it
     temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
     try:
-        with _named(path):
+        with naming(path):
             target.parent.mkdir(parents=True, exist_ok=True)
             with open(temporary, "xb") as file:
                 with suppress(OSError):  # a new file, or a mount that has no permissions
@@ -236,7 +236,7 @@ def staged_file(path: AnyPath, content: bytes) -> Iterator[None]:
                 file.flush()
                 os.fsync(file.fileno())
         yield
-        with _named(path):
+        with naming(path):
             os.replace(temporary, target)
     finally:
         with suppress(OSError):
@@ -251,7 +251,7 @@ def remove_leftovers(path: AnyPath) -> None:
 
 
 @contextmanager
-def _named(path: AnyPath) -> Iterator[None]:
+def naming(path: AnyPath) -> Iterator[None]:
     """Makes an error name the user's file, not the temporary one."""
     try:
         yield

@@ -17,8 +17,7 @@ from minirlhf.data.rows import as_rows
 from minirlhf.errors import UserError, notice
 from minirlhf.jobs.answering import for_loading, from_any_stage, from_command_line
 from minirlhf.loaded import LoadedModel, as_response
-from minirlhf.records.journals import journal_path, remove_journal
-from minirlhf.records.outputs import check_outputs, write_outputs
+from minirlhf.records.outputs import check_outputs, journal_path, write_outputs
 from minirlhf.seeds import held_out_seeds
 from minirlhf.spec import Model, Spec
 
@@ -86,7 +85,6 @@ def _generate(
         notice(f"{cut} of {len(results)} completions reached max_completion_length.")
     if output:
         write_outputs("generate", {output: _json_lines(results)})
-        remove_journal(output)
     return results
 
 

@@ -90,9 +90,8 @@ class LoadedModel:
     ) -> list[Response]:
         """The first call draws as `generate` does. Later ones draw afresh, unless they name a seed."""
         keys = typed_settings(settings)
-        seed = keys.pop(
-            "seed", derive_seed(self.config.seed, self._calls) if self._calls else self.config.seed
-        )
+        next_seed = derive_seed(self.config.seed, self._calls) if self._calls else self.config.seed
+        seed = keys.pop("seed", next_seed)
         spec = self.policy.spec.for_call(keys)
         prompts = spec.encode(rows)
         if len(prompts) < len(rows):  # each needs its answer, and a faulty row raises when it is alone

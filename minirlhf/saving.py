@@ -85,13 +85,8 @@ def policy_files(policy: "Policy", base: str, notes: dict[str, Any]) -> dict[str
     notes = notes | {SEEN_KEY: packed(recorded_in(source.inherited) | policy.spec.seen.digests)}
     if device.type == "cpu":  # the copies below take the room that the last step left
         release_memory(device)
-    stage = {
-        "format_version": STAGE_VERSION,
-        "minirlhf": __version__,
-        "stage": OWN_LOOP,
-        "step": policy.steps,
-    }
-    stage[BASE_MARKS] = policy.weights_identity[BASE_MARKS]
+    stage: dict[str, Any] = {"format_version": STAGE_VERSION, "minirlhf": __version__}
+    stage |= {"stage": OWN_LOOP, "step": policy.steps, BASE_MARKS: policy.weights_identity[BASE_MARKS]}
     stops = stops_of(policy.config)
     stage |= {"use_4bit": source.nf4, **source.handed_on, **policy.format.settings(), **stops, **notes}
     settings = {GENERATION_FILE: generation_settings(source, stops), STAGE_FILE: stage}
@@ -194,10 +189,8 @@ def _require_ours(policy: "Policy", folder: Path, is_state: bool) -> None:
     is_saved = STAGE_FILE in names and read_json(folder / STAGE_FILE).get("stage") == OWN_LOOP
     is_saved = is_saved and STATUS_FILE not in names and (checkpoints.MANIFEST in names) == is_state
     if is_state:
-        written = (
-            {checkpoints.MANIFEST, *read_json(folder / checkpoints.MANIFEST)["sha256"]} if is_saved else set()
-        )
-        is_taken = bool(names - written)
+        written = read_json(folder / checkpoints.MANIFEST)["sha256"] if is_saved else None
+        is_taken = bool(names if written is None else names - {checkpoints.MANIFEST, *written})
     else:
         is_taken = not is_saved and (has_adapter(folder) or bool(names & _OTHERS))
     if any(policy.processes.gather(is_taken or folder.is_file())):

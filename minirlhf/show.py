@@ -119,9 +119,8 @@ def _folders(names: Sequence[AnyPath]) -> list[Path]:
         if not places and names[1:]:
             notice(f"{name} holds no run, and is left out.")
         for place in places:
-            found.setdefault(
-                place.resolve(), place.parent / place.readlink() if place.is_symlink() else place
-            )
+            target = place.parent / place.readlink() if place.is_symlink() else place
+            found.setdefault(place.resolve(), target)
     if not found:
         raise UserError(f"{(names or [LATEST])[0]} holds no run. Name a run's output_dir.")
     return list(found.values())
@@ -213,9 +212,7 @@ def _chart(key: str, groups: dict[str, list[Logged]]) -> Chart:
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="minirlhf show", description="Summarises runs, live or finished.")
     parser.add_argument("runs", nargs="*", metavar="RUN", help=f"a run, or a folder of runs; unset: {LATEST}")
-    parser.add_argument(
-        "--output", metavar="FILE", help=f"the page; unset: {PAGE}, in the run if there is one"
-    )
+    parser.add_argument("--output", metavar="FILE", help=f"the page; unset: {PAGE}, in the run if it is one")
     options = parser.parse_intermixed_args(argv)
     folders = _folders(options.runs)
     shown = show(*folders)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from minirlhf.config import ModelConfig, PolicyConfig, SamplingConfig
 from minirlhf.config.arguments import with_our_names
-from minirlhf.config.loading import make_config, read_settings
+from minirlhf.config.loading import make_config
 from minirlhf.config.types import field_types
 from minirlhf.data.beside import Beside, with_room_for
 from minirlhf.data.digests import Seen
@@ -22,7 +22,7 @@ from minirlhf.data.rows import Row, as_rows
 from minirlhf.data.source import Source, find_source
 from minirlhf.errors import UserError, notice
 from minirlhf.plan.memory import Workload
-from minirlhf.records.folder import CONFIG_FILE, newest_adapter, run_of, trained_adapter
+from minirlhf.records.folder import newest_adapter, run_of, saved_config, trained_adapter
 from minirlhf.turns.episodes import Turns, load_turns
 
 Config = TypeVar("Config")
@@ -74,9 +74,8 @@ class Spec:
         source = find_source(self.source.base, str(trained_adapter(folder) or name), self.source.nf4)
         if source.adapter is None:
             raise UserError(f"{name} is a full model, not an adapter. Load it as a policy of its own.")
-        return Spec(
-            self.config, source, choose_format(source.tokenizer, self.config, source.inherited), self.turns
-        )
+        format = choose_format(source.tokenizer, self.config, source.inherited)
+        return Spec(self.config, source, format, self.turns)
 
     def with_source(self, source: Source) -> "Spec":
         """Returns the spec of another model, which is prompted in its own way."""
@@ -124,9 +123,8 @@ class Spec:
             raise UserError(f"{key} is fixed once a model is loaded. Give it to `load`.")
         config = dataclasses.replace(self.config, **chosen)
         has_own_tools = any(chosen[key] != getattr(self.config, key) for key in chosen.keys() & TOOL_KEYS)
-        return dataclasses.replace(
-            self, config=config, turns=load_turns(config) if has_own_tools else self.turns
-        )
+        turns = load_turns(config) if has_own_tools else self.turns
+        return dataclasses.replace(self, config=config, turns=turns)
 
 
 def shared_keys(cls: type[Config], config: object) -> Config:
@@ -138,17 +136,15 @@ def typed_keys(cls: type[Config], keys: Mapping[str, Any]) -> dict[str, Any]:
     """Returns keyword arguments under our own names, once they are checked as keys of this config class."""
     named = with_our_names((key, value, "") for key, value in keys.items())
     config, default = make_config(cls, named), cls()
-    is_set = [
-        key for key in field_types(cls) if key in named or getattr(config, key) != getattr(default, key)
-    ]
-    return {key: getattr(config, key) for key in is_set}
+    values = {key: getattr(config, key) for key in field_types(cls)}
+    return {key: value for key, value in values.items() if key in named or value != getattr(default, key)}
 
 
 def trained_stops(source: Source) -> Stops:
     """Returns where training ended an answer. Earlier releases kept that in the run's config alone."""
     run = run_of(source.adapter) if source.adapter else None
-    config = run / CONFIG_FILE if run and not source.inherited.keys() & set(STOP_KEYS) else None
-    saved = read_settings([f"--config={config}"]) if config and config.is_file() else source.inherited
+    is_recorded = source.inherited.keys() & set(STOP_KEYS)
+    saved = saved_config(run) if run and not is_recorded else source.inherited
     stops = typed_keys(PolicyConfig, {key: saved[key] for key in STOP_KEYS if key in saved})
     return {key: value for key, value in stops.items() if value}
 
@@ -159,7 +155,7 @@ def keys_of_name(name: str, chosen: Mapping[str, Any]) -> dict[str, Any]:
     if run is None or (folder / "config.json").is_file():
         return {"sft_model_path" if "model_name" in chosen else "model_name": name}
     adapter = newest_adapter(folder)
-    saved = read_settings([f"--config={run / CONFIG_FILE}"]) if (run / CONFIG_FILE).is_file() else {}
+    saved = saved_config(run)
     for key in ("tools", "environment_factory"):
         if saved.get(key) and key not in chosen:
             notice(

@@ -52,10 +52,7 @@ class Task:
     # Rows
 
     def examples(
-        self,
-        config: TrainConfig,
-        given: Iterable[Any] | None,
-        given_held_out: Iterable[Any] | None = None,
+        self, config: TrainConfig, given: Iterable[Any] | None, given_held_out: Iterable[Any] | None = None
     ) -> Split:
         """Returns the rows with answers, for SFT and DPO. `given` rows replace the config's."""
         rows, held_out = read_given(config, given), _read_held_out(config, given_held_out)

@@ -286,7 +286,7 @@ def test_a_launcher_sends_the_other_models_along(config, models, tmp_path, monke
     lay_out(stage_job(here).files, tmp_path / "sent")
     stamps = {model.key: load_job(here).settings()[model.key] for model in load_job(here).beside}
     monkeypatch.chdir(tmp_path / "sent")
-    there = check.job_of(["config.yaml"])
+    there = load_job(check.config_of(["config.yaml"]))
     names = [name for model in there.beside for name in (model.source.base, model.source.adapter) if name]
     assert len(names) == 4 and not any(map(os.path.isabs, names))
     assert stamps.items() <= there.settings().items() and shares_weights(

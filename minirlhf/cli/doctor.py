@@ -114,12 +114,9 @@ def check_capability(machine: Machine) -> Finding:
         return Finding("note", "torch sees no GPU")
     for name, capability in machine.gpus:
         if not any(_runs_on(architecture, capability) for architecture in machine.architectures):
-            remedy = (
-                f"Run: {_REINSTALL}" if capability < (10, 0) else "Install a build for CUDA 12.8 or later."
-            )
-            return Finding(
-                "FAIL", f"this torch has no code for {name} ({capability[0]}.{capability[1]})", remedy
-            )
+            major, minor = capability
+            remedy = f"Run: {_REINSTALL}" if major < 10 else "Install a build for CUDA 12.8 or later."
+            return Finding("FAIL", f"this torch has no code for {name} ({major}.{minor})", remedy)
     listed = ", ".join(f"{name} ({major}.{minor})" for name, (major, minor) in machine.gpus)
     if min(capability for _, capability in machine.gpus) < (8, 0):
         return Finding("note", f"{listed}: no real bf16, so training uses fp16 with loss scaling")
@@ -158,9 +155,8 @@ def check_allocation(machine: Machine, environ: Mapping[str, str]) -> Finding:
         remedy = "Leave CUDA_VISIBLE_DEVICES to Slurm, and ask for each GPU that you use with --gres=gpu:N."
         return Finding("FAIL", f"{text}, but Slurm gave it {given}", remedy)
     if not job and shutil.which("sbatch"):
-        return Finding(
-            "note", f"{text}, outside any Slurm job", "Do not train here. Run: minirlhf slurm shell"
-        )
+        remedy = "Do not train here. Run: minirlhf slurm shell"
+        return Finding("note", f"{text}, outside any Slurm job", remedy)
     return Finding("ok", text)
 
 
@@ -189,9 +185,7 @@ def _complete_copy(name: str, cache: Path) -> Path | None:
 
 def check_disk(folder: Path, remedy: str) -> Finding:
     """A 7B model takes 15 GiB, and each of its checkpoints about one."""
-    existing = next(
-        place for place in (folder.absolute(), *folder.absolute().parents) if os.path.exists(place)
-    )
+    existing = next(filter(os.path.exists, (folder.absolute(), *folder.absolute().parents)))
     try:
         with tempfile.TemporaryFile(dir=existing) as file:  # a quota shows only when writing
             file.write(bytes(1 << 20))
@@ -201,11 +195,9 @@ def check_disk(folder: Path, remedy: str) -> Finding:
         return Finding("FAIL", f"cannot write to {existing}: {error.strerror}", remedy)
     free = shutil.disk_usage(existing).free
     text = f"{size_text(free)} free for {folder}"
-    return (
-        Finding("ok", text)
-        if free >= 20 * _GIB
-        else Finding("note" if free >= _GIB else "FAIL", text, remedy)
-    )
+    if free >= 20 * _GIB:
+        return Finding("ok", text)
+    return Finding("note" if free >= _GIB else "FAIL", text, remedy)
 
 
 def examine(settings: Mapping[str, Any]) -> Iterator[tuple[str, Finding]]:

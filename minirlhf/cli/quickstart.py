@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from minirlhf.config.loading import load_config
-from minirlhf.errors import run_command
 from minirlhf.grpo import GRPOConfig, train
 
 SAMPLES = Path(__file__).parents[1] / "samples"  # links to configs/ in a checkout, copies in a wheel
@@ -27,7 +26,3 @@ def main(argv: Sequence[str]) -> None:
             f"  minirlhf generate --model {folder} --prompt 'Which is an animal: cup, owl, sock?' "
             "temperature=0 max_completion_length=3"
         )
-
-
-if __name__ == "__main__":
-    run_command(main)

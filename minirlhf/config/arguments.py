@@ -40,9 +40,8 @@ def gather(argv: Sequence[str], flags: Mapping[str, str], classes: Iterable[type
     paths = [value for key, value in arguments if key == "config"]
     if len(paths) > 1:
         raise UserError(f"'{paths[1]}' is neither key=value nor a flag, and the config file is '{paths[0]}'.")
-    typed = with_our_names(
-        (key, _typed(key, text), COMMAND_LINE) for key, text in arguments if key != "config"
-    )
+    given = [(key, _typed(key, text), COMMAND_LINE) for key, text in arguments if key != "config"]
+    typed = with_our_names(given)
     settings, folder = Settings(), ""
     if paths:
         entries = read_entries(paths[0])
@@ -63,13 +62,8 @@ def gather(argv: Sequence[str], flags: Mapping[str, str], classes: Iterable[type
             settings[key] = mapped(partial(_found_beside, folder, key), settings[key])
     for part in settings.get("datasets") or ():
         if isinstance(part, dict):
-            key = (
-                "path"
-                if part.get("path") not in LOADERS
-                else "data_dir"
-                if "data_dir" in part
-                else "data_files"
-            )
+            local_key = "data_dir" if "data_dir" in part else "data_files"
+            key = local_key if part.get("path") in LOADERS else "path"
             part[key] = mapped(partial(_found_beside, folder, "datasets"), part.get(key))
     settings.update(typed)
     settings.places.update(typed.places)

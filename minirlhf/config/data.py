@@ -48,9 +48,7 @@ class DataConfig(ModelConfig):
     eval_dataset_path: str | None = None
     test_size: float = 0.0  # share of dataset_path to hold out when there is no eval_dataset_path
     data_seed: int | None = None  # picks the held-out prompts, and orders the rows; unset: 42, and seed
-    data_version: Literal[1, 2] | None = (
-        None  # 1 splits and keeps rows as release 0.1.0 did; unset: as the run began
-    )
+    data_version: Literal[1, 2] | None = None  # 1 splits and keeps rows as 0.1.0 did; unset: as the run began
     output_dir: str = "runs/latest"
 
     def check(self) -> None:
@@ -62,9 +60,8 @@ class DataConfig(ModelConfig):
             raise UserError("datasets and dataset_path are both set. Keep one of them.")
         object.__setattr__(self, "datasets", [_checked_part(part) for part in self.datasets])
         shares = [part["fraction"] for part in self.datasets if "fraction" in part and "weight" not in part]
-        if any("fraction" in part for part in self.datasets) and (
-            len(shares) < len(self.datasets) or not any(shares)
-        ):
+        has_fraction = any("fraction" in part for part in self.datasets)
+        if has_fraction and (len(shares) < len(self.datasets) or not any(shares)):
             raise UserError("datasets must have a fraction in every entry, not all 0, and then no weight.")
 
     @property
@@ -84,9 +81,8 @@ def _checked_part(given: dict[str, Any]) -> dict[str, Any]:
     try:
         part = as_settings(make_config(MixturePart, given))
     except UserError as error:
-        raise UserError(
-            f"datasets: {error}".replace("--help lists the keys", "docs/data.md lists the keys")
-        ) from None
+        message = str(error).replace("--help lists the keys", "docs/data.md lists the keys")
+        raise UserError(f"datasets: {message}") from None
     return {key: value for key, value in part.items() if value is not None}
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from minirlhf.config.checked import Checked
 from minirlhf.errors import UserError
 
+_PLAIN_URL = re.compile(r"https?://([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/[\w./~%-]*)?")
+
 
 @dataclass(frozen=True, kw_only=True)
 class JudgeConfig(Checked):
@@ -21,9 +23,7 @@ class JudgeConfig(Checked):
         self.expect("judge_criteria", all(map(str.strip, self.judge_criteria)), "free of empty questions")
         if isinstance(self.judge_criteria, dict):
             self.expect("judge_criteria", all(self.judge_criteria.values()), "free of weights of 0")
-        is_plain = re.fullmatch(
-            r"https?://([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/[\w./~%-]*)?", self.judge_url or ""
-        )
+        is_plain = _PLAIN_URL.fullmatch(self.judge_url or "")
         if self.judge_url and not (is_plain and self.judge_model):
             raise UserError(  # the value is not repeated: it may hold a key
                 "judge_url must be like https://HOST/v1, and judge_model the name of a model there. "

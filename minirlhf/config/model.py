@@ -8,10 +8,8 @@ from typing import Any, Literal
 
 from minirlhf.config.checked import Checked
 from minirlhf.config.peers import takes_peer_keys
-from minirlhf.config.types import Function, parse_bytes
+from minirlhf.config.types import BOOLEANS, Function, parse_bytes
 from minirlhf.errors import UserError
-
-_SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +64,7 @@ def _template_value(value: Any) -> Any:
         return value
     if re.fullmatch(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?", value):
         return json.loads(value)
-    return _SWITCHES.get(value.lower(), value)
+    return BOOLEANS.get(value.lower(), value)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,9 +56,8 @@ class RunConfig(Checked):
         if self.max_steps == -1:
             object.__setattr__(self, "max_steps", None)
         self.at_least(1, "max_steps", "save_total_limit", "early_stopping_patience")
-        self.at_least(
-            0, "warmup_steps", "eval_steps", "save_steps", "save_minutes", "early_stopping_threshold"
-        )
+        self.at_least(0, "warmup_steps", "eval_steps", "save_steps", "save_minutes")
+        self.at_least(0, "early_stopping_threshold")
         self.expect("logging_steps", self.logging_steps > 0, "above 0")
         for key in ("logging_steps", "eval_steps", "save_steps"):
             steps = getattr(self, key)

@@ -67,12 +67,17 @@ def as_settings(config: Any) -> dict[str, Any]:
     return {key: mapped(_function_entry, getattr(config, key)) for key in field_types(type(config))}
 
 
+def named_part(function: Any) -> Any:
+    """Returns what has a callable's name and source: a partial's function, or an instance's class."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function if hasattr(function, "__name__") else type(function)
+
+
 def _function_entry(function: Any) -> Any:
     if not callable(function):
         return function
-    while isinstance(function, functools.partial):
-        function = function.func
-    named = function if hasattr(function, "__name__") else type(function)
+    named = named_part(function)
     file = getattr(inspect.getmodule(named), "__file__", None) or "<python>"
     return f"{file}:{named.__name__}"
 

@@ -12,9 +12,8 @@ ALPACA_TEMPLATE = f"{INSTRUCTION}\n{{prompt}}\n\n{RESPONSE}\n"
 def template_of(rows: Sequence[Row], prompt_column: str, completion_column: str) -> str | None:
     """Returns the `### Instruction:` template, as most rows spell it, or None if most are in other forms."""
     sample = rows[:: len(rows) // 1000 + 1]
-    templates = Counter(
-        filter(None, (_alpaca_template(row, prompt_column, completion_column) for row in sample))
-    )
+    found = (_alpaca_template(row, prompt_column, completion_column) for row in sample)
+    templates = Counter(filter(None, found))
     if 2 * templates.total() <= len(sample):
         return None
     template, count = templates.most_common(1)[0]

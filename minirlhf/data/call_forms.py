@@ -24,10 +24,8 @@ class Call:
 
     def as_entry(self) -> dict[str, Any]:
         """Returns the call as a message's `tool_calls` hold it."""
-        entry: dict[str, Any] = {
-            "type": "function",
-            "function": {"name": self.name, "arguments": self.arguments},
-        }
+        function = {"name": self.name, "arguments": self.arguments}
+        entry: dict[str, Any] = {"type": "function", "function": function}
         return entry | {"id": self.id} if self.id else entry
 
 
@@ -86,9 +84,8 @@ def _read_xml(text: str) -> Reading:
             arguments[parameter[1]], at = parameter[2], parameter.end()
         if end := re.match(r"\s*</function>", text[at:]):
             return [Call(head[1], arguments, is_untyped=True)], text[at + end.end() :]
-    return [
-        Call(problem="Write a call as <function=NAME><parameter=NAME>VALUE</parameter></function>.")
-    ], text
+    problem = "Write a call as <function=NAME><parameter=NAME>VALUE</parameter></function>."
+    return [Call(problem=problem)], text
 
 
 _QUOTE = re.escape('<|"|>')

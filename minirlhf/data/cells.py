@@ -74,11 +74,9 @@ class Cells:
     def mark_if_repeated(self, name: str, turns: list[Message]) -> None:
         """Counts a cell as read if it only repeats what these turns say."""
         value = self.get(name)
-        repeated = (
-            [turn.get("content") for turn in value if isinstance(turn, dict)]
-            if isinstance(value, list)
-            else [value]
-        )
+        repeated = [value]
+        if isinstance(value, list):
+            repeated = [turn.get("content") for turn in value if isinstance(turn, dict)]
         said = [turn["content"] for turn in turns]
         if repeated and all(text in said for text in repeated):
             self.mark(name)

@@ -80,16 +80,13 @@ class ChatTemplate:
     def between(self, turns: Sequence[Message], where: str) -> tuple[str, str]:
         """Returns the end of an answer's turn, and the text from there over these turns to the next."""
         answers: list[Message] = [_SEAM_ANSWER]
-        if (
-            turns and turns[0]["role"] == "tool"
-        ):  # Gemma 4's shows a result only after a call, in the same turn
+        if turns and turns[0]["role"] == "tool":  # Gemma 4's shows a result only in the turn of its call
             call = Call(turns[0].get("name", "tool"), {_SEAM: 0}, turns[0].get("tool_call_id"))
             answers.insert(0, {"role": "assistant", "content": "", "tool_calls": [call.as_entry()]})
         for answer in answers:
             end = self._ended(self.render([QUESTION, answer], where).partition(_SEAM)[2])
-            text = self.render([QUESTION, answer, *turns], where, add_generation_prompt=True).partition(
-                _SEAM
-            )[2]
+            whole = self.render([QUESTION, answer, *turns], where, add_generation_prompt=True)
+            text = whole.partition(_SEAM)[2]
             if text.startswith(end):
                 break
         return end, text.removeprefix(end)
@@ -155,11 +152,8 @@ class ChatTemplate:
         if opened and (opened.closer not in turn or turn.lstrip().startswith(opened.opener)):
             return None
         reasoning = split_thinking(answer)[0]  # a short one may also stand in the reply, or in a call
-        if (
-            reasoning
-            and self.habits.thought
-            and not _holds(read_turn(turn, opened).thinking or "", reasoning)
-        ):
+        has_thought = reasoning and self.habits.thought
+        if has_thought and not _holds(read_turn(turn, opened).thinking or "", reasoning):
             return None
         return self._ended(turn)
 

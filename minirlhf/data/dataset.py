@@ -97,9 +97,8 @@ def training_sets(config: Any) -> list[Dataset]:
     datasets = []
     for part in getattr(config, "datasets", ()):
         files = {"data_dir": part.get("data_dir"), "data_files": part.get("data_files")}
-        datasets.append(
-            Dataset(part["path"], part.get("name"), part.get("split", "train"), config.prompt_column, **files)
-        )
+        split = part.get("split", "train")
+        datasets.append(Dataset(part["path"], part.get("name"), split, config.prompt_column, **files))
     return datasets
 
 
@@ -124,11 +123,8 @@ def read_dataset(config: Any) -> list[Row]:
         unused.append("dataset_test_split")
     if unused and not (config.dataset_path and datasets[0].has_splits):
         notice(f"Not used, as the config names the files themselves: {', '.join(unused)}.")
-    return (
-        datasets[0].rows()
-        if config.dataset_path
-        else _mixed(config.datasets, [each.rows() for each in datasets])
-    )
+    sets = [each.rows() for each in datasets]
+    return sets[0] if config.dataset_path else _mixed(config.datasets, sets)
 
 
 def _mixed(parts: list[dict[str, Any]], sets: list[list[Row]]) -> list[Row]:
@@ -147,8 +143,6 @@ def _mixed(parts: list[dict[str, Any]], sets: list[list[Row]]) -> list[Row]:
             row.clear()
             row.update(kept)
         mixture += (rows * math.ceil(count / len(rows)))[:count]
-    taken = ", ".join(
-        f"{count:,} of {rows[0].source.rpartition(' ')[0]}" for rows, count in zip(sets, counts)
-    )
-    notice(f"The mixture has {len(mixture):,} rows: {taken}.")
+    taken = (f"{count:,} of {rows[0].source.rpartition(' ')[0]}" for rows, count in zip(sets, counts))
+    notice(f"The mixture has {len(mixture):,} rows: {', '.join(taken)}.")
     return mixture

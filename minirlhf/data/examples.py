@@ -67,9 +67,8 @@ def encode_prompts(rows: Sequence[Row], format: PromptFormat, config: SamplingCo
             if not left_out.is_too_long(row, "max_prompt_length", ids):
                 # A reward gets text for a text prompt, whatever `system` and `history` add to it.
                 is_extended = chat.from_text and not isinstance(chat.prompt, str)
-                prompts.append(
-                    Prompt(row, content(row, config.prompt_column) if is_extended else chat.prompt, ids)
-                )
+                asked = content(row, config.prompt_column) if is_extended else chat.prompt
+                prompts.append(Prompt(row, asked, ids))
     left_out.report(prompts)
     reader.announce()
     return prompts
@@ -121,9 +120,8 @@ def encode_sft(rows: Sequence[Row], format: PromptFormat, config: SFTConfig) -> 
 
 def _has_empty_answer(messages: list[Message]) -> bool:
     answers = [turn for turn in messages if is_trained(turn) and not turn.get("tool_calls")]
-    return any(
-        not f"{turn['content'] or ''}{turn.get('reasoning_content') or ''}".strip() for turn in answers
-    )
+    texts = (f"{turn['content'] or ''}{turn.get('reasoning_content') or ''}" for turn in answers)
+    return not all(map(str.strip, texts))
 
 
 def _is_blank(answer: list[int], format: PromptFormat) -> bool:

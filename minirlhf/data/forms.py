@@ -30,9 +30,7 @@ class Chat:
     """What a row shows to the model, and what it should answer."""
 
     prompt: str | list[Message]  # text is one question, which PromptFormat wraps or sends as a user turn
-    answers: list[list[Message]] = field(
-        default_factory=list
-    )  # the turns after it: SFT has one list, DPO two
+    answers: list[list[Message]] = field(default_factory=list)  # later turns: one list in SFT, two in DPO
     variables: dict[str, Any] = field(default_factory=dict)  # for the chat template, such as tools
     from_text: bool = False  # its turns were text columns, so a prompt_template applies to them
 
@@ -178,7 +176,7 @@ class Forms:
         if with_images := image_columns(cells.row):
             cells.mark(*with_images)
             prompt, *answers = _with_image_parts([prompt, *answers])
-        chat = Chat(prompt, answers, _template_variables(cells), from_text)
+        chat = Chat(prompt, answers, template_variables(cells), from_text)
         self._note_unused(cells)
         return chat
 
@@ -343,7 +341,7 @@ def _with_image_parts(chats: list[Any]) -> list[Any]:
     return [chat if isinstance(chat, str) else list(map(with_parts, chat)) for chat in chats]
 
 
-def _template_variables(cells: Cells) -> dict[str, Any]:
+def template_variables(cells: Cells) -> dict[str, Any]:
     """Returns what a row hands to the chat template: its tools, and TRL's `chat_template_kwargs`."""
     where, variables = cells.row.where, {}
     if cells.filled("chat_template_kwargs"):
@@ -360,16 +358,12 @@ def _template_variables(cells: Cells) -> dict[str, Any]:
     return variables
 
 
-def template_variables(row: Row) -> dict[str, Any]:
-    return _template_variables(Cells(row))
-
-
 def shared_variables(rows: Sequence[Row]) -> dict[str, Any]:
     """Returns the template variables on which all rows agree, to be saved as if the config had set them."""
     shared: dict[str, Any] = {}
     for number, row in enumerate(rows):
         cells = {name: row.get(name) for name in ("chat_template_kwargs", "enable_thinking")}
-        own = template_variables(Row(cells, row.source, row.position))
+        own = template_variables(Cells(Row(cells, row.source, row.position)))
         shared = {key: value for key, value in own.items() if not number or shared.get(key) == value}
         if not shared:
             break

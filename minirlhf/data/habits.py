@@ -75,11 +75,8 @@ def probe(source: str, *turns: Message, **variables: Any) -> str:
 
 
 def _calling(*names: str) -> Message:
-    return {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [Call(name, {"x": 1}).as_entry() for name in names],
-    }
+    calls = [Call(name, {"x": 1}).as_entry() for name in names]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
 def _with_tools(source: str) -> Habits:
@@ -106,10 +103,8 @@ def _with_tools(source: str) -> Habits:
 
 def _with_thinking(source: str, habits: Habits) -> Habits:
     shown = probe(source) + probe(source, enable_thinking=False)
-    # Some show thinking only beside a call.
-    for key, answer in product(
-        ("reasoning_content", "thinking", "reasoning", _IN_PARTS), (_ANSWER, _calling("f"))
-    ):
+    keys = ("reasoning_content", "thinking", "reasoning", _IN_PARTS)
+    for key, answer in product(keys, (_ANSWER, _calling("f"))):  # some show thinking only beside a call
         tried = replace(habits, reasoning_key=key)
         text = probe(source, *tried.adapt([answer | {"reasoning_content": _PROBE}]))
         if _PROBE in text and repr(_PROBE) not in text:  # a list of parts may be printed as Python does

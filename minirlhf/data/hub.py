@@ -14,13 +14,7 @@ from minirlhf.files import read_json, write_atomically
 
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = ("adapter_model.safetensors", "model.safetensors")
-_SETTINGS = (
-    "minirlhf.json",
-    *PROCESSOR_FILES,
-    *TOKENIZER_FILES,
-    "config.json",
-    "adapter_config.json",
-)
+_SETTINGS = ("minirlhf.json", *PROCESSOR_FILES, *TOKENIZER_FILES, "config.json", "adapter_config.json")
 TIMEOUT_SECONDS = 10
 _MOST_LISTED = 1000  # files that the hub's summary of a repository is sure to name
 
@@ -90,9 +84,8 @@ class Repository:
     def keep(self, names: list[str]) -> None:
         self.offered = names
         with suppress(OSError):  # a shared cache may be read-only
-            write_atomically(
-                self.record, json.dumps({"format_version": 1, "revision": self.revision, "files": names})
-            )
+            record = {"format_version": 1, "revision": self.revision, "files": names}
+            write_atomically(self.record, json.dumps(record))
             if not self.main.exists():  # by which other programs find the files offline
                 write_atomically(self.main, str(self.revision))
 

@@ -76,11 +76,8 @@ def image_columns(row: Row) -> list[str]:
     for name, value in row.items():
         if name.lower() in ("image", "images") and not _is_empty(value):
             ordinary = name.lower() == "image" and isinstance(value, str | int | float)
-            if (
-                not ordinary
-                or str(value).strip().lower().endswith(SUFFIXES)
-                or os.path.isfile(_path(value, row))
-            ):
+            has_suffix = ordinary and str(value).strip().lower().endswith(SUFFIXES)
+            if not ordinary or has_suffix or os.path.isfile(_path(value, row)):
                 found.append(name)
     return found
 
@@ -92,9 +89,8 @@ def pictures(row: Row) -> tuple[Picture, ...]:
         if columns[1:]:
             raise UserError(f"{row.where} has both '{columns[0]}' and '{columns[1]}'. Keep one of them.")
         listed = _as_list(row[columns[0]]) if columns else []
-        row.pictures = tuple(
-            _picture(item, row, f"{row.where}, image {n}") for n, item in enumerate(listed, 1)
-        )
+        numbered = enumerate(listed, 1)
+        row.pictures = tuple(_picture(item, row, f"{row.where}, image {n}") for n, item in numbered)
     return row.pictures
 
 

@@ -116,9 +116,8 @@ class TiledImaging(Imaging):
             (height, width), (rows, columns) = self.scaled(picture), self.tiling(picture)
             scaled = picture.rgb().resize((width, height), self.resample)  # in two steps, as it was trained
             self.latest.clear()
-            self.latest[key] = scaled.resize(
-                (columns * self.vision.tile, rows * self.vision.tile), self.resample
-            )
+            side = self.vision.tile
+            self.latest[key] = scaled.resize((columns * side, rows * side), self.resample)
         return self.latest[key]
 
     def as_turn(self, message: Message) -> Message:

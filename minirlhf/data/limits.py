@@ -68,9 +68,8 @@ class LeftOut:
         reports = []
         for reason, rows in self.rows.items():
             _, remedy = self.remedies[reason]
-            reports.append(
-                f"{len(rows)} of {self.total} rows left out, {reason}: {places(rows)}. {remedy}".rstrip()
-            )
+            count = f"{len(rows)} of {self.total} rows"
+            reports.append(f"{count} left out, {reason}: {places(rows)}. {remedy}".rstrip())
         if not kept:
             raise UserError(" ".join(["No rows to use.", *reports]))
         for report in reports:

@@ -23,9 +23,8 @@ def wanted_rows(rows: Sequence[Row], marks: Sequence[str], left_out: LeftOut) ->
 
 def unwanted_rows(rows: Sequence[Row], marks: Sequence[str] = MARKS) -> dict[int, str]:
     """Returns the `id` of each unwanted row, with the column that marks it."""
-    found = [
-        (row, name) for row in rows for name in row if name.lower() in marks and _word(row[name]) in _BAD
-    ]
+    marked = [(row, name) for row in rows for name in row if name.lower() in marks]
+    found = [(row, name) for row, name in marked if _word(row[name]) in _BAD]
     if any(name.lower() == "label" for _, name in found) and not _labels_are_verdicts(rows):
         found = [(row, name) for row, name in found if name.lower() != "label" or _word(row[name]) == "false"]
     return {id(row): name for row, name in found}
@@ -33,9 +32,8 @@ def unwanted_rows(rows: Sequence[Row], marks: Sequence[str] = MARKS) -> dict[int
 
 def good_marks(row: Row) -> list[str]:
     """Returns the columns that say no more than that this row is one to learn from."""
-    return [
-        name for name, value in row.items() if name.lower() in (*MARKS, FAILURE) and _word(value) == "true"
-    ]
+    marks = [name for name in row if name.lower() in (*MARKS, FAILURE)]
+    return [name for name in marks if _word(row[name]) == "true"]
 
 
 def _labels_are_verdicts(rows: Sequence[Row]) -> bool:

@@ -72,7 +72,7 @@ def as_messages(value: Any, where: str) -> list[Message]:
         place = f"{where}, message {number}"
         for message in _read(item, place):
             if message["role"] == _CALL:
-                _add_calls(chat, message, place)
+                _add_calls(chat, message)
             else:
                 chat.append(message)
     return chat
@@ -317,7 +317,7 @@ def _read_call_turn(content: Any, message: Message, where: str) -> None:
         raise UserError(f"{where}: a tool call needs a name and arguments, but is empty.")
 
 
-def _add_calls(chat: list[Message], calls: Message, where: str) -> None:
+def _add_calls(chat: list[Message], calls: Message) -> None:
     """Calls that follow the assistant's text, or each other, are one turn."""
     if not chat or chat[-1]["role"] != "assistant" or "reasoning_content" in calls:
         chat.append(calls | {"role": "assistant"})

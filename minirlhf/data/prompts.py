@@ -17,6 +17,7 @@ from typing import Any
 from minirlhf.config import ModelConfig, TrainConfig
 from minirlhf.data.alpaca import ALPACA_TEMPLATE, template_of
 from minirlhf.data.call_forms import CallForm
+from minirlhf.data.cells import Cells
 from minirlhf.data.chat import ChatTemplate, Message, as_messages
 from minirlhf.data.dropped import require_shown
 from minirlhf.data.forms import INSTRUCTION, RESPONSE, as_turns, shared_variables, template_variables
@@ -170,7 +171,7 @@ class PromptFormat:
 
     def for_row(self, row: Row) -> "PromptFormat":
         """This format with the row's `tools` and `chat_template_kwargs` handed to the chat template."""
-        return replace(self, variables={**self.variables, **template_variables(row)})
+        return replace(self, variables={**self.variables, **template_variables(Cells(row))})
 
     def with_images(self, row: Row, *turns: str | list[Message]) -> "PromptFormat":
         """This format with the row's images. `turns` are all that may hold a place for one."""
@@ -193,9 +194,8 @@ class PromptFormat:
     def answer_start(self, text: str) -> int | None:
         """Where the template ends in a wrapped text; after the last question, if it holds several."""
         head, tail = self._ends
-        question = (
-            max(text.rfind(head.strip(), 0, max(text.rfind(tail.strip()), 0)), 0) if head.strip() else 0
-        )
+        last_tail = max(text.rfind(tail.strip()), 0)
+        question = max(text.rfind(head.strip(), 0, last_tail), 0) if head.strip() else 0
         for marker in (tail, tail.lstrip(), tail.strip()):
             if marker and (start := text.find(marker, question)) >= 0:
                 return start + len(marker)
@@ -374,9 +374,7 @@ def choose_format(
         warn("min_pixels and max_pixels have no effect, as this model reads text alone.")
     system_prompt = setting("system_prompt", str)
     variables = (setting("chat_template_kwargs", dict) or {}) | shared_variables(rows)
-    lasting = (
-        ("tools",) if isinstance(config, TrainConfig) else ("tools", "episodes")
-    )  # it has prompts of its own
+    lasting = ("tools",) if isinstance(config, TrainConfig) else ("tools", "episodes")  # it has its own rows
     used_for = {use for use in lasting if use in str(inherited.get("used_for"))}
     return PromptFormat(
         tokenizer, template, use_chat, system_prompt, variables, own_template=own_template, used_for=used_for

@@ -8,7 +8,7 @@ from minirlhf.data.forms import INSTRUCTION, Chat, Forms
 from minirlhf.data.habits import probe
 from minirlhf.data.messages import KEYS, Message
 from minirlhf.data.prompts import PromptFormat
-from minirlhf.data.row import Row, places
+from minirlhf.data.row import Row, few, places
 from minirlhf.data.tool_format import with_tools
 from minirlhf.errors import notice
 
@@ -38,11 +38,9 @@ class ChatReader:
         return format.with_images(row, chat.prompt, *chat.answers)
 
     def announce(self) -> None:
-        columns = list(self.forms.unused_columns)
-        if columns and isinstance(self.config, SamplingConfig):
-            notice(f"Columns not used in the prompts: {_listed(columns)}.")
-        elif columns:
-            notice(f"Columns not used in training: {_listed(columns)}.")
+        if columns := list(self.forms.unused_columns):
+            use = "the prompts" if isinstance(self.config, SamplingConfig) else "training"
+            notice(f"Columns not used in {use}: {_listed(columns)}.")
         if keys := [key for key in self.other_keys if not self._template_reads(key)]:
             notice(f"Message keys not used by the chat template: {_listed(keys)}.")
         if rows := self.forms.with_references:
@@ -55,6 +53,4 @@ class ChatReader:
 
 
 def _listed(names: list[str]) -> str:
-    shown = [name if name.isprintable() else repr(name) for name in map(str, names[:_MOST_NAMES])]
-    more = f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
-    return ", ".join(shown) + more
+    return few([name if name.isprintable() else repr(name) for name in map(str, names)], _MOST_NAMES)

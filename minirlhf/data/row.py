@@ -78,8 +78,12 @@ def _inside(cell: Any, name: str) -> Any:
 
 
 def places(rows: Sequence[Row]) -> str:
-    more = f" and {len(rows) - 3} more" if len(rows) > 3 else ""
-    return ", ".join(row.where for row in rows[:3]) + more
+    return few([row.where for row in rows])
+
+
+def few(names: Sequence[str], most: int = 3) -> str:
+    """Returns the first names, and a count of the others."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def column(row: Row, name: str) -> Any:

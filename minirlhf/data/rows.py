@@ -34,14 +34,13 @@ def read_rows(path: AnyPath, columns: Sequence[str] = ()) -> list[Row]:
         text = without_fence(decode_text(data, path))
         del data
         looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', text)
+        expected = (*columns, *USUAL_COLUMNS)
         if looks_like_json or name.endswith((".json", ".jsonl", ".ndjson")):
             rows = _json_rows(text, path)
-        elif name.endswith((".txt", ".text", ".md")) and not looks_like_table(
-            text, (*columns, *USUAL_COLUMNS)
-        ):
+        elif name.endswith((".txt", ".text", ".md")) and not looks_like_table(text, expected):
             rows = _text_rows(text, path)
         else:
-            rows = parse_table(text, path, (*columns, *USUAL_COLUMNS), (*columns, *_FIRST_COLUMNS))
+            rows = parse_table(text, path, expected, (*columns, *_FIRST_COLUMNS))
             for row in rows:
                 _parse_messages(row)
     if not rows:
@@ -116,11 +115,8 @@ def _json_rows(text: str, path: AnyPath) -> list[Row]:
             needs_comma, offset = True, end
     if in_array:
         raise UserError(f"{path} line {line}: the file ends before the closing ]. Was it cut off?")
-    if (
-        len(rows) == 1
-        and rows[0]
-        and all(isinstance(cell, dict) and "0" in cell for cell in rows[0].values())
-    ):
+    cells = rows[0].values() if len(rows) == 1 else ()
+    if cells and all(isinstance(cell, dict) and "0" in cell for cell in cells):
         raise UserError(f"{path} holds columns, not rows. In pandas, save it with to_json(orient='records').")
     return rows
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from minirlhf.data.row import few
 from minirlhf.errors import UserError, notice, suggest
 
 CARD = "README.md"  # its YAML header may list each config's files
@@ -75,7 +76,7 @@ def choose_shards(
     shards = [folder + name for name in splits[wanted]]
     _require_whole(shards, where)
     others = sorted({folder + name for name in inside} - set(shards))
-    notice(f"{where}: reading {_few(shards)}." + (f" Not among them: {_few(others)}." if others else ""))
+    notice(f"{where}: reading {few(shards)}." + (f" Not among them: {few(others)}." if others else ""))
     return shards
 
 
@@ -149,9 +150,8 @@ def _by_words(names: list[str], wanted: str) -> dict[str, list[str]]:
         path, words = PurePosixPath(name), set(re.findall("[a-z]+", name.lower()))
         numbered = _NUMBERED.fullmatch(path.name)
         stem = numbered["split"] if numbered else path.name.partition(".")[0]
-        split = next(
-            (each for each in _SPLIT_WORDS if words & {*_SPLIT_WORDS[each], *_MORE_WORDS[each]}), UNSPLIT
-        )
+        named = (each for each in _SPLIT_WORDS if words & {*_SPLIT_WORDS[each], *_MORE_WORDS[each]})
+        split = next(named, UNSPLIT)
         if wanted in (stem, *path.parts[:-1]):
             split = wanted
         elif numbered and split and f"{split}_" in stem:  # train_sft is not train
@@ -188,7 +188,3 @@ def _matches(pattern: str, name: str) -> bool:
         return re.fullmatch(expression, name) is not None
     except re.error:  # a range such as [9-0]
         return False
-
-
-def _few(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")

@@ -19,9 +19,8 @@ def split_rows(rows: Sequence[Row], config: Any, key: Callable[[Row], str] | Non
     if config.test_size == 0:
         return list(rows), []
     if config.data_version == 1:
-        return split_by_position(
-            rows, config.test_size, config.seed, key or (lambda row: _row_key(row, config))
-        )
+        key = key or (lambda row: _row_key(row, config))
+        return split_by_position(rows, config.test_size, config.seed, key)
     names = [*map(key, rows)] if key else [digest.hex() for digest in prompt_digests(rows, config)]
     draws = [_draw(config.split_seed, name) for name in names]
     ranked = sorted(set(draws))

@@ -153,9 +153,8 @@ def _find_header(
         if records:
             line, cells = _header_among(records, expected, wanted)
             is_table = len(cells) > 1 and len(cells) in (len(row) for _, row in records[-2:])
-            candidates.append(
-                ((len(_names(cells) & expected), is_table, -line, len(cells)), delimiter, cells)
-            )
+            rank = (len(_names(cells) & expected), is_table, -line, len(cells))
+            candidates.append((rank, delimiter, cells))
     if not candidates:
         next(_records(text, path, delimiters[0]), None)  # raises if the first row is the trouble
         raise UserError(f"{path} is empty.")

@@ -68,10 +68,8 @@ def as_calls(value: Any, where: str) -> list[Call]:
         arguments = from_json(given[0], f"{where}: the tool call's arguments") if given else None
         if not isinstance(arguments, dict | None):
             raise UserError(f"{where}: a tool call's arguments must be an object, but are {arguments!r:.80}.")
-        call: Call = {
-            "type": "function",
-            "function": {"name": function["name"], "arguments": arguments or {}},
-        }
+        called = {"name": function["name"], "arguments": arguments or {}}
+        call: Call = {"type": "function", "function": called}
         keys = (written | function).items()
         call["others"] = {key: item for key, item in keys if key not in CALL_KEYS and item is not None}
         call_id = written.get("call_id") or written.get("id")

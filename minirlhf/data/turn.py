@@ -79,11 +79,8 @@ def read_turn(text: str, opened: Thought | None = None, call_form: CallForm | No
             calls += read
             if any(call.problem for call in read):  # its first character goes too, or it would be met again
                 end = len(rest) - len(rest.lstrip()) + 1
-                shown, reply, rest = (
-                    shown + marker + rest[:end],
-                    reply + before + marker + rest[:end],
-                    rest[end:],
-                )
+                kept, rest = marker + rest[:end], rest[end:]
+                shown, reply = shown + kept, reply + before + kept
             else:
                 reply, rest = reply + before, after.lstrip().removeprefix(call_form.closer)
         elif marker == _BY_MARKER[marker].opener:

@@ -4,12 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from minirlhf.config.loading import read_settings
 from minirlhf.files import file_digest
-from minirlhf.records.folder import CONFIG_FILE, START, read_status, run_of
+from minirlhf.records.folder import START, TENSORS, read_status, run_of, saved_config
 from minirlhf.records.identity import BY_CONTENT
-
-_TENSORS = "adapter_model.safetensors"
 
 
 def run_settings(adapter: str) -> dict[str, Any]:
@@ -32,14 +29,14 @@ def differing_settings(adapters: Mapping[str, str]) -> dict[str, dict[str, Any]]
 
 def has_checksum(adapter: Path, checksum: str) -> bool:
     """Whether a folder holds the weights that a run recorded as its sft_model_path."""
-    return (adapter / _TENSORS).is_file() and file_digest(adapter / _TENSORS).startswith(checksum)
+    return (adapter / TENSORS).is_file() and file_digest(adapter / TENSORS).startswith(checksum)
 
 
 def starting_adapter(adapter: str) -> str | None:
     """Returns the folder of the adapter that a run started from, if that is still to be found."""
     run, checksum = run_of(adapter), run_settings(adapter).get("sft_model_path")
-    if not (run and checksum and (run / CONFIG_FILE).is_file()):
+    if not (run and checksum):
         return None
-    named = Path(read_settings([str(run / CONFIG_FILE)]).get("sft_model_path") or "").expanduser()
+    named = Path(saved_config(run).get("sft_model_path") or "").expanduser()
     places = [named, *named.glob("finished-*"), *named.glob("checkpoint-*"), run / START]  # if it went on
     return next((str(place) for place in places if has_checksum(place, checksum)), None)

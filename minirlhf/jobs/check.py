@@ -19,7 +19,7 @@ from minirlhf.data.forms import is_pair, sft_columns
 from minirlhf.data.hub import model_folder
 from minirlhf.data.rows import read_rows
 from minirlhf.data.source import Source, find_source, portable_name
-from minirlhf.errors import UserError, muted, run_command, warn
+from minirlhf.errors import UserError, muted, warn
 from minirlhf.jobs.defaults import cautions
 from minirlhf.jobs.estimate import Estimate
 from minirlhf.jobs.job import Job, load_job
@@ -34,12 +34,8 @@ Reads the config, the tokenizer and the data, but no weights. Several configs ar
 in which a stage may start from an earlier one's output_dir before that exists."""
 
 
-def job_of(argv: Sequence[str], stage: str | None = None) -> Job[Any]:
-    """The job that `config.yaml [key=value ...]` describes. What it starts from must exist."""
-    return load_job(_config(argv, stage))
-
-
-def _config(argv: Sequence[str], stage: str | None) -> TrainConfig:
+def config_of(argv: Sequence[str], stage: str | None = None) -> TrainConfig:
+    """Returns the config that `config.yaml [key=value ...]` describes, of this stage or a guessed one."""
     settings = read_settings(argv)
     stage = stage or guess_stage(settings)
     if stage not in METHODS:
@@ -169,7 +165,7 @@ def main(argv: Sequence[str]) -> None:
     for command, stage in zip(commands, stages):
         if paths[1:]:
             print("\n" * bool(jobs) + f"== {command[0]}", flush=True)
-        config = _config(command, stage)
+        config = config_of(command, stage)
         jobs.append(load_job(config, source=_stand_in(config, jobs)))
         if len({os.path.abspath(job.config.output_dir) for job in jobs}) < len(jobs):
             raise UserError(f"{command[0]} has an earlier config's output_dir. Give each its own.")
@@ -181,7 +177,3 @@ def main(argv: Sequence[str]) -> None:
             print(plans.describe(plans.choose()))
         if gpu:
             print("\n" + Estimate(jobs[-1], gpu, options.gpus, options.mean_completion).describe())
-
-
-if __name__ == "__main__":
-    run_command(main)

@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Iterable, Sequence
 
-from minirlhf.data.examples import Example, Pair, Prompt
 from minirlhf.data.images import with_digests
 from minirlhf.data.row import Row
 
@@ -14,15 +13,11 @@ def rows_checksum(rows: Sequence[Row]) -> str:
     return f"{len(rows)} training rows, checksum {fingerprint_rows(rows)[:12]}"
 
 
-def fingerprint(items: Sequence[Prompt | Example | Pair]) -> str:
+def fingerprint_rows(rows: Iterable[Row]) -> str:
     """Of the rows' content, so that the same rows in another file or encoding count as the same.
 
     Not of their ids: some chat templates hold today's date.
     """
-    return fingerprint_rows(item.row for item in items)
-
-
-def fingerprint_rows(rows: Iterable[Row]) -> str:
     digest = hashlib.sha256()
     for row in rows:
         digest.update(json.dumps(with_digests(row.as_read or row), sort_keys=True, default=_stable).encode())

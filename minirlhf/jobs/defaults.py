@@ -40,7 +40,5 @@ def cautions(config: TrainConfig, source: Source, sizes: Sizes) -> list[str]:
     if type(config).learning_rate is not None or usual / FAR_OFF < rate < usual * FAR_OFF:
         return config.cautions(sizes)
     outcome = "The policy will hardly change" if rate < usual else "Training may well diverge"
-    far_off = (
-        f"learning_rate is {rate:g}, where {usual:g} suits this model and adapter. {outcome}. Leave it unset."
-    )
-    return [far_off, *config.cautions(sizes)]
+    far_off = f"learning_rate is {rate:g}, where {usual:g} suits this model and adapter."
+    return [f"{far_off} {outcome}. Leave it unset.", *config.cautions(sizes)]

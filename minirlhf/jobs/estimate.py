@@ -78,8 +78,9 @@ class Estimate:
 
     def outcome(self, case: Case = LIKELY) -> Outcome:
         job, config = self.job, self.job.config
-        step, rollout = self._shares()
-        steps = config.total_steps(len(job.train), job.sizes(self.processes)[0])
+        sizes = job.sizes(self.processes)
+        steps = job.total_steps(sizes.step)
+        step, rollout = (math.ceil(size / self.processes) for size in sizes)  # one process's share
         if isinstance(config, RolloutConfig):
             return self._with_rollouts(config, case, self.speed(case), steps, step, rollout)
         return self._supervised(self.speed(case), steps, step)
@@ -87,19 +88,11 @@ class Estimate:
     def speed(self, case: Case = LIKELY) -> Speed:
         """Returns the card's speed under the memory plan that a run would choose."""
         job, gpu = self.job, self.gpu
-        planner = Planner(
-            job.source.shape,
-            job.workload(job.sizes(self.processes), self.processes),
-            gpu_hardware(job.config, gpu.memory),
-        )
+        work = job.workload(job.sizes(self.processes), self.processes)
+        planner = Planner(job.source.shape, work, gpu_hardware(job.config, gpu.memory))
         plan = replace(planner.choose(), cuda_graphs=job.config.cuda_graphs)
         card = gpu._replace(bandwidth=case.speed_factor * gpu.bandwidth, rate=case.speed_factor * gpu.rate)
         return Speed(planner, plan, card)
-
-    def _shares(self) -> tuple[int, int]:
-        """Returns one process's rows or completions in a step, and in a rollout."""
-        step, rollout = self.job.sizes(self.processes)
-        return math.ceil(step / self.processes), math.ceil(rollout / self.processes)
 
     def lengths(self, config: RolloutConfig, case: Case = LIKELY) -> Lengths:
         limit = config.max_completion_length

@@ -21,7 +21,7 @@ from minirlhf.data.row import Row
 from minirlhf.data.source import Source, find_source, stage_settings
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.jobs import upgrade
-from minirlhf.jobs.checksums import fingerprint, rows_checksum
+from minirlhf.jobs.checksums import fingerprint_rows, rows_checksum
 from minirlhf.jobs.defaults import with_defaults, with_earlier_defaults
 from minirlhf.jobs.hooks import Hooks, load_hooks
 from minirlhf.jobs.lengths import fitted, shortened, within_context
@@ -109,6 +109,7 @@ class Job(Generic[Item]):
         return self.config.intervals(self.total_steps(step_size), epoch)
 
     def settings(self) -> dict[str, Any]:
+        """Returns all that decides the result, beside the weights that it starts from."""
         settings = {"stage": self.stage} | as_settings(self.config) | self.format.settings()
         named = [model for model in self.beside if getattr(self.config, model.key, True)]
         return settings | {
@@ -119,17 +120,20 @@ class Job(Generic[Item]):
         }
 
     def functions(self) -> dict[str, Any]:
+        """Returns the user's functions by key, as the config has them."""
         named = {key: getattr(self.config, key) for key in FUNCTION_KEYS if hasattr(self.config, key)}
         return named | {"rewards": list(self.given_rewards)}
 
     def facts(self) -> dict[str, Any]:
+        """Returns what the model card says of it, beside its settings."""
         return {"stage": self.stage, "rows": len(self.train), "held_out_rows": len(self.held_out)}
 
     def carried_over(self, before: dict[str, Any]) -> dict[str, Any]:
+        """Returns the identity that an earlier release stored, in today's terms."""
         return upgrade.carried_over(self, before)
 
     def held_out_checksum(self) -> str:
-        return fingerprint(self.held_out)
+        return fingerprint_rows(item.row for item in self.held_out)
 
     def workload(self, sizes: Sizes, processes: int = 1) -> Workload:
         """What one process has to hold, with its share of a step and of a rollout."""
@@ -170,9 +174,8 @@ class Job(Generic[Item]):
     def spec(self, sizes: Sizes, step: int, processes: int) -> Spec:
         """Returns what the policy is made from, for the steps from `step` on."""
         steps = range(step, self.total_steps(sizes.step))
-        used = frozenset(
-            token for ids in self.sequences(range(len(self.train))) for token in ids if token >= 0
-        )
+        every_row = self.sequences(range(len(self.train)))
+        used = frozenset(token for ids in every_row for token in ids if token >= 0)
         config = shared_keys(PolicyConfig, self.config)
         work = self.workload(sizes, processes)
         sequences = self.sequences(self._rows(sizes, steps))
@@ -186,13 +189,10 @@ class Job(Generic[Item]):
             f"{self.stage}: {self.total_steps(sizes.step):,} steps of {sizes.step} {unit}, "
             f"{parameters:,} trained parameters{sharers}"
         )
-        if sizes.rollout and sizes.rollout != (
-            getattr(self.config, "generation_batch_size", None) or sizes.step
-        ):
-            notice(
-                f"generation_batch_size is rounded up to {sizes.rollout}: whole steps and groups, "
-                "for each process."
-            )
+        asked = getattr(self.config, "generation_batch_size", None) or sizes.step
+        if sizes.rollout not in (0, asked):
+            reason = "whole steps and groups, for each process"
+            notice(f"generation_batch_size is rounded up to {sizes.rollout}: {reason}.")
         if self.config.eval_steps and not self.held_out and self.config.eval_strategy != "no":
             warn("eval_steps has no effect, as no rows are held out. Set test_size or eval_dataset_path.")
 
@@ -237,9 +237,8 @@ def load_job(
     for the `hardware` are left out. A `restart` keeps nothing of the folder's run.
     """
     rows, eval_rows = rereadable(rows), rereadable(eval_rows)
-    return placed_job(
-        config, lambda placed: _read_job(placed, rows, rewards, eval_rows, source, hardware, restart)
-    )
+    inputs = rows, rewards, eval_rows, source, hardware, restart
+    return placed_job(config, lambda placed: _read_job(placed, *inputs))
 
 
 def _read_job(
@@ -283,20 +282,8 @@ def _read_job(
     items = encode(train, format, limited), encode(held_out, format, limited) if held_out else []
     given = [rewards] if callable(rewards) else list(rewards or ())
     checksum = rows_checksum([item.row for item in items[0]])
-    job = Job(
-        config,
-        source,
-        format,
-        *items,
-        task,
-        hooks,
-        turns,
-        scorer,
-        given,
-        train,
-        checksum,
-        seen=frozenset(seen),
-    )
+    job = Job(config, source, format, *items, task, hooks, turns, scorer, given, train, checksum)
+    job = replace(job, seen=frozenset(seen))
     if isinstance(config, DistillConfig):
         job = replace(job, teacher=find_teacher(config, source, format, task, turns, items[0] + items[1]))
     job.check()

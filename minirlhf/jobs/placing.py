@@ -39,10 +39,8 @@ def placed_job(config: TrainConfig, read: Read) -> "Job[Any]":
             return read(there)
     job = read(replace(config, output_dir=os.devnull))  # which holds no run
     for named, stored in runs:  # or whose machine had room for other rows
-        is_refitted = (
-            stored["dataset_path"] == job.checksum and stored.get("fitted_length") != job.fitted_length
-        )
-        if is_refitted and _is_there(named, read):
+        is_refitted = stored.get("fitted_length") != job.fitted_length
+        if is_refitted and stored["dataset_path"] == job.checksum and _is_there(named, read):
             return read(named)
     return replace(job, config=replace(job.config, output_dir=str(own_folder(job))))
 

@@ -106,11 +106,8 @@ def _scorer(
 
 def _problem(entry: object, task: Task) -> str | None:
     """Returns a sentence about a name that cannot be a reward's."""
-    if (
-        not isinstance(entry, str)
-        or entry in (*task.built_in_rewards, "action", "judge")
-        or is_model_name(entry)
-    ):
+    known = (*task.built_in_rewards, "action", "judge")
+    if not isinstance(entry, str) or entry in known or is_model_name(entry):
         return None
     if entry.endswith(".py"):
         return f"'{entry}' is not a reward. Add the function's name: {entry}:NAME."

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from minirlhf.config import METHODS, ModelConfig, TaskConfig
-from minirlhf.config.loading import make_config, read_settings
-from minirlhf.config.peers import Settings
+from minirlhf.config.loading import make_config
 from minirlhf.config.types import field_types
 from minirlhf.data.digests import SEEN_KEY, prompt_digests, recorded_in, shown_in
 from minirlhf.data.row import Row, places
@@ -17,7 +16,7 @@ from minirlhf.data.source import stage_settings
 from minirlhf.errors import UserError, muted, warn
 from minirlhf.jobs.checksums import rows_checksum
 from minirlhf.jobs.tasks import choose_task
-from minirlhf.records.folder import CONFIG_FILE, read_status, run_of
+from minirlhf.records.folder import read_status, run_of, saved_config
 
 Config = TypeVar("Config", bound=ModelConfig)
 _PATHS = ("dataset_path", "episodes_path", "fgsea_dir")
@@ -67,7 +66,7 @@ def _seen_in_first_release(run: Path, config: Any, rows: Iterable[Any] | None) -
     Its data is what its config names. If that is gone, the data at hand serves if it has the same checksum.
     """
     identity = read_status(run)["identity"]
-    saved = read_settings([f"--config={run / CONFIG_FILE}"]) if (run / CONFIG_FILE).is_file() else Settings()
+    saved = saved_config(run)
     is_here = any(os.path.exists(saved.get(key) or "") for key in _PATHS)
     keys = {key: saved.get(key) if is_here else getattr(config, key, None) for key in _DATA_KEYS}
     if saved.get("eval_dataset_path") or saved.get("dataset_test_split"):
@@ -76,9 +75,8 @@ def _seen_in_first_release(run: Path, config: Any, rows: Iterable[Any] | None) -
     keys = identity | keys | {"data_version": 1}
     earlier = make_config(method, {key: keys[key] for key in keys.keys() & field_types(method).keys()})
     task = choose_task(earlier, given)
-    train, _ = (
-        task.prompts(earlier, given) if isinstance(earlier, TaskConfig) else task.examples(earlier, given)
-    )
+    read: Any = task.prompts if isinstance(earlier, TaskConfig) else task.examples
+    train, _ = read(earlier, given)
     if not is_here and rows_checksum(train) != identity["dataset_path"]:
         return None
     start = saved.get("sft_model_path") or ""

@@ -65,10 +65,8 @@ def load_task(
     if evaluating and not held_out:
         train, held_out = [], train
     if not config.environment_factory:  # an environment may write the whole prompt
-        train, held_out = (
-            train if evaluating else _with_prompts(train, config),
-            _with_prompts(held_out, config),
-        )
+        train = train if evaluating else _with_prompts(train, config)
+        held_out = _with_prompts(held_out, config)
     splits = [held_out] if evaluating else [part for part in (train, held_out) if part]
 
     given = [functions] if callable(functions) else list(functions or [])
@@ -126,10 +124,7 @@ def _is_episode(value: object) -> bool:
     """Whether it has steps with actions. No isinstance: text jobs never import gui/."""
     if not isinstance(value, Mapping):
         return hasattr(value, "steps")
-    steps = value.get("steps")
+    steps: Any = value.get("steps")
     is_row = any(key in value for key in ("prompt", "messages", "text", "completion", "output"))
-    return (
-        not is_row
-        and isinstance(steps, list)
-        and any(isinstance(s, Mapping) and "action" in s for s in steps)
-    )
+    is_episode = not is_row and isinstance(steps, list)
+    return is_episode and any(isinstance(step, Mapping) and "action" in step for step in steps)

@@ -36,9 +36,7 @@ def find_teacher(
 ) -> Teacher:
     name, nf4 = config.teacher_model_name_or_path, config.teacher_use_4bit
     source, inherited = student if nf4 is None else replace(student, nf4=nf4), format.settings()
-    if name and Path(name).expanduser().resolve().is_relative_to(
-        Path(config.output_dir).expanduser().resolve()
-    ):
+    if name and Path(name).expanduser().resolve().is_relative_to(Path(config.output_dir).resolve()):
         raise UserError(
             f"{KEY}: {name} lies in output_dir, which this run writes. Choose another output_dir."
         )
@@ -53,9 +51,8 @@ def find_teacher(
         tokenizer = replace(format.tokenizer, imaging=source.tokenizer.imaging)
         with muted():  # it would say again what it said of the student's prompts
             theirs = task.prompt_format(choose_format(tokenizer, config, inherited), config)
-            shown = (turns.encode if turns else encode_prompts)(
-                rows, theirs, replace(config, max_prompt_length=None)
-            )
+            encode = turns.encode if turns else encode_prompts
+            shown = encode(rows, theirs, replace(config, max_prompt_length=None))
     elif any(row is not prompt.row for row, prompt in zip(rows, prompts)):
         raise UserError(
             "teacher_prompt_template cannot add to a prompt that an environment writes. "

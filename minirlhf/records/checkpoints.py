@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from minirlhf.errors import UserError, warn
-from minirlhf.files import file_digest
+from minirlhf.files import file_digest, naming
 from minirlhf.records.migration import migrated
 
 FORMAT_VERSION = 3
@@ -45,10 +45,8 @@ def write_folder(target: Path, files: Files) -> None:
 def try_writing(folder: Path, files: Files) -> None:
     """Writes a checkpoint and removes it again, to learn early whether this disk can take one."""
     trial = folder / ".partial-trial"  # a name that `sweep` removes after a kill
-    try:
+    with naming(f"a trial checkpoint in {folder}"):
         write_folder(trial, files)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, f"a trial checkpoint in {folder}") from error
     shutil.rmtree(trial, ignore_errors=True)
 
 

@@ -16,6 +16,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from minirlhf.config.loading import read_settings
 from minirlhf.data.source import STAGE_FILE
 from minirlhf.data.tokenizer import TOKENIZER_FILES
 from minirlhf.errors import UserError, notice, warn
@@ -82,6 +83,11 @@ def stored_settings(output_dir: AnyPath) -> dict[str, Any]:
     return stored_run(output_dir).get("identity", {})
 
 
+def saved_config(run: Path) -> dict[str, Any]:
+    """Returns the raw settings in a run's config.yaml; nothing if it has none."""
+    return read_settings([f"--config={run / CONFIG_FILE}"]) if (run / CONFIG_FILE).is_file() else {}
+
+
 def newest_adapter(name: AnyPath) -> Path:
     """Returns the adapter that stands for a run, and says so if the run has come further than that."""
     run = Path(name).expanduser()
@@ -96,10 +102,8 @@ def newest_adapter(name: AnyPath) -> Path:
     if adapter is None:
         raise UserError(f"{name} has no adapter yet. Run its command again, or wait for a checkpoint.")
     if adapter != run:
-        newer = (
-            f" The run is at step {step}, and `touch {run / SAVE_FILE}` makes it save its next one." * live
-        )
-        notice(f"The run has not finished, so its newest checkpoint answers: {adapter}.{newer}")
+        newer = f" The run is at step {step}, and `touch {run / SAVE_FILE}` makes it save its next one."
+        notice(f"The run has not finished, so its newest checkpoint answers: {adapter}.{newer * live}")
     return adapter
 
 
@@ -139,10 +143,8 @@ def require_nothing_to_lose(folder: Path) -> None:
     """Raises unless a run may write here: the folder is a run's own, or holds nothing that one replaces."""
     if holds_a_run(folder):
         return
-    has_weights = (
-        has_adapter(folder) or (folder / "config.json").exists() or any(folder.glob("*.safetensors"))
-    )
-    if has_weights or checkpoints.checkpoints(folder):
+    has_model = (folder / "config.json").exists() or any(folder.glob("*.safetensors"))
+    if has_model or has_adapter(folder) or checkpoints.checkpoints(folder):
         raise UserError(
             f"output_dir: {folder} already holds a model, an adapter or another trainer's checkpoints. "
             "Choose another folder; to train on from it, name it as sft_model_path."

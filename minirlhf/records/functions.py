@@ -20,6 +20,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from minirlhf.config.types import named_part
 from minirlhf.errors import UserError
 from minirlhf.files import file_digest, read_text
 
@@ -51,7 +52,7 @@ def source_checksums(functions: Mapping[str, Any]) -> dict[str, str]:
     for _, entry in entries(functions):
         with suppress(OSError, TypeError):  # a built-in reward, or Python kept no source
             is_file = isinstance(entry, str) and ".py:" in entry
-            source = read_text(entry.rpartition(":")[0]) if is_file else inspect.getsource(_named(entry))
+            source = read_text(entry.rpartition(":")[0]) if is_file else inspect.getsource(named_part(entry))
             sources[name_of(entry)] = sources.get(name_of(entry), "") + source
     return {name: _checksum(source) for name, source in sources.items()}
 
@@ -69,13 +70,7 @@ def entries(functions: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 def name_of(entry: Any) -> str:
     if isinstance(entry, str):  # without its file, or a reward model's place
         return Path(entry.rpartition(":")[2]).name
-    return str(_named(entry).__name__).strip("<>")
-
-
-def _named(function: Any) -> Any:
-    while isinstance(function, partial):
-        function = function.func
-    return function if hasattr(function, "__name__") else type(function)
+    return str(named_part(entry).__name__).strip("<>")
 
 
 def _checksum(text: str) -> str:
@@ -129,10 +124,8 @@ def _used_statements(module: ast.Module, words: set[str]) -> list[ast.stmt]:
 def _tree_text(node: Any) -> str:
     """Like ast.dump, but without the empty fields that each Python adds."""
     if isinstance(node, ast.AST):
-        fields = (
-            f"{key}={_tree_text(value)}" for key, value in ast.iter_fields(node) if value not in (None, [])
-        )
-        return f"{type(node).__name__}({', '.join(fields)})"
+        filled = [(key, value) for key, value in ast.iter_fields(node) if value not in (None, [])]
+        return f"{type(node).__name__}({', '.join(f'{key}={_tree_text(value)}' for key, value in filled)})"
     return f"[{', '.join(map(_tree_text, node))}]" if isinstance(node, list) else ascii(node)
 
 

@@ -60,11 +60,10 @@ def require_same(
     """Raises an error that lists what sets the job apart from the folder's run. `now` is its identity."""
     if found := differences(job, now, run, processes):
         is_open = run.get("status") != "finished" and changed_functions(job, now, run["identity"])
+        hint = " To go on with the changed functions, set allow_changed_functions." if is_open else ""
         raise UserError(
-            f"{folder} holds a different run: {'; '.join(found)}. Undo the change to resume it, or "
-            "choose another output_dir. To build on it there, set sft_model_path to its latest checkpoint."
-            + " To go on with the changed functions, set allow_changed_functions."
-            * bool(is_open)
+            f"{folder} holds a different run: {'; '.join(found)}. Undo the change to resume it, or choose "
+            f"another output_dir. To build on it there, set sft_model_path to its latest checkpoint.{hint}"
         )
 
 
@@ -100,9 +99,8 @@ def changed_functions(job: "Outline", now: Mapping[str, Any], before: Mapping[st
     """Returns the names of the parts that differ, as words."""
     if FUNCTIONS in before:
         old, new = before[FUNCTIONS], now[FUNCTIONS]
-        changed = [
-            part.partition(": ")[2] for part in old if old[part] not in (None, new.get(part, old[part]))
-        ]
+        parts = [part for part in old if old[part] not in (None, new.get(part, old[part]))]
+        changed = [part.partition(": ")[2] for part in parts]
     else:
         new = source_checksums(job.functions())
         old = before.get("code", new)

@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from minirlhf.config import RunConfig
 from minirlhf.errors import ProgressBar, notice, warn
+from minirlhf.files import naming
 from minirlhf.records.folder import LOG_FILES
 from minirlhf.records.progress import Progress
 from minirlhf.records.wandb_log import WandbLog
@@ -47,13 +48,10 @@ class Logs:
 
     def append(self, name: str, rows: Iterable[Metrics]) -> None:
         lines = (json.dumps({key: _plain(value) for key, value in row.items()}, default=str) for row in rows)
-        try:
-            with open(self.folder / name, "ab") as file:
-                file.write("".join(f"{line}\n" for line in lines).encode())
-                size = file.tell()
-            self.sizes[name] = size
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(self.folder / name)) from error
+        with naming(self.folder / name), open(self.folder / name, "ab") as file:
+            file.write("".join(f"{line}\n" for line in lines).encode())
+            size = file.tell()
+        self.sizes[name] = size  # only once it is closed, which fails on a full disk
 
     def sync(self) -> None:
         for name in self.sizes:
@@ -68,9 +66,8 @@ class Logs:
         self.append("eval.jsonl", [{"step": step, **metrics}])
         if step == 0:  # later ones are part of their step's metrics
             self._chart({"step": step, **metrics})
-        shown = [
-            f"{key.removeprefix('eval_')} {value:.4g}" for key, value in metrics.items() if "/" not in key
-        ]
+        totals = {key.removeprefix("eval_"): value for key, value in metrics.items() if "/" not in key}
+        shown = [f"{key} {value:.4g}" for key, value in totals.items()]
         notice(f"held out, step {step}: {', '.join(shown)}")
 
     def show(self, metrics: Metrics, as_line: bool) -> None:
@@ -90,9 +87,7 @@ class Logs:
 
     def _chart(self, metrics: Metrics) -> None:
         numbers = {key: value for key, value in metrics.items() if isinstance(_plain(value), int | float)}
-        values = [
-            Summary.Value(tag=key, simple_value=value) for key, value in numbers.items() if key != "step"
-        ]
+        values = [Summary.Value(tag=key, simple_value=numbers[key]) for key in numbers if key != "step"]
         self._events(Event(step=metrics["step"], summary=Summary(value=values)))
         if self.wandb:
             self.wandb.log(numbers)

@@ -57,6 +57,13 @@ def write_outputs(command: str, files: Mapping[Path, str | bytes]) -> None:
                     ledger.write(_entry(command, path.resolve(), hashlib.sha256(content).hexdigest()))
     for path in files:
         remove_leftovers(path)
+        if journal := journal_path(path):
+            journal.unlink(missing_ok=True)
+
+
+def journal_path(output: Path) -> Path | None:
+    """Returns the hidden file that keeps finished completions until `output` is written. A pipe has none."""
+    return None if is_stream(output) else output.absolute().with_name(f".{output.name}.unfinished")
 
 
 @contextmanager
@@ -72,12 +79,10 @@ def staging_folder(output: Path) -> Iterator[Path]:
         if is_ours and not is_live(leftover):
             shutil.rmtree(leftover, ignore_errors=True)
     holder = output.with_name(stem + secrets.token_hex(4))
+    is_main_thread = threading.current_thread() is threading.main_thread()
     with ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
-            if (
-                signal.getsignal(number) == signal.SIG_DFL
-                and threading.current_thread() is threading.main_thread()
-            ):
+            if is_main_thread and signal.getsignal(number) == signal.SIG_DFL:
                 stack.callback(signal.signal, number, signal.SIG_DFL)
                 signal.signal(number, lambda number, _: sys.exit(128 + number))
         stack.callback(shutil.rmtree, holder, ignore_errors=True)

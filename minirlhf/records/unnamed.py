@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from minirlhf.config import METHODS, EvalConfig, GenerateConfig, RunConfig
-from minirlhf.config.loading import read_settings
 from minirlhf.config.peers import make_config
 from minirlhf.config.types import as_settings, field_types
 from minirlhf.data.source import Source
@@ -19,12 +18,12 @@ from minirlhf.errors import UserError, muted, notice, warn
 from minirlhf.files import AnyPath
 from minirlhf.records import checkpoints
 from minirlhf.records.folder import (
-    CONFIG_FILE,
     STATUS_FILE,
     holds_a_run,
     is_live,
     kept_start,
     read_status,
+    saved_config,
     stored_run,
 )
 from minirlhf.records.identity import HARMLESS, STAMP, differences, identity
@@ -56,13 +55,12 @@ def holds_job(run: Path, job: "Outline", now: Mapping[str, Any]) -> bool:
         if differences(job, now, stored):
             return False
     if STAMP not in stored["identity"]:  # 0.1.0's, which more steps continued
-        started = read_settings([f"--config={run / CONFIG_FILE}"]) if (run / CONFIG_FILE).is_file() else {}
+        started = saved_config(run)
         names = {key: getattr(job.config, key) for key in ("model_name", "sft_model_path")}
         return all(Path(started.get(key) or "").name == Path(name or "").name for key, name in names.items())
     total = job.total_steps(stored["step_size"])
-    return stored.get("total_steps", total) == total and stored["identity"][STAMP] == weights_stamp(
-        job.source
-    )
+    is_as_long = stored.get("total_steps", total) == total
+    return is_as_long and stored["identity"][STAMP] == weights_stamp(job.source)
 
 
 def own_folder(job: "Outline") -> Path:
@@ -144,7 +142,7 @@ def _differing_keys(run: Path, settings: Mapping[str, Any]) -> set[str]:
     """A key that the config leaves unset may have been filled in, so that is given as `unset KEY`."""
     status = read_status(run)
     method = METHODS[status["stage"]]
-    old = as_settings(make_config(method, read_settings([f"--config={run / CONFIG_FILE}"])))
+    old = as_settings(make_config(method, saved_config(run)))
     new = as_settings(make_config(method, settings, also=[EvalConfig, GenerateConfig]))
     if new["learning_rate"] is None:
         new["learning_rate"] = status.get("usual_rate")

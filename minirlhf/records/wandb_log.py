@@ -29,15 +29,14 @@ UPLOAD_SECONDS, HURRIED_SECONDS = 60, 10  # for the last steps; a stop has 30 se
 class WandbLog:
     def __init__(self, folder: Path, config: RunConfig) -> None:
         self.waiting: queue.SimpleQueue[Mapping[str, Any] | None] = queue.SimpleQueue()
-        self.waiting.put(
-            {
-                "project": config.wandb_project,
-                "name": config.wandb_run_name,
-                "group": config.wandb_run_name or folder.resolve().name,  # joins the parts of a resumed run
-                "config": as_settings(config),  # a function by its name: what is bound to it may be a secret
-                "dir": os.environ.get("WANDB_DIR") or str(folder),
-            }
-        )
+        arguments = {
+            "project": config.wandb_project,
+            "name": config.wandb_run_name,
+            "group": config.wandb_run_name or folder.resolve().name,  # joins the parts of a resumed run
+            "config": as_settings(config),  # a function by its name: what is bound to it may be a secret
+            "dir": os.environ.get("WANDB_DIR") or str(folder),
+        }
+        self.waiting.put(arguments)
         self.process: subprocess.Popen[bytes] | None = None
         self.thread = threading.Thread(target=self._feed, daemon=True)  # a full pipe blocks its writer
         self.thread.start()

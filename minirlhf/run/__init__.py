@@ -15,7 +15,7 @@ import pickle
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from minirlhf import saving
 from minirlhf.config.run import Sizes
@@ -24,9 +24,12 @@ from minirlhf.model.runtime import NOT_FINITE_REMEDY
 from minirlhf.policy import Policy
 from minirlhf.run.guards import Guards
 from minirlhf.run.lifetime import Lifetime
-from minirlhf.run.outline import LoadingOutline, own_loop, progress_json
+from minirlhf.run.outline import own_loop, progress_json
 from minirlhf.run.recorder import OnLog
 from minirlhf.seeds import rollout_rows
+
+if TYPE_CHECKING:
+    from minirlhf.jobs.job import Job
 
 __all__ = ["OnLog", "Run"]
 
@@ -38,7 +41,7 @@ COUNTED = ("completion_tokens", "decode_steps", "prefill_tokens")
 class Run:
     def __init__(
         self,
-        policy: Policy | LoadingOutline,
+        policy: "Policy | Job[Any]",
         output_dir: str | os.PathLike[str] | None = None,
         *,
         settings: Mapping[str, Any] | None = None,
@@ -58,9 +61,7 @@ class Run:
         self.folder = self._life.output_dir
         self.guards = Guards()
         self._is_open = False
-        self._step_in_hand: tuple[int, dict[str, float]] | None = (
-            None  # the policy's steps and usage at its start
-        )
+        self._step_in_hand: tuple[int, dict[str, float]] | None = None  # the policy's steps and usage before
 
     def __enter__(self) -> "Run":
         self._life.begin()
@@ -120,9 +121,8 @@ class Run:
 
     def log(self, metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Takes the step's metrics for metrics.jsonl, which holds their means since its last line."""
-        numbers = {
-            key: None if value is None else float(value) for key, value in {**(metrics or {}), **more}.items()
-        }
+        given = {**(metrics or {}), **more}
+        numbers = {key: None if value is None else float(value) for key, value in given.items()}
         self._progress.note(numbers)
         self.guards.watch(numbers)
 
@@ -133,9 +133,8 @@ class Run:
     def log_completions(self, lines: Sequence[Mapping[str, Any]]) -> None:
         """Adds lines to completions.jsonl."""
         if self._life.recorder:
-            self._life.recorder.logs.append(
-                "completions.jsonl", ({"step": self.step + 1, **line} for line in lines)
-            )
+            stamped = ({"step": self.step + 1, **line} for line in lines)
+            self._life.recorder.logs.append("completions.jsonl", stamped)
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
@@ -147,9 +146,8 @@ class Run:
     def _end_step(self) -> None:
         assert self._step_in_hand is not None
         progress, before = self._progress, self._step_in_hand[1]
-        used = {
-            key: now - before.get(key, 0) for key, now in self.policy.usage.items() if now != before.get(key)
-        }
+        usage = self.policy.usage
+        used = {key: now - before.get(key, 0) for key, now in usage.items() if now != before.get(key)}
         self._step_in_hand = None
         progress.note({key: value for key, value in used.items() if key.startswith("seconds/")})
         self.log(self._life.meter.take())
@@ -170,9 +168,8 @@ class Run:
         if evaluate and is_due and config.eval_strategy != "no":
             self.policy.draws = 0
             with self.timed("eval"):
-                scores = {
-                    f"eval_{key.removeprefix('eval_')}": float(value) for key, value in evaluate().items()
-                }
+                given = evaluate()
+            scores = {f"eval_{key.removeprefix('eval_')}": float(value) for key, value in given.items()}
             self._check_held_out(scores)
             progress.judge(scores, config.early_stopping_threshold)
         if step == 0 and config.keeps_best and not scores.keys() & {"eval_reward", "eval_loss"}:

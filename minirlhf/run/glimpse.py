@@ -11,9 +11,8 @@ def show_group(group: list[Sample]) -> None:
     lines = [f"prompt: {_brief(asked if isinstance(asked, str) else asked[-1]['content'])}"]
     shown = {"best": ranked[-1], "worst": ranked[0]} if len(group) > 1 else {"sample": group[0]}
     for label, sample in shown.items():
-        parts = [
-            f"{name} {value:.3g}" for name, value in sample.info["score"].parts.items() if value is not None
-        ]
+        scores = sample.info["score"].parts
+        parts = [f"{name} {value:.3g}" for name, value in scores.items() if value is not None]
         text = sample.episode.transcript.summary() if sample.episode else sample.text
         lines.append(f"  {label} ({', '.join(parts)}): {_brief(text)}")
     notice("\n".join(lines))

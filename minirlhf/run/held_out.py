@@ -27,9 +27,8 @@ def evaluate(
     processes = run.policy.processes
     at_an_end = run.step in (0, run.total_steps)  # only then, as it calls the rewards many times
     if processes.is_rank_zero and at_an_end and rollouts.rewards.functions:
+        tokenizer = rollouts.job.source.tokenizer
         with seeded(config.seed):
-            constant = best_constant(
-                rollouts.rewards, prompts, texts, rollouts.job.source.tokenizer, processes.poll
-            )
+            constant = best_constant(rollouts.rewards, prompts, texts, tokenizer, processes.poll)
         metrics["best_constant_reward"] = constant[1]
     return metrics

@@ -28,7 +28,7 @@ class Lifetime:
     """One process's part in it. Only rank 0 has the folder and a recorder."""
 
     def __init__(self, job: Any, policy: Policy | None, on_log: OnLog | None, restart: bool) -> None:
-        """`job` is an `Outline`, and a `LoadingOutline` if there is no policy yet."""
+        """`job` is an `OwnLoop` with its policy, or a `Job`, whose policy is yet to load."""
         self.job = job
         self.on_log = on_log
         self.restart = restart
@@ -127,16 +127,15 @@ class Lifetime:
         self.total_steps: int = job.total_steps(progress.step_size)
         self.intervals = job.intervals(progress.step_size)
         sizes = Sizes(progress.step_size, progress.rollout_size)
-        self.policy: Policy = self._given_policy or Policy(
-            job.spec(sizes, progress.step, processes.size), processes
-        )
+        given = self._given_policy
+        self.policy: Policy = given or Policy(job.spec(sizes, progress.step, processes.size), processes)
         if turns := self.policy.spec.turns:
             self._stack.callback(turns.close)
         trainer = self.policy.trainer()
         trainer.most_skips = min(MOST_SKIPS, self.total_steps)
         if start.checkpoint:
             saving.restore(self.policy, start.checkpoint, progress.policy)
-        if not self._given_policy:
+        if not given:
             job.introduce(sizes, processes.size, len(trainer.adapter.parameters))
         progress.policy = saving.policy_state(self.policy)
         self.meter = GpuMeter(self.policy.model.device)

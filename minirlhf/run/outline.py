@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from minirlhf.config import RunConfig
 from minirlhf.config.loading import make_config
@@ -20,47 +20,18 @@ from minirlhf.records.progress import Progress
 from minirlhf.saving import OWN_LOOP
 from minirlhf.spec import Spec
 
+if TYPE_CHECKING:
+    from minirlhf.jobs.job import Job
+
+Outline: TypeAlias = "Job[Any] | OwnLoop"
 SAMPLE = "minirlhf.Sample"  # the key that marks one in JSON
-
-
-class Outline(Protocol):
-    """A method's `Job` is one, and so is `OwnLoop`."""
-
-    @property
-    def stage(self) -> str: ...
-    @property
-    def config(self) -> RunConfig: ...
-    @property
-    def source(self) -> Source: ...
-
-    def settings(self) -> dict[str, Any]:
-        """Returns all that decides the result, beside the weights that it starts from."""
-
-    def functions(self) -> dict[str, Any]:
-        """Returns the user's functions by key, as the config has them."""
-
-    def facts(self) -> dict[str, Any]:
-        """Returns what the model card says of it, beside its settings."""
-
-    def carried_over(self, before: dict[str, Any]) -> dict[str, Any]:
-        """Returns the identity that an earlier release stored, in today's terms."""
-
-    def held_out_checksum(self) -> str: ...
-    def sizes(self, processes: int) -> Sizes: ...
-    def total_steps(self, step_size: int) -> int: ...
-    def intervals(self, step_size: int) -> Intervals: ...
-
-
-class LoadingOutline(Outline, Protocol):
-    """One whose policy the run loads, once it knows that there is work left."""
-
-    def spec(self, sizes: Sizes, step: int, processes: int) -> Spec: ...
-    def introduce(self, sizes: Sizes, processes: int, parameters: int) -> None: ...
 
 
 @dataclass(frozen=True)
 class OwnLoop:
-    stage: str
+    """What stands for a `Job` where the loop is the user's. That class describes the methods."""
+
+    stage = OWN_LOOP
     config: RunConfig
     policy: Spec
     own_settings: Mapping[str, Any]
@@ -103,13 +74,11 @@ def own_loop(
     policy: Spec, output_dir: Any, settings: Mapping[str, Any] | None, keys: Mapping[str, Any]
 ) -> OwnLoop:
     if output_dir is None or keys.get("max_steps") is None:
-        raise UserError(
-            'a run needs its folder and its length, as in Run(policy, "runs/mine", max_steps=100).'
-        )
+        raise UserError('a run needs its folder and its length: Run(policy, "runs/mine", max_steps=100).')
     config = make_config(RunConfig, {**keys, "output_dir": output_dir})
     if "epoch" in (config.logging_strategy, config.eval_strategy, config.save_strategy):
         raise UserError("a loop of your own has no epochs. Set save_steps, eval_steps or logging_steps.")
-    return OwnLoop(OWN_LOOP, config, policy, settings or {})
+    return OwnLoop(config, policy, settings or {})
 
 
 def progress_json(progress: Progress) -> bytes:
@@ -130,10 +99,8 @@ def read_progress(checkpoint: Path) -> Progress:
             return [revived(item) for item in value]
         if not isinstance(value, dict):
             return value
-        return (
-            Sample(**value[SAMPLE])
-            if SAMPLE in value
-            else {key: revived(item) for key, item in value.items()}
-        )
+        if SAMPLE in value:
+            return Sample(**value[SAMPLE])
+        return {key: revived(item) for key, item in value.items()}
 
     return Progress(**revived(checkpoints.read_state(checkpoint)))

@@ -138,9 +138,8 @@ class Recorder:
         else:
             self.save(progress)  # so that the run can be given more steps
         files = self._best_files(progress.step) if self.job.config.keeps_best else {}
-        files = files or self._policy_files(
-            progress.step, {"stages": self._stages(progress.step)}, final=True
-        )
+        step = progress.step
+        files = files or self._policy_files(step, {"stages": self._stages(step)}, final=True)
         self._write_card(json.loads(files[STAGE_FILE])["stages"])
         self.folder.write(files)
         digests = {name: file_digest(self.folder.path / name) for name in files}
@@ -175,9 +174,8 @@ class Recorder:
         if step > 0:  # at step 0, it could only be an abandoned attempt's
             with suppress(UserError):  # missing or damaged
                 best = read_json(self.folder.path / BEST / STAGE_FILE)
-        if best.get("held_out") == self._held_out and merit(scores) <= merit(
-            best
-        ):  # other rows do not compare
+        is_comparable = best.get("held_out") == self._held_out  # other rows' scores are not
+        if is_comparable and merit(scores) <= merit(best):
             return
         key = "eval_reward" if "eval_reward" in scores else "eval_loss"
         self._best_step = step
@@ -193,23 +191,19 @@ class Recorder:
         if not has_adapter(best):  # no score was finite
             return {}
         best_step = read_json(best / STAGE_FILE)["step"]
-        ending = f"The held-out score has stopped improving, so the run ends at step {step}. " * (
-            step < self.total
-        )
-        notice(f"{ending}The result is the best adapter, of step {best_step}.")
+        ending = f"The held-out score has stopped improving, so the run ends at step {step}. "
+        notice(f"{ending if step < self.total else ''}The result is the best adapter, of step {best_step}.")
         if best_step == 0:
             warn("no evaluation beat the model from before training, so the result changes nothing.")
         # With its settings, an adapter counts as whole.
         names = sorted((GENERATION_FILE, *ADAPTER_FILES), key=SETTINGS.__eq__)
-        return self._served_tokenizer | {
-            name: (best / name).read_bytes() for name in names if (best / name).exists()
-        }
+        files = {name: (best / name).read_bytes() for name in names if (best / name).exists()}
+        return self._served_tokenizer | files
 
     def _forget_state(self) -> None:
         """What the user's functions have changed as they ran, such as a cache, is no part of the identity."""
-        self._identity[FUNCTIONS] |= dict.fromkeys(
-            changed_parts(self.job.functions(), self._identity[FUNCTIONS])
-        )
+        checksums = self._identity[FUNCTIONS]
+        checksums |= dict.fromkeys(changed_parts(self.job.functions(), checksums))
 
     def _checkpoint_files(self, progress: Progress) -> checkpoints.Files:
         yield from self._policy_files(progress.step, {"stages": self._stages(progress.step)}).items()
@@ -218,9 +212,8 @@ class Recorder:
 
     def _policy_files(self, step: int, notes: dict[str, Any], final: bool = False) -> dict[str, bytes]:
         """Returns a PEFT adapter's files. The tokenizer's join them if final, or if not the base's."""
-        files = saving.policy_files(
-            self.policy, self._source.base, {"stage": self.job.stage, "step": step, **notes}
-        )
+        notes = {"stage": self.job.stage, "step": step, **notes}
+        files = saving.policy_files(self.policy, self._source.base, notes)
         if final or self._served_tokenizer != self._base_tokenizer:
             return self._served_tokenizer | files
         return files

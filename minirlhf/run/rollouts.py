@@ -67,9 +67,8 @@ class Rollouts:
         """
         replaced, train, times = [], self.job.train, self.passes.resamplings
         for draw in range(number * times, (number + 1) * times):
-            equal = [
-                at for at, group in enumerate(groups) if len({s.info["reward"] for s in group} - {None}) < 2
-            ]
+            rewards = [{sample.info["reward"] for sample in group} - {None} for group in groups]
+            equal = [at for at, distinct in enumerate(rewards) if len(distinct) < 2]
             if not equal:
                 break
             order = derive_seed(self.config.seed, "further prompts")

@@ -9,6 +9,7 @@ import pytest
 from minirlhf.config import METHODS
 from minirlhf.config.loading import load_config
 from minirlhf.jobs import check
+from minirlhf.jobs.job import load_job
 from minirlhf.plan.architecture import read_architecture
 from minirlhf.plan.memory import gpu_hardware
 from tests.tiny_tokenizer import write_tokenizer
@@ -51,7 +52,7 @@ def test_the_distillation_config_fits_beside_its_teacher(model):
     keys = [f"model_name={model}", f"dataset_path={model}/rows.json", "sft_model_path=null", "test_size=0"]
     assert shipped("distill").teacher_model_name_or_path == shipped("grpo").output_dir
     keys += [f"teacher_model_name_or_path={model}", "teacher_use_4bit=false", "prompt_template="]
-    job = check.job_of([str(FOLDER / "mistral-7b-distill.yaml"), *keys])
+    job = load_job(check.config_of([str(FOLDER / "mistral-7b-distill.yaml"), *keys]))
     planner = check.planner(job, gpu_hardware(job.config, 45 * 2**30))
     assert planner.work.other_weights > 7e9 and planner.choose().recompute_layers == 0
 
@@ -66,7 +67,7 @@ def test_each_stage_starts_from_the_one_before():
 def test_the_memory_plan_fits(model, stage, tokens):
     (model / "rows.json").write_text(json.dumps([LONGEST[stage]] * 64))
     keys = [f"model_name={model}", f"dataset_path={model}/rows.json", "sft_model_path=null", "test_size=0"]
-    job = check.job_of([str(FOLDER / f"mistral-7b-{stage}.yaml"), *keys, "prompt_template="])
+    job = load_job(check.config_of([str(FOLDER / f"mistral-7b-{stage}.yaml"), *keys, "prompt_template="]))
     frozen = sum(shipped(name).lora_r for name in list(LONGEST)[: list(LONGEST).index(stage)])
     job = replace(job, source=replace(job.source, adapter_rank=frozen))
     planner = check.planner(job, gpu_hardware(job.config, 44 * 2**30))  # a little under 48e9 bytes

@@ -15,7 +15,7 @@ from minirlhf.gui import Action, load_episodes, write_parquet
 from minirlhf.gui.rows import grammar
 from minirlhf.gui.training import episode_rows, settle
 from minirlhf.jobs import check
-from minirlhf.jobs.checksums import fingerprint
+from minirlhf.jobs.checksums import fingerprint_rows
 from minirlhf.jobs.job import load_job
 from minirlhf.jobs.tasks import load_task
 from tests.gui import recordings
@@ -115,7 +115,7 @@ def test_flags_and_the_default_model(flag):
 def test_the_shipped_config_is_a_job(tmp_path, model):
     path = parquet(tmp_path / "e.parquet", [login(tmp_path, n, name=f"login {n}") for n in range(5)])
     config = Path(__file__).resolve().parents[2] / "configs/gui-sft.yaml"
-    job = check.job_of([str(config), "--parquet", path, "--model", model])
+    job = load_job(check.config_of([str(config), "--parquet", path, "--model", model]))
     assert (job.stage, len(job.train), len(job.held_out)) == ("sft", 28, 7)
 
 
@@ -194,7 +194,8 @@ def test_step_numbers_with_gaps_survive_python_and_an_export(tmp_path, model):
     given = load_job(SFTConfig(model_name=model), [episode])
     exported = load_job(SFTConfig(model_name=model, episodes_path=parquet(tmp_path / "e.parquet", [episode])))
     assert [example.row["step"] for example in exported.train] == [1, 2, 5]
-    assert fingerprint(given.train) == fingerprint(exported.train)
+    first, second = (fingerprint_rows(item.row for item in job.train) for job in (given, exported))
+    assert first == second
 
 
 def test_a_copied_screenshot_counts_as_trained_on(tmp_path, model):

@@ -9,6 +9,7 @@ import pytest
 
 from minirlhf.errors import UserError
 from minirlhf.jobs import check
+from minirlhf.jobs.job import load_job
 from tests.tiny_tokenizer import write_tokenizer
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -62,7 +63,7 @@ def test_a_stage_alone_is_checked_on_its_base_but_cannot_be_launched(said):
     text = said("grpo.yaml")
     assert "./dpo/best: no such folder" in text and "check both" in text and "<|user|>\nAdd 0." in text
     with pytest.raises(UserError, match="no such folder"):
-        check.job_of(["grpo.yaml"])
+        load_job(check.config_of(["grpo.yaml"]))
     Path("dpo/best").mkdir(parents=True)
     assert "holds no finished adapter" in said("grpo.yaml")
 

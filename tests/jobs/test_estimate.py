@@ -11,6 +11,7 @@ import pytest
 from minirlhf.errors import UserError
 from minirlhf.jobs import check
 from minirlhf.jobs.estimate import Estimate
+from minirlhf.jobs.job import load_job
 from minirlhf.plan.gpus import GPUS
 from minirlhf.plan.rollout_time import SIGMA, Lengths, overlapped_work
 from tests.config.test_shipped import MISTRAL
@@ -45,7 +46,7 @@ def keys(folder, data="grpo"):
 
 def estimate(folder, changes="", gpu="a40", data="grpo", processes=1):
     settings = dict(pair.split("=") for pair in f"{GRPO} {changes}".split())
-    job = check.job_of([*keys(folder, data), *map("=".join, settings.items())])
+    job = load_job(check.config_of([*keys(folder, data), *map("=".join, settings.items())]))
     return Estimate(replace(job, source=replace(job.source, adapter_rank=64)), GPUS[gpu], processes)
 
 

@@ -13,7 +13,7 @@ from minirlhf.config import SFTConfig
 from minirlhf.config.loading import load_config
 from minirlhf.errors import UserError
 from minirlhf.gui import write_parquet
-from minirlhf.jobs.checksums import fingerprint
+from minirlhf.jobs.checksums import fingerprint_rows
 from minirlhf.jobs.job import load_job
 from minirlhf.launch.remote.staging import stage_in_place, stage_job
 from minirlhf.records.identity import identity
@@ -47,7 +47,8 @@ def moved(here, tmp_path, monkeypatch, screenshot_cache):  # noqa: F811
         assert identity(after) == identity(before)
         for ours, theirs in ((before.train, after.train), (before.held_out, after.held_out)):
             assert [item.ids for item in ours] == [item.ids for item in theirs]
-            assert fingerprint(ours) == fingerprint(theirs)
+            first, second = (fingerprint_rows(item.row for item in items) for items in (ours, theirs))
+            assert first == second
         return bundle, packages
 
     return send

@@ -3,14 +3,15 @@
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 from minirlhf.config import ModelConfig, PolicyConfig, SamplingConfig
-from minirlhf.config.arguments import with_our_names
 from minirlhf.config.loading import make_config
+from minirlhf.config.peers import with_our_names
 from minirlhf.config.types import field_types
 from minirlhf.data.beside import Beside, with_room_for
 from minirlhf.data.digests import Seen
@@ -20,7 +21,7 @@ from minirlhf.data.image_tokens import largest_image
 from minirlhf.data.prompts import PromptFormat, choose_format
 from minirlhf.data.rows import Row, as_rows
 from minirlhf.data.source import Source, find_source
-from minirlhf.errors import UserError, notice
+from minirlhf.errors import UserError, muted, notice
 from minirlhf.plan.memory import Workload
 from minirlhf.records.folder import newest_adapter, run_of, saved_config, trained_adapter
 from minirlhf.turns.episodes import Turns, load_turns
@@ -45,6 +46,7 @@ class Spec:
     sequences: Iterable[Sequence[int]] = ()  # that hold its images
     tokens_used: frozenset[int] = frozenset()  # in its training rows
     seen: Seen = dataclasses.field(default_factory=Seen)
+    announced: set[tuple[str, ...]] = dataclasses.field(default_factory=set)  # the columns of lone rows
 
     @staticmethod
     def find(model: Model, keys: Mapping[str, Any], rows: Sequence[Row] = ()) -> "Spec":
@@ -82,7 +84,12 @@ class Spec:
         return Spec(self.config, source, choose_format(source.tokenizer, ModelConfig(), source.inherited))
 
     def encode(self, rows: Sequence[Row]) -> list[Prompt]:
-        prompts = (self.turns.encode if self.turns else encode_prompts)(rows, self.format, self.config)
+        """A loop encodes one prompt at a time, so what is to be said of such rows is said of the first."""
+        columns = tuple(rows[0]) if len(rows) == 1 else None
+        with muted() if columns in self.announced else nullcontext():
+            prompts = (self.turns.encode if self.turns else encode_prompts)(rows, self.format, self.config)
+        if columns:
+            self.announced.add(columns)
         for prompt in prompts:
             self.seen.note_encoded(prompt.ids, prompt.row, self.reading)
         return prompts
@@ -94,10 +101,7 @@ class Spec:
 
     def as_row(self, prompt: Any) -> Row:
         """Returns a text, a chat or a dict as a row of a data set."""
-        (row,) = as_rows([prompt if isinstance(prompt, Mapping) else {self.config.prompt_column: prompt}])
-        if not isinstance(prompt, Row):
-            row.position = 0  # of no data set, so its unused columns are not announced at every call
-        return row
+        return as_rows([prompt if isinstance(prompt, Mapping) else {self.config.prompt_column: prompt}])[0]
 
     def for_sampling(
         self, prompts: Sequence[list[int]], adapter_parameters: int, beside: Sequence[Beside] = ()

@@ -101,13 +101,13 @@ KEYS = {
         use_sampler_logprobs=false eval_temperature=0.0 log_completions=true
     """,
     "eval": """
-        temperature=0.0 adapters=[] include_base=true correct_threshold=0.5 bootstrap_samples=2000
+        temperature=0.0 adapters=[] include_base=true correct_threshold=null bootstrap_samples=2000
     """,
     "generate": """
         prompt=null output_path=null
     """,
     "export": """
-        sft_model_path="" output_dir="" dtype="bfloat16" merge_into="auto" max_shard_size="2GiB"
+        sft_model_path="" output_dir="" dtype=null merge_into="auto" max_shard_size="2GiB"
     """,
 }
 STAGES = ("sft", "dpo", "grpo")

@@ -15,8 +15,6 @@ from minirlhf.config.syntax import parse, read_entries
 from minirlhf.config.types import BOOLEANS, FUNCTION_KEYS, INPUT_PATHS, alternatives, field_types, mapped
 from minirlhf.errors import UserError, notice, warn
 
-__all__ = ["COMMANDS", "COMMAND_LINE", "FLAGS", "Settings", "gather", "split_files", "with_our_names"]
-
 FLAGS = {
     "model": "model_name",
     "dataset": "dataset_path",

@@ -22,22 +22,14 @@ Config = TypeVar("Config")
 USAGE = "usage: minirlhf COMMAND [config.yaml] [key=value | --key value ...]"
 
 
-def load_config(
-    cls: type[Config],
-    argv: Sequence[str],
-    *,
-    flags: Mapping[str, str] | None = None,
-    usage: str = "",
-    also: Sequence[type] = (),
-) -> Config:
+def load_config(cls: type[Config], argv: Sequence[str], usage: str = "", also: Sequence[type] = ()) -> Config:
     """The config that `[config.yaml] [key=value ...]` describes.
 
-    `flags` maps more short flags to keys. Keys of the classes in `also` are accepted but unused.
+    Keys of the classes in `also` are accepted but unused.
     """
     keys = field_types(cls)
     short = FLAGS | ({"output": "output_path"} if "output_path" in keys else {})
     short = {flag: key for flag, key in short.items() if key in keys}
-    short |= {flag.lstrip("-"): key for flag, key in (flags or {}).items()}
     if "-h" in argv or "--help" in argv:
         print(_help(cls, usage or USAGE, short))
         sys.exit(0)

@@ -4,8 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from minirlhf.config import METHODS, EvalConfig, TrainConfig
-from minirlhf.config.arguments import COMMAND_LINE, Settings
+from minirlhf.config.arguments import COMMAND_LINE
 from minirlhf.config.loading import make_config, read_settings
+from minirlhf.config.peers import Settings
 from minirlhf.config.types import as_settings, field_types
 from minirlhf.evaluation.candidates import named_adapters
 from minirlhf.records.folder import CONFIG_FILE, run_of, stand_in_start, trained_adapter

@@ -17,7 +17,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
 from minirlhf.config.types import named_part
@@ -175,6 +175,8 @@ class _Walk:
             return "partial", {"func": value.func, "args": value.args, **value.keywords}
         if isinstance(value, MethodType):
             return "method", {"func": value.__func__, "self": value.__self__}
+        if isinstance(value, BuiltinMethodType | MethodWrapperType):  # such as a pattern's `search`
+            return value.__name__, {"self": value.__self__}
         if isinstance(value, property):
             return "property", {"get": value.fget}
         if isinstance(value, re.Pattern):

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from minirlhf.config import METHODS, EvalConfig, GRPOConfig, TaskConfig, TrainConfig
-from minirlhf.config.arguments import Settings
 from minirlhf.config.loading import make_config, read_settings
+from minirlhf.config.peers import Settings
 from minirlhf.config.types import field_types
 from minirlhf.data.image_tokens import largest_image
 from minirlhf.data.source import Source

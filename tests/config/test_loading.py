@@ -120,7 +120,7 @@ def test_a_flag_takes_a_list_of_words_as_in_trl(load, tmp_path):
 
 def test_short_flags_follow_the_class():
     assert load_config(GenerateConfig, ["--output", "o.jsonl"]).output_path == "o.jsonl"
-    config = load_config(EvalConfig, ["--adapter", "sft=a,rl=b"], flags={"--adapter": "adapters"})
+    config = load_config(EvalConfig, ["--adapters", "sft=a,rl=b"])
     assert (config.adapters, config.sft_model_path) == ({"sft": "a", "rl": "b"}, None)
 
 

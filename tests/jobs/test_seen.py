@@ -15,6 +15,7 @@ from minirlhf.data.split import split_rows
 from minirlhf.errors import UserError
 from minirlhf.jobs.evaluation import load_evaluation
 from minirlhf.jobs.job import load_job
+from minirlhf.spec import Spec
 from tests.data.test_split import FORMS, QUESTIONS
 
 STORED = Path(__file__).parents[1] / "fixtures/format-2"
@@ -106,6 +107,13 @@ def test_a_prompt_in_an_inherited_template_is_the_bare_prompt(tmp_path):
     (tmp_path / "minirlhf.json").write_text(json.dumps(stage | {SEEN_KEY: packed(jobs[0].seen)}))
     wrapped = [{"prompt": f"Q: {row['prompt']}\nA:"} for row in bare]
     assert scored(tmp_path, wrapped)[1] == len(jobs[0].train)
+
+
+def test_a_loop_hears_of_an_unused_column_once(capsys):
+    spec = Spec.find(MODEL, {})
+    for question in "abc":
+        spec.for_call({"temperature": 0.5}).encode([spec.as_row({"prompt": question, "answer": "x"})])
+    assert capsys.readouterr().err.count("Columns not used in the prompts: answer.") == 1
 
 
 def test_a_held_out_file_loses_the_prompts_that_are_trained_on(capsys):

@@ -182,6 +182,16 @@ def test_a_config_file_finds_its_unnamed_run_among_newer_ones(config, jobs):
     assert eval_config(read_settings([file, "reward_funcs=length"]))[0].output_dir == f"runs/{own}"
 
 
+@pytest.mark.parametrize(
+    "bound",
+    [lambda word: re.compile(word).search, lambda word: {word: 1}.get, lambda word: {word}.__contains__],
+)
+def test_a_built_in_method_is_known_by_what_it_is_bound_to(bound):
+    functions = [partial(near, target=bound(word)) for word in ("cat", "cat", "dog")]
+    cat, again, dog = (function_checksums({"f": function}) for function in functions)
+    assert cat == again != dog
+
+
 def test_a_run_that_starts_from_the_latest_resumes_although_it_is_now_the_latest(config):
     first = grpo.train(config, rewards=[near])
     second = replace(config, sft_model_path=str(LATEST))

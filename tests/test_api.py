@@ -50,12 +50,13 @@ KEYS = {
         episodes_path=null use_som=null
     """,
     "sft dpo grpo eval": """
-        eval_dataset_path=null test_size=0.0 output_dir="runs/latest"
+        eval_dataset_path=null test_size=0.0
     """,
     "dpo grpo eval generate": """
         max_prompt_length=null
     """,
     "sft dpo grpo": """
+        output_dir="runs/latest"
         lora_r=32 lora_alpha=64.0 lora_dropout=0.0
         lora_target_modules=["q_proj","k_proj","v_proj","o_proj","gate_proj","up_proj","down_proj"]
         gradient_accumulation_steps=1 num_epochs=1.0 max_steps=null
@@ -102,6 +103,7 @@ KEYS = {
     """,
     "eval": """
         temperature=0.0 adapters=[] include_base=true correct_threshold=null bootstrap_samples=2000
+        output_dir="runs/eval"
     """,
     "generate": """
         prompt=null output_path=null

@@ -16,7 +16,13 @@ from minirlhf.data.examples import Prompt
 from minirlhf.errors import collected_warnings, notice, warn
 from minirlhf.evaluation import report, tables
 from minirlhf.evaluation.blind import BlindPlayer
-from minirlhf.evaluation.candidates import Candidate, find_candidates, starting_points, with_swapped_prompts
+from minirlhf.evaluation.candidates import (
+    Candidate,
+    find_candidates,
+    starting_points,
+    with_stops,
+    with_swapped_prompts,
+)
 from minirlhf.evaluation.findings import flags, verdict
 from minirlhf.evaluation.results import Answers, Comparison
 from minirlhf.evaluation.runs import differing_settings
@@ -28,7 +34,7 @@ from minirlhf.records.outputs import check_outputs, journal_path, write_outputs
 from minirlhf.rewards.by_model import find_models, load_models
 from minirlhf.rewards.combined import Rewards
 from minirlhf.seeds import held_out_seeds
-from minirlhf.spec import Spec, shared_keys, trained_stops
+from minirlhf.spec import Spec, shared_keys
 from minirlhf.turns.episodes import ReplaceResult
 from minirlhf.turns.metrics import call_metrics, failure_warning
 
@@ -90,7 +96,8 @@ def _evaluate(
     check_outputs("eval", paths, [config.dataset_path, config.eval_dataset_path, config.episodes_path])
     folder.mkdir(parents=True, exist_ok=True)
 
-    answers = _answer(config, candidates, loaded.rewards, paths[1])
+    starts = starting_points(config, candidates)
+    answers = _answer(config, with_stops(candidates, starts), loaded.rewards, paths[1])
     if loaded.turns:
         loaded.turns.close()
 
@@ -104,7 +111,7 @@ def _evaluate(
     clusters = task.clusters(config, asked)
     comparison = Comparison(config, answers, blind, clusters.of_rows)
     weights = {function.name: function.weight for function in loaded.rewards.functions}
-    results = comparison.results(starting_points(config, candidates), task.groups(config, asked), weights)
+    results = comparison.results(starts, task.groups(config, asked), weights)
     samples = list(comparison.samples(prompts))
 
     _add_set_up(results, config, candidates, answers, weights)
@@ -152,13 +159,7 @@ def _answer(
     batches = [prompts for c in candidates for prompts in (c.prompts, c.swapped_prompts) if prompts]
     longest = max(batches, key=lambda prompts: max(len(prompt.ids) for prompt in prompts))
     frozen = sum(candidate.source.adapter_parameters for candidate in candidates if candidate.adapter)
-    stops: dict[str, Any] = trained_stops(candidates[-1].source)  # for all, so that all end alike
-    unset = {key: value for key, value in stops.items() if not getattr(config, key)}
-    settings = dataclasses.replace(shared_keys(PolicyConfig, config), **unset)
-    specs = [
-        Spec(settings, dataclasses.replace(c.source, adapter=c.adapter), c.format, c.turns)
-        for c in candidates
-    ]
+    specs = [_spec(config, candidate) for candidate in candidates]
     models = find_models(rewards, specs[0].source)
     first = Policy(specs[0].for_sampling([prompt.ids for prompt in longest], frozen, [*models.values()]))
     load_models(models, first)
@@ -176,6 +177,13 @@ def _answer(
         count = f"{len(own.texts)} completions" + ", and as many for the swap control," * bool(parts)
         notice(f"{candidate.name}: {count} in {time.perf_counter() - start:.1f} s")
     return answers
+
+
+def _spec(config: EvalConfig, candidate: Candidate) -> Spec:
+    unset: dict[str, Any] = {key: value for key, value in candidate.stops.items() if not getattr(config, key)}
+    settings = dataclasses.replace(shared_keys(PolicyConfig, config), **unset)
+    source = dataclasses.replace(candidate.source, adapter=candidate.adapter)
+    return Spec(settings, source, candidate.format, candidate.turns)
 
 
 def _ask(

@@ -222,6 +222,20 @@ def test_its_own_samples_are_not_replaced_when_they_are_the_input(settings, tmp_
         evaluate(EvalConfig(**settings | {"eval_dataset_path": str(tmp_path / "out/samples.jsonl")}))
 
 
+def test_each_adapter_keeps_its_own_stops_whatever_the_order(base, settings, tmp_path):
+    def lengths(*names):
+        results = evaluate(EvalConfig(**settings, adapters=[str(tmp_path / name) for name in names]))
+        return {name: own["completion_length"] for name, own in results["models"].items()}
+
+    write_adapter(tmp_path / "free", base, 1)
+    unstopped = lengths("free")
+    firsts = [sample["completion"][:1] for own in written(tmp_path / "out")[1].values() for sample in own]
+    write_adapter(tmp_path / "stops", base, 1, stop_strings=sorted(set(firsts) - {""}))
+    found = lengths("stops", "free")
+    assert found == lengths("free", "stops")
+    assert max(found["stops"], found["base"]) < found["free"] == unstopped["free"]
+
+
 def test_answers_end_where_the_adapters_training_ended_them(base, settings, tmp_path):
     settings["adapters"] = [write_adapter(tmp_path / "tuned", base, 1)]
     evaluate(EvalConfig(**settings))

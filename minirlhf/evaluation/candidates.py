@@ -1,12 +1,13 @@
 """Which models an evaluation compares, and how each is prompted. Reads no weights."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from minirlhf.config import EvalConfig
 from minirlhf.data.examples import Prompt, encode_prompts
+from minirlhf.data.generation import Stops
 from minirlhf.data.hub import model_folder
 from minirlhf.data.prompts import PromptFormat, choose_format
 from minirlhf.data.rows import Row
@@ -17,6 +18,7 @@ from minirlhf.evaluation.runs import has_checksum, run_settings, starting_adapte
 from minirlhf.evaluation.swap import swap_rows
 from minirlhf.files import read_json
 from minirlhf.records.folder import trained_adapter
+from minirlhf.spec import trained_stops
 from minirlhf.turns.episodes import Turns
 
 
@@ -30,6 +32,7 @@ class Candidate:
     turns: Turns | None = None  # the tools and environments, if there are any
     swapped_prompts: list[Prompt] = field(default_factory=list)  # with other rows' evidence or images
     swapped_parts: list[str] = field(default_factory=list)  # which of the two
+    stops: Stops = field(default_factory=dict)  # where its answers end, unless the config says
 
 
 def find_candidates(config: EvalConfig, rows: Sequence[Row], turns: Turns | None = None) -> list[Candidate]:
@@ -79,6 +82,19 @@ def starting_points(config: EvalConfig, candidates: Sequence[Candidate]) -> dict
         return next((name for name, (folder, _) in others.items() if given and _same(folder, given)), BASE)
 
     return {name: start(*pair) for name, pair in adapters.items()}
+
+
+def with_stops(candidates: Sequence[Candidate], starts: Mapping[str, str | None]) -> list[Candidate]:
+    """Returns the candidates, each with the stops of its own training, or else those of a later stage.
+
+    So a model that had no stops does not lose to its successor merely by running on.
+    """
+    trained = [c for c in candidates if c.adapter == c.source.adapter]  # the base may borrow a source
+    stops = {c.name: own for c in trained if (own := trained_stops(c.source))}
+    for name, own in list(stops.items()):
+        while (name := starts.get(name) or BASE) not in stops:
+            stops[name] = own
+    return [replace(c, stops=stops.get(c.name, {})) for c in candidates]
 
 
 def _sources(config: EvalConfig) -> tuple[Source, dict[str, Source]]:

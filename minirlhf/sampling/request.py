@@ -51,8 +51,8 @@ class Request:
 
     def start_episodes(self, turns: Turns, replace_result: ReplaceResult | None) -> None:
         prompts = [prompt for prompt, _ in self.asked]
-        count = self.group_size
-        self.conversations = turns.start(self.format, prompts, self.seeds, count, replace_result)
+        count, eos_ids = self.group_size, self.sampling.eos_ids
+        self.conversations = turns.start(self.format, prompts, self.seeds, count, replace_result, eos_ids)
         ids = [conversation.prompt.ids for conversation in self.conversations]
         members_differ = any(own != ids[index - index % count] for index, own in enumerate(ids))
         if members_differ:  # then each is a prompt of its own

@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -96,13 +96,16 @@ class Turns:
         seeds: Sequence[int],
         count: int,
         replace_result: ReplaceResult | None = None,
+        eos_ids: Collection[int] = (),
     ) -> list[Conversation]:
-        """Returns `count` conversations for each prompt. The last call's environments are used again."""
+        """Returns `count` conversations for each prompt. The last call's environments are used again.
+
+        `eos_ids` are the sampler's, which an adapter or a single call may have set apart from the config.
+        """
         for pool in self.pools.values():
             pool.release_all()
-        started = [
-            one for pair in zip(prompts, seeds, strict=True) for one in self._group(format, *pair, count)
-        ]
+        group = partial(self._group, format, eos_ids or self.config.eos_token_ids, count)
+        started = [one for prompt, seed in zip(prompts, seeds, strict=True) for one in group(prompt, seed)]
         for index, conversation in enumerate(started):
             conversation.replace_result = partial(replace_result, index) if replace_result else None
         return started
@@ -127,10 +130,12 @@ class Turns:
                 self._warnings.give("failures", warning)
         return call_metrics(transcripts)
 
-    def _group(self, format: PromptFormat, prompt: Prompt, seed: int, count: int) -> list[Conversation]:
+    def _group(
+        self, format: PromptFormat, eos_ids: Collection[int], count: int, prompt: Prompt, seed: int
+    ) -> list[Conversation]:
         row, pool = prompt.row, self._pool(prompt.row)
         format = with_tools(format.for_row(self._with_schemas(row)))
-        dialect = Dialect(format, self.config.eos_token_ids, bool(self.schemas(row)))
+        dialect = Dialect(format, eos_ids, bool(self.schemas(row)))
         shared = dialect, self.guard, self.slots, self.config.max_tool_calling_iterations
         if pool is None:
             return [Conversation(prompt, self.tools, None, *shared) for _ in range(count)]

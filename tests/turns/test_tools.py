@@ -13,6 +13,8 @@ import pytest
 from minirlhf.config import GenerateConfig
 from minirlhf.data.rows import as_rows
 from minirlhf.errors import UserError
+from minirlhf.sampling.request import Asked, Request
+from minirlhf.sampling.settings import Sampling
 from minirlhf.turns.episodes import load_turns
 from tests.turns.scripts import add, model_format, play, results, tagged
 
@@ -201,6 +203,19 @@ def test_a_turn_that_the_limit_cuts_off_reaches_the_rewards():
 def test_at_the_most_iterations_the_last_turns_calls_do_not_run(most):
     (outcome,) = play([[ADD] * 9], tools=[add], max_tool_calling_iterations=most)
     assert results(outcome) == ["3"] * most and len(outcome.episode.transcript.messages) == 2 * most + 1
+
+
+def test_a_turn_ends_at_the_samplers_end_tokens_which_the_tools_config_may_lack():
+    config, format = GenerateConfig(tools=[add]), model_format("plain")
+    turns, tokenizer = load_turns(config), format.tokenizer
+    (prompt,) = turns.encode(as_rows([{"prompt": "Hi"}]), format, config)
+    own_end = tokenizer.encode("#")[-1]
+    sampling = Sampling(tokenizer, 2, 99, eos_ids=frozenset([own_end]))
+    request = Request(format, sampling, [Asked(prompt, 0)], [])
+    request.start_episodes(turns, None)
+    usual, own = request.conversations
+    reply = usual.respond([*tokenizer.encode(ADD), tokenizer.eos_id], 999).result()
+    assert own.respond([*tokenizer.encode(ADD), own_end], 999).result() == reply
 
 
 def test_a_conversation_goes_on_from_its_saved_state():

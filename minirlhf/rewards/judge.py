@@ -16,6 +16,7 @@ from minirlhf.data.placeholders import as_text, cell_text, fill, names_in, requi
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.row import Row
 from minirlhf.data.source import Source
+from minirlhf.data.turn import open_thought
 from minirlhf.errors import UserError
 from minirlhf.rewards.by_model import ModelReward, defused, turn_markers
 from minirlhf.rewards.played import Played, parts_of
@@ -52,8 +53,8 @@ class Judge(ABC):
                 raise UserError(f"{row.where}: '{name}' is empty, but judge_criteria names it. Fill it in.")
 
     @abstractmethod
-    def chances(self, questions: list[str]) -> list[float]:
-        """Returns each question's chance of yes."""
+    def chances(self, questions: list[str]) -> Sequence[float | None]:
+        """Returns each question's chance of yes; None where the judge would say neither word."""
 
     def __call__(self, prompts: Sequence[Prompt], texts: Sequence[str], ids: object) -> list[Score]:
         questions = [*map(self._questions, prompts, texts)]
@@ -67,11 +68,14 @@ class Judge(ABC):
         quoted = {"request": _quoted(prompt.prompt), "response": _quoted(said)}
         return [QUESTION.format(**quoted, criterion=fill(each, prompt.row)) for each in self.weights]
 
-    def _weighed(self, chances: list[float]) -> Score:
-        weights = self.weights.values()
-        earned = sum(w * chance if w > 0 else -w * (1 - chance) for w, chance in zip(weights, chances))
-        said = "; ".join(f"{criterion} {chance:.2f}" for criterion, chance in zip(self.weights, chances))
-        return Score(earned / sum(map(abs, weights)), reasons={"judge": said})
+    def _weighed(self, chances: list[float | None]) -> Score:
+        """An unanswered criterion earns nothing, or it would pay to throw the judge off."""
+        earned, said = 0.0, []
+        for (criterion, weight), chance in zip(self.weights.items(), chances):
+            if chance is not None:
+                earned += abs(weight) * (chance if weight > 0 else 1 - chance)
+            said.append(f"{criterion} {'unanswered' if chance is None else format(chance, '.2f')}")
+        return Score(earned / sum(map(abs, self.weights.values())), reasons={"judge": "; ".join(said)})
 
 
 def _quoted(said: object) -> str:
@@ -92,7 +96,7 @@ class LocalJudge(Judge, ModelReward):
         self.format = PromptFormat(tokenizer, plain, not plain, None, {"enable_thinking": False})
         self.markers = turn_markers(tokenizer)
         opening = self.format.render(QUESTION, "The judge's question")
-        if opening.rstrip().endswith("<think>"):
+        if open_thought(opening):
             raise UserError(f"judge_model: {source.base} always thinks first. Name one that answers at once.")
         yes, no = ({tokenizer.encode_after(opening, word)[0] for word in words} for words in SPELLINGS)
         self.yes, self.no = sorted(yes - no), sorted(no - yes)  # a lone space may begin both

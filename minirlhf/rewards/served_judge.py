@@ -44,8 +44,7 @@ class ServedJudge(Judge):
             )
         return openai.OpenAI(base_url=url, api_key=key, timeout=60.0, max_retries=4)
 
-    def chances(self, questions: list[str]) -> list[float]:
-        """A chance is 0 where the judge would say neither word."""
+    def chances(self, questions: list[str]) -> list[float | None]:
         most = self.config.judge_max_calls
         if self.calls + len(questions) > most // int(os.environ.get("WORLD_SIZE", 1)):
             raise BadResult(f"would pass judge_max_calls={most} (raise it, or run again for as many more)")
@@ -58,7 +57,7 @@ class ServedJudge(Judge):
         self.has_answered = self.has_answered or any(map(sum, odds))
         if not self.has_answered:
             raise BadResult("got neither yes nor no (name a judge_model that answers without thinking first)")
-        return [yes / (yes + no) if yes else 0.0 for yes, no in odds]
+        return [yes / (yes + no) if yes or no else None for yes, no in odds]
 
     def _odds(self, client: Any, question: str) -> list[float]:
         """Returns P(yes) and P(no)."""

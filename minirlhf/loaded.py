@@ -69,8 +69,9 @@ class LoadedModel:
         """Returns the next `minirlhf.gui.Action`, given those so far. It is greedy unless told otherwise."""
         task = trained_task(self.source)
         chat = task.action_prompt(goal, history, self.source)
-        (reply,) = self.generate(chat, [screenshot], **{"temperature": 0, **settings, "num_generations": 1})
-        return task.read_action(reply)
+        keys = {"temperature": 0, **settings, "num_generations": 1}
+        (response,) = self.respond(self._rows(chat, [screenshot], keys), keys)
+        return task.read_action(response.turns[-1]["content"])  # not its thinking, where it only considers
 
     def take(self, config: GenerateConfig) -> None:
         """Answers as if it had been loaded with this config, which must be for the same base weights."""

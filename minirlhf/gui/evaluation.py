@@ -72,7 +72,7 @@ def add_actions(
             }
     steps = {row["episode"]: row["episode_steps"] for row in rows}
     if missing := sum(steps.values()) - len(rows):
-        warn(f"{missing} steps exceed max_prompt_length, so their episodes cannot succeed.")
+        warn(f"{missing} steps are too long or were trained on, so their episodes cannot succeed.")
     clicks = sum(row["action"]["type"] in CLICKS for row in rows)
     results["episodes"] = {"count": len(steps), "steps": len(rows), "clicks": clicks, "use_som": use_som}
     results["data"] = list(dict.fromkeys(row.source.partition(", episode ")[0] for row in rows))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
+from urllib.parse import quote, quote_plus
 
 from minirlhf.gui.episode import CLICKS, Episode, Step
 
@@ -41,14 +42,22 @@ def masked(episode: Episode, numbers: Collection[int | None]) -> Episode:
     """Returns the episode without the text that these steps type, wherever else it repeats that text."""
     typed = {step.action.text for step in episode.steps if step.index in numbers and step.action.text}
     # A few characters would also match words that have nothing to do with them.
-    secrets = sorted((re.escape(text) for text in typed if len(text) > 3), key=len, reverse=True)
+    forms = {text for text in typed if len(text) > 3}
+    forms |= {in_url(text, safe="", errors="replace") for text in forms for in_url in (quote, quote_plus)}
+    secrets = "|".join(sorted(map(re.escape, forms), key=len, reverse=True))
 
-    def without(text: Any) -> Any:
-        return re.sub(rf"(?<!\w)({'|'.join(secrets)})(?!\w)", HIDDEN, text) if text and secrets else text
+    def without(value: Any) -> Any:
+        if not secrets:
+            return value
+        if isinstance(value, dict):
+            return {key: without(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [without(item) for item in value]
+        return re.sub(rf"(?<!\w)({secrets})(?!\w)", HIDDEN, value) if isinstance(value, str) else value
 
     steps = []
     for step in episode.steps:
         text = HIDDEN if step.index in numbers and step.action.text else without(step.action.text)
         notes = {name: without(getattr(step, name)) for name in ("reasoning", "window_title", "url")}
         steps.append(replace(step, action=replace(step.action, text=text), **notes))
-    return replace(episode, goal=without(episode.goal), steps=steps)
+    return replace(episode, goal=without(episode.goal), steps=steps, metadata=without(episode.metadata))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
+from minirlhf.data.turn import as_turn
 from minirlhf.gui.actions import format_action, parse_reply
 from minirlhf.gui.episode import CLICKS, Action, Box, Point
 from minirlhf.gui.read_action import KEY_SYNONYMS
@@ -36,9 +37,9 @@ class Verdict:
         return 1.0 if self.mistake is None else TYPE_CREDIT * self.right_type
 
 
-def judge(row: Mapping[str, Any], reply: str, use_som: bool) -> Verdict:
-    """`row` is one of `step_rows`."""
-    true, predicted = Action(**row["action"]), parse_reply(reply)
+def judge(row: Mapping[str, Any], completion: str, use_som: bool) -> Verdict:
+    """`row` is one of `step_rows`. An action in the completion's thinking was only considered."""
+    true, predicted = Action(**row["action"]), parse_reply(as_turn(completion).reply)
     # What the model is taught to write: it has rounded places, and nothing that this mode leaves unsaid.
     taught = parse_reply(format_action(true, use_som))
     assert taught

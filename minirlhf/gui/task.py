@@ -10,7 +10,6 @@ from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.row import Row
 from minirlhf.data.source import Source
 from minirlhf.data.split import Split
-from minirlhf.data.turn import as_turn
 from minirlhf.errors import UserError
 from minirlhf.evaluation.candidates import Candidate
 from minirlhf.evaluation.tables import Section, by_model
@@ -26,7 +25,7 @@ def _action_reward(config: TaskConfig, splits: Splits) -> Judge:
     use_som = bool(config.use_som)
 
     def judge(row: Row, text: str, ids: Sequence[int]) -> Score:
-        verdict = scoring.judge(row, as_turn(text).reply, use_som)
+        verdict = scoring.judge(row, text, use_som)
         label = actions.format_action(verdict.true, use_som)
         return Score(
             verdict.reward,

@@ -1,5 +1,7 @@
 """A trained GUI adapter, asked for its next action."""
 
+import json
+
 import pytest
 from PIL import Image
 
@@ -10,8 +12,10 @@ from minirlhf.generate import load
 from minirlhf.gui import Action
 from minirlhf.gui.rows import next_step_chat, step_rows
 from minirlhf.model.weights import Weights
+from minirlhf.sampling.completion import Completion
 from tests.gui.login import login
 from tests.tiny_vision import write_vision_model
+from tests.turns.scripts import answering
 
 pytestmark = pytest.mark.slow
 
@@ -53,3 +57,13 @@ def test_it_acts_as_it_was_taught_and_reads_its_tower_once(tmp_path, monkeypatch
     assert capsys.readouterr().out == "Action: CLICK([2])\n"
     chat.ask("And now?")
     assert len(chat.messages) == 4 and len(chat.images) == 1
+
+
+def test_it_does_not_act_on_a_thought_that_was_cut_off(tmp_path, monkeypatch):
+    model = write_vision_model(tmp_path / "model")
+    (model / "minirlhf.json").write_text(json.dumps({"format_version": 1, "use_som": True}))
+    agent, episode = load(model, device="cpu", bf16=False), login(tmp_path, 0, STEPS)
+    ids = agent.format.tokenizer.encode("<think>\nAction: CLICK([2])\nNo, that would delete it")
+    answering(monkeypatch, lambda *_: [Completion(ids, [0.0] * len(ids), True)])
+    with pytest.raises(UserError, match="no readable action"):
+        agent.act(episode.steps[0].screenshot, episode.goal)

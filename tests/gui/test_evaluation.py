@@ -82,6 +82,17 @@ def test_the_metrics_do_not_need_the_action_reward(config, tmp_path):
     assert (base["reward"], base["actions"]["click_hit_rate"]) == (1, 0)
 
 
+def test_an_action_that_was_only_considered_counts_nowhere(config, tmp_path, monkeypatch):
+    def answer(config, candidates, rewards, output):
+        (prompts,) = [candidate.prompts for candidate in candidates]
+        texts = [f"<think>\n{prompt.row['completion'][0]['content']}" for prompt in prompts]
+        return {"base": Answers(texts, rewards.score(prompts, texts, [[1]] * 3), [1] * 3, [True] * 3)}
+
+    monkeypatch.setattr(evaluation, "_answer", answer)
+    base = evaluation.evaluate(config, [login(tmp_path, 0, STEPS)])["models"]["base"]
+    assert base["reward"] == base["actions"]["action_type_accuracy"] == 0
+
+
 @pytest.mark.parametrize("use_som", [False, True])
 def test_the_page_draws_true_and_predicted_clicks_and_keeps_text_as_text(config, model, tmp_path, use_som):
     episodes = [login(tmp_path, n, STEPS, '<i a="', "<script>x</script>") for n in range(2)]

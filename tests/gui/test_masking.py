@@ -54,12 +54,13 @@ def test_a_field_that_was_reached_by_tab_is_known_by_any_of_its_keys(tmp_path, w
 
 
 def test_episode_json_is_masked_too_wherever_it_repeats_the_text(tmp_path):
-    password = {"type": "type", "text": "hunter2", "element": {"role": "password"}}
+    password = {"type": "type", "text": "hunter2 @", "element": {"role": "password"}}
     record = episode(
-        tmp_path, password, {"type": "click", "x": 0, "y": 0}, {"type": "type", "text": "hunter2"}
+        tmp_path, password, {"type": "click", "x": 0, "y": 0}, {"type": "type", "text": "hunter2 @"}
     )
-    record["steps"][0]["reasoning"] = "Type hunter2."
-    record["steps"][1]["observation"]["url"] = "https://lab.invalid/?p=hunter2"
+    record["steps"][0]["reasoning"] = "Type hunter2 @."
+    record["steps"][1]["observation"]["url"] = "https://lab.invalid/?p=hunter2+%40&q=hunter2%20%40"
+    record["metadata"] = {"logins": [{"password": "hunter2 @"}]}
     assert "hunter2" not in repr(load_episodes(save_json(tmp_path, record)))
 
 

@@ -14,6 +14,7 @@ from minirlhf.data.beside import shares_weights
 from minirlhf.distill import DistillConfig
 from minirlhf.errors import UserError
 from minirlhf.evaluation.settings import of_training
+from minirlhf.exporting.card import stage_record
 from minirlhf.jobs import check
 from minirlhf.jobs.job import load_job
 from minirlhf.launch.remote.rsync import lay_out
@@ -165,6 +166,11 @@ def test_the_held_out_divergence_falls(config, teacher, rows, keys):
     first, last = tiny.read_lines(folder / "eval.jsonl")
     assert last["eval_loss"] < 0.95 * first["eval_loss"]
     assert "Nile" not in (folder / "completions.jsonl").read_text()
+
+
+def test_the_card_names_the_teacher_and_not_its_path(config, models):
+    record = stage_record({}, config("larger"), False, 1, [])
+    assert record["settings"]["teacher_model_name_or_path"] == "larger"
 
 
 def test_rewards_measure_and_teach_nothing(config):

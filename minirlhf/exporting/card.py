@@ -22,6 +22,7 @@ from minirlhf.records.folder import MARK
 # Shown even at their defaults. Every other setting is shown if it was changed.
 _ALWAYS_SHOWN = ("lora_r", "lora_alpha", "learning_rate", "batch_size", "loss_type", "beta", "seed")
 _NAME_LISTS = ("lora_target_modules", "active_verifiers", "hold_out_tissues", *FUNCTION_KEYS)
+_TEACHER = "teacher_model_name_or_path"  # its licence may bear on the student
 _DATA_KEYS = ("dataset_path", "episodes_path", "fgsea_dir")
 _WITH_MINIRLHF = (
     "from minirlhf.generate import load",
@@ -60,8 +61,8 @@ def _public_settings(config: Any) -> dict[str, Any]:
             continue
         if isinstance(value, int | float) or get_origin(types[key]) is Literal:
             shown[key] = value
-        elif key in _NAME_LISTS and value:
-            names = value if isinstance(value, list) else [value]
+        elif key in (*_NAME_LISTS, _TEACHER) and value:
+            names = value if isinstance(value, list | dict) else [value]
             shown[key] = ", ".join(_last_name(str(name).rpartition(":")[2]) for name in names)
     return shown
 

@@ -113,6 +113,10 @@ def _read(path: str, settings: Settings, name: str, earlier: list[CheckedStage])
     if name not in STAGES:
         raise UserError(f"--stage must be one of {', '.join(STAGES)}, but is {name!r}.")
     config = _eval_config(settings) if name == "eval" else make_config(METHODS[name], settings)
+    for key in ("teacher_model_name_or_path", "judge_model"):  # or an earlier result would be sent
+        model = Path(os.path.abspath(getattr(config, key, None) or "/"))
+        if before := next((stage for stage in earlier if model.is_relative_to(stage.output_dir)), None):
+            raise UserError(f"{path}: {key} is the result of {before.path}. Submit it once that is pulled.")
     folders = [config.sft_model_path, config.model_name, *adapters_of(config)]
     awaited = {
         folder: (stage, place.relative_to(stage.output_dir))

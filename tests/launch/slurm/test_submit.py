@@ -117,6 +117,12 @@ def test_a_chain_names_the_folders_that_it_hands_on(desk):
     assert re.search(r"output_dir=\S+/runs/sft-\w{7}\n", desk.run("submit", "sft.yaml", "--dry-run").stdout)
 
 
+def test_a_judge_that_the_same_chain_trains_is_refused(desk):
+    edit(desk.work / "grpo.yaml", judge_model="runs/sft")
+    with pytest.raises(UserError, match=r"grpo\.yaml: judge_model is the result of sft\.yaml"):
+        desk.run("submit", "sft.yaml", "grpo.yaml", "--dry-run")
+
+
 def test_a_run_that_release_0_1_stopped_on_the_cluster_goes_on_and_another_is_refused(laptop):
     stored = Path(__file__).parents[2] / "fixtures/format-2"
     shutil.copytree(stored, laptop.work / "old")

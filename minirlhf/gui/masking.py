@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
-from urllib.parse import quote, quote_plus
+from urllib.parse import quote
 
 from minirlhf.gui.episode import CLICKS, Episode, Step
 
@@ -43,7 +43,8 @@ def masked(episode: Episode, numbers: Collection[int | None]) -> Episode:
     typed = {step.action.text for step in episode.steps if step.index in numbers and step.action.text}
     # A few characters would also match words that have nothing to do with them.
     forms = {text for text in typed if len(text) > 3}
-    forms |= {in_url(text, safe="", errors="replace") for text in forms for in_url in (quote, quote_plus)}
+    in_urls = {quote(text, safe="", errors="replace") for text in forms}
+    forms |= in_urls | {text.replace("%20", "+") for text in in_urls}
     secrets = "|".join(sorted(map(re.escape, forms), key=len, reverse=True))
 
     def without(value: Any) -> Any:

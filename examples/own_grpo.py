@@ -47,7 +47,7 @@ def main(model="HuggingFaceTB/SmolLM2-135M-Instruct", folder="runs/own-grpo", st
             tokens = sum(sample.length for sample in samples)
             useful = [sample for sample in samples if sample.info["advantage"]]  # the rest have no gradient
             policy.forward_backward(useful, partial(policy_gradient, tokens))
-            metrics = policy.optim_step()  # at the default rate; run.learning_rate would follow a schedule
+            metrics = policy.optim_step(run.learning_rate)
             run.log(metrics, reward=fmean(brevity(sample.text) for sample in samples))
     return run.folder
 

@@ -59,7 +59,7 @@ KEYS = {
         output_dir="runs/latest"
         lora_r=32 lora_alpha=64.0 lora_dropout=0.0
         lora_target_modules=["q_proj","k_proj","v_proj","o_proj","gate_proj","up_proj","down_proj"]
-        gradient_accumulation_steps=1 num_epochs=1.0 max_steps=null
+        gradient_accumulation_steps=1 num_epochs=1.0 max_steps=null lr_scheduler_type="cosine"
         warmup_ratio=0.0 warmup_steps=0 weight_decay=0.0 adam_beta1=0.9 adam_beta2=0.999 adam_epsilon=1e-08
         max_grad_norm=1.0 gradient_checkpointing=null micro_batch_tokens=null logging_steps=1 eval_steps=0
         save_steps=500 save_minutes=30.0 save_total_limit=3 use_wandb=false wandb_project="minirlhf"
@@ -69,7 +69,7 @@ KEYS = {
         max_completion_length=512 top_p=1.0 top_k=0 stop_strings=[] eos_token_ids=[]
     """,
     "sft dpo": """
-        max_length=null batch_size=8 lr_scheduler_type="cosine"
+        max_length=null batch_size=8
     """,
     "dpo grpo": """
         disable_dropout=true
@@ -95,7 +95,7 @@ KEYS = {
         teacher_model_name_or_path=null teacher_use_4bit=null beta=1.0 batch_size=16 num_generations=1
     """,
     "grpo": """
-        num_generations=8 learning_rate=null batch_size=null lr_scheduler_type=null generation_batch_size=null
+        num_generations=8 learning_rate=null batch_size=null generation_batch_size=null
         num_iterations=1 loss_type="dapo"
         beta=0.0 use_bias_correction_kl=false epsilon=0.2 epsilon_high=null
         importance_sampling_level="token" scale_rewards="group" mask_truncated_completions=false

@@ -59,17 +59,15 @@ def test_dpo_learns_with_its_defaults(base, tmp_path):
     assert tiny.read_lines(tmp_path / "metrics.jsonl")[-1]["loss"] < 0.3
 
 
-@pytest.mark.parametrize(
-    ("is_old", "wanted"), [(True, (1e-6, 8, "cosine")), (False, (0.0015, None, "constant_with_warmup"))]
-)
+@pytest.mark.parametrize(("is_old", "wanted"), [(True, (1e-6, 8)), (False, (0.00054, None))])
 def test_a_run_of_the_last_release_keeps_the_defaults_that_it_began_with(base, tmp_path, is_old, wanted):
-    identity = {"stage": "grpo", "learning_rate": 1e-6, "batch_size": 8, "lr_scheduler_type": "cosine"}
+    identity = {"stage": "grpo", "learning_rate": 1e-6, "batch_size": 8}
     identity |= {} if is_old else {"continue_adapter": False}
     (tmp_path / "run.json").write_text(
         json.dumps({"format_version": 1, "status": "finished", "identity": identity})
     )
     config = load_job(GRPOConfig(model_name=base, output_dir=tmp_path), ROWS, [low_ids]).config
-    assert (config.learning_rate, config.batch_size, config.lr_scheduler_type) == wanted
+    assert (config.learning_rate, config.batch_size) == wanted
 
 
 @pytest.mark.parametrize(
@@ -126,3 +124,10 @@ def test_a_narrower_step_gets_a_lower_rate(base, tmp_path):
     configs = [GRPOConfig(model_name=base, output_dir=tmp_path, batch_size=size) for size in (16, 64, 256)]
     narrow, usual, wide = (load_job(config, ROWS, [low_ids]).config.learning_rate for config in configs)
     assert narrow == pytest.approx(usual / 2, rel=0.05) and wide == usual
+
+
+def test_a_run_keeps_its_rate_when_its_step_is_spread_over_more_gpus(base, tmp_path):
+    identity = {"stage": "grpo", "continue_adapter": False, "batch_size": 64}
+    (tmp_path / "run.json").write_text(json.dumps({"status": "finished", "identity": identity}))
+    halved = GRPOConfig(model_name=base, output_dir=tmp_path, batch_size=32)
+    assert load_job(halved, ROWS, [low_ids]).config.learning_rate == usual_rate(64, 64)

@@ -10,7 +10,7 @@ from minirlhf.config.data import EpisodeConfig, TaskConfig
 from minirlhf.config.defaults import LEAST_COMPLETIONS, usual_completions
 from minirlhf.config.model import ToolConfig
 from minirlhf.config.peers import takes_peer_keys
-from minirlhf.config.run import MAX_STEP_SIZE, Advice, Passes, Schedule, Sizes, TrainConfig
+from minirlhf.config.run import MAX_STEP_SIZE, Advice, Passes, Sizes, TrainConfig
 from minirlhf.config.types import Function
 from minirlhf.errors import UserError
 from minirlhf.seeds import rollout_rows
@@ -143,11 +143,8 @@ class RolloutConfig(TrainConfig, TaskConfig):
 @dataclass(frozen=True, kw_only=True)
 class GRPOConfig(RolloutConfig):
     stage = "grpo"
-    earlier_defaults = MappingProxyType(
-        {"learning_rate": 1e-6, "batch_size": 8, "lr_scheduler_type": "cosine"}
-    )
+    earlier_defaults = MappingProxyType({"learning_rate": 1e-6, "batch_size": 8})
 
-    lr_scheduler_type: Schedule | None = None  # unset: constant, after any warm-up
     num_generations: int = 8  # G
     num_iterations: int = 1  # passes over a rollout
     loss_type: Literal["grpo", "dapo", "dr_grpo", "cispo"] = "dapo"

@@ -31,7 +31,7 @@ class RunConfig(Checked):
 
     output_dir: str = "runs/latest"  # that value gives a run a folder of its own, and links to it
     max_steps: int | None = None  # takes the place of num_epochs; -1 is unset, as in TRL
-    lr_scheduler_type: Schedule | None = "cosine"
+    lr_scheduler_type: Schedule = "cosine"
     min_lr_rate: float | None = None  # where cosine_with_min_lr ends, as a share of learning_rate
     warmup_ratio: float = 0.0
     warmup_steps: int = 0  # takes the place of warmup_ratio

@@ -10,6 +10,7 @@ from minirlhf.config.run import Sizes
 from minirlhf.data.source import Source
 
 Config = TypeVar("Config", bound=TrainConfig)
+STEP_KEYS = ("batch_size", "gradient_accumulation_steps")  # which change with the number of GPUs
 
 
 def with_earlier_defaults(config: Config, stored: Mapping[str, Any]) -> Config:
@@ -24,10 +25,11 @@ def is_of_first_release(stored: Mapping[str, Any]) -> bool:
     return "stage" in stored and "continue_adapter" not in stored  # every later run has that key
 
 
-def with_defaults(config: Config, source: Source) -> Config:
-    """Returns the config with today's values for the keys that are still unset."""
-    usual = {"learning_rate": source.usual_rate(config), "lr_scheduler_type": "constant_with_warmup"}
-    return _filled(config, {key: getattr(type(config), key) or value for key, value in usual.items()})
+def with_defaults(config: Config, source: Source, stored: Mapping[str, Any]) -> Config:
+    """Returns the config with its learning rate. A `stored` run keeps that of the step that it began with."""
+    step: dict[str, Any] = {key: stored[key] for key in STEP_KEYS if key in stored}
+    usual = type(config).learning_rate or source.usual_rate(replace(config, **step))
+    return _filled(config, {"learning_rate": usual})
 
 
 def _filled(config: Config, values: dict[str, Any]) -> Config:

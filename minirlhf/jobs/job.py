@@ -273,7 +273,7 @@ def _read_job(
 
     hooks = load_hooks(config)
     source = source or find_source(config.model_name, config.sft_model_path, config.use_4bit)
-    config = with_defaults(config, source)
+    config = with_defaults(config, source, stored)
     format = choose_format(source.tokenizer, config, source.inherited, train, config.prompt_column)
     format = task.prompt_format(format, config)
     seen = shown_in(train, reading) | _seen_before(source, config, rows)

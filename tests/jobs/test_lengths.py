@@ -42,7 +42,7 @@ def test_a_prompt_that_the_memory_has_no_room_for_is_left_out(model, tmp_path):
 
 
 def test_a_null_is_the_methods_own_default(model):
-    config = SFTConfig(model_name=model, learning_rate=None, lr_scheduler_type=None)
+    config = SFTConfig(model_name=model, learning_rate=None)
     config = load_job(config, rows_of(5)).config
     assert (config.learning_rate, config.lr_scheduler_type) == (1e-4, "cosine")
 

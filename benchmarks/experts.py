@@ -3,8 +3,10 @@
 import argparse
 import os
 from statistics import fmean
+from typing import Any
+from unittest import mock
 
-from benchmarks import harness
+from benchmarks import harness, learners
 from benchmarks.harness import Job, Result
 from benchmarks.tasks import SAMPLING, is_right, rows_of
 
@@ -12,20 +14,28 @@ MODEL, DENSE = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolL
 QUESTION = "Why is the sky blue?"
 TOKENS = 16
 STEPS = 4
-PEER = {"dtype": "fp32", "attention": "sdpa", "micro_batch": 16, "checkpointing": False}
+PEER = {"dtype": "fp32", "micro_batch": 16, "checkpointing": False}
+
+
+def their_model(job: Job) -> Any:
+    """Returns transformers' model in fp32, never with the whole file mapped beside it, which takes 8 GB."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype="auto")
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    return model.float()
 
 
 def greedy(job: Job) -> Result:
     import torch
-    from transformers import AutoModelForCausalLM
 
     from minirlhf.policy import Policy
 
     policy = Policy.load(job["model"], bf16=False, temperature=0, max_completion_length=TOKENS)
     ((ours,),) = policy.sample([QUESTION])
     del policy
-    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
-    theirs = model.generate(torch.tensor([ours.prompt_ids]), do_sample=False, max_new_tokens=TOKENS)
+    theirs = their_model(job).generate(torch.tensor([ours.prompt_ids]), do_sample=False, max_new_tokens=TOKENS)
     is_equal = theirs[0].tolist() == ours.prompt_ids + ours.completion_ids
     return {"text": ours.text, "is transformers'": is_equal}
 
@@ -35,8 +45,6 @@ def gap(job: Job) -> Result:
 
     For a mixture it is measured again with the training pass held to the sampler's choice of experts.
     """
-    from unittest import mock
-
     import torch
 
     from minirlhf.model import device
@@ -92,15 +100,28 @@ def learn(job: Job) -> Result:
         return {"before": before, "after": reward()}
 
 
+def steps(job: Job) -> Result:
+    """Two steps of one side. The reward differs within every group, so that no backward pass is skipped."""
+
+    def varied(completions: list[str], _: object) -> list[float]:
+        return [index % 8 / 8 for index in range(len(completions))]
+
+    job = job | {"task": "animals", "completions": 32, "settings": {"batch_size": 16, "learning_rate": 1e-6}}
+    with mock.patch.object(learners, "is_right", varied):
+        if "peer" not in job:
+            return learners.ours(job | {"settings": job["settings"] | {"use_4bit": True}})
+        with mock.patch("benchmarks.peer.load_model", their_model):
+            return learners.peer(job)
+
+
 def main() -> None:
-    race = {"task": "animals", "completions": 48, "settings": {"batch_size": 16, "learning_rate": 1e-6}}
     parts = {
         "greedy": ("experts:greedy", {}),
         "gap": ("experts:gap", {}),
         "dense-gap": ("experts:gap", {"model": DENSE}),
         "learn": ("experts:learn", {}),
-        "ours": ("learners:ours", race | {"settings": race["settings"] | {"use_4bit": True}}),
-        "peer": ("learners:peer", race | {"peer": PEER}),
+        "ours": ("experts:steps", {}),
+        "peer": ("experts:steps", {"peer": PEER}),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))

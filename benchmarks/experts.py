@@ -35,7 +35,9 @@ def greedy(job: Job) -> Result:
     policy = Policy.load(job["model"], bf16=False, temperature=0, max_completion_length=TOKENS)
     ((ours,),) = policy.sample([QUESTION])
     del policy
-    theirs = their_model(job).generate(torch.tensor([ours.prompt_ids]), do_sample=False, max_new_tokens=TOKENS)
+    theirs = their_model(job).generate(
+        torch.tensor([ours.prompt_ids]), do_sample=False, max_new_tokens=TOKENS
+    )
     is_equal = theirs[0].tolist() == ours.prompt_ids + ours.completion_ids
     return {"text": ours.text, "is transformers'": is_equal}
 

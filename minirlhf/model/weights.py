@@ -89,7 +89,7 @@ class Weights:
     def __getitem__(self, name: str) -> Tensor:
         """Returns a tensor's values, on the CPU. A quantised matrix is expanded to fp32."""
         if matrices := self.apart.get(name):
-            return torch.cat([self[matrix] for matrix in matrices]).view(self._sizes[name])
+            return torch.cat([self[matrix].clone() for matrix in matrices]).view(self._sizes[name])
         found = self.as_stored(name, torch.device("cpu"))
         if isinstance(found, Tensor):
             return found
@@ -100,7 +100,7 @@ class Weights:
         """Returns a projection's matrix, or a stack of experts as rows. `keep_nf4` leaves NF4 as it is."""
         if keep_nf4 and self.is_quantised(name):
             return [self.as_stored(matrix, device) for matrix in self.apart.get(name, [name])]
-        return [self[name].flatten(0, -2).to(device)]
+        return [self[name].flatten(0, -2).to(device, copy=True)]  # a view would keep its whole shard mapped
 
     def is_quantised(self, name: str) -> bool:
         return self.stored_names[name] in self._quantised
@@ -112,7 +112,7 @@ class Weights:
         present = (part for part in NF4_PARTS if f"{stored}.{part}" in self._entries)
         parts = {part: self._read(f"{stored}.{part}").clone() for part in present}
         state = bitsandbytes().functional.QuantState.from_dict(parts, device)
-        return Quantised(self._read(stored).view(torch.uint8).to(device), state)
+        return Quantised(self._read(stored).view(torch.uint8).to(device, copy=True), state)
 
     def fingerprint(self) -> str:
         """Of the first row of every matrix: tells one model from another wherever its folder lies."""

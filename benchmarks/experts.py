@@ -18,7 +18,7 @@ PEER = {"dtype": "fp32", "micro_batch": 16, "checkpointing": False}
 
 
 def their_model(job: Job) -> Any:
-    """Returns transformers' model in fp32, never with the whole file mapped beside it, which takes 8 GB."""
+    """Returns transformers' model in fp32, never with the whole file mapped beside it."""
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(job["model"], dtype="auto")

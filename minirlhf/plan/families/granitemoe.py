@@ -1,6 +1,7 @@
 """Granite's mixture of experts: Mixtral with four constant factors (model/families/granitemoe.py)."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from minirlhf.plan.architecture import Architecture, Names
 from minirlhf.plan.config_file import ConfigFile
@@ -31,7 +32,7 @@ def read(config: ConfigFile) -> Architecture:
     shape = read_decoder(config.with_defaults(max_position_embeddings=2048), "granitemoe")
     experts = mixtral.read_experts(config, range(shape.layers), shape.mlp_width, usual=(8, 2))
     shape = replace(shape, layer="granitemoe", names=NAMES, experts=experts, biased=attention_biases(config))
-    factors = {key: float(config.number(key, 1)) for key in GraniteShape.__annotations__}
+    factors: dict[str, Any] = {key: float(config.number(key, 1)) for key in GraniteShape.__annotations__}
     return GraniteShape(**vars(shape) | factors)
 
 

@@ -11,4 +11,4 @@ stop_strings: ["\n"]
 reward_funcs: [exact_match] # against the `answer` column
 
 max_steps: 16 # of 8 prompts, with 8 answers each
-logging_steps: 4
+logging_steps: 2

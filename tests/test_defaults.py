@@ -104,6 +104,8 @@ FLAT = [0.3 + noise / 10 for noise in map(random.Random(0).gauss, [0] * 40, [1] 
         (lines(FLAT, learning_rate=1e-6), "did not clearly move.*hardly changed.*Raise learning_rate"),
         (lines([0.0] * 40, equal_groups=1.0), "from 0 to 0.*100% of the groups.*num_generations"),
         (lines([0.0] * 40, equal_groups=1.0, truncated=0.9), "90% of the answers.*max_completion_length"),
+        (lines([0.02, 0.66, 0.99, 1.0]), "rose from 0.02 to 1"),
+        (lines([0.2, 0.6, 0.3, 0.5]), "did not clearly move"),
         (lines([0.1, 0.9]), "did not clearly move.*in 2 steps"),
         (lines(FLAT), "may be noise"),
     ],
@@ -128,6 +130,8 @@ def test_a_narrower_step_gets_a_lower_rate(base, tmp_path):
 
 def test_a_run_keeps_its_rate_when_its_step_is_spread_over_more_gpus(base, tmp_path):
     identity = {"stage": "grpo", "continue_adapter": False, "batch_size": 64}
-    (tmp_path / "run.json").write_text(json.dumps({"status": "finished", "identity": identity}))
+    (tmp_path / "run.json").write_text(
+        json.dumps({"format_version": 1, "status": "finished", "identity": identity})
+    )
     halved = GRPOConfig(model_name=base, output_dir=tmp_path, batch_size=32)
     assert load_job(halved, ROWS, [low_ids]).config.learning_rate == usual_rate(64, 64)

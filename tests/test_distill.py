@@ -316,6 +316,7 @@ def test_two_processes_train_as_one_does(models, tmp_path):
         "kernels=formula",
         "device=cpu",
         "logging_steps=1",
+        "learning_rate=5e-4",  # the default follows one device's share of the step
     ]
     command = [sys.executable, "-m", "minirlhf.distill", *argv, "batch_size=2", f"output_dir={tmp_path}/two"]
     shared = {**os.environ, **LOOPBACK, "MASTER_PORT": free_port(), "WORLD_SIZE": "2"}

@@ -5,7 +5,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -25,9 +24,13 @@ class Trend(NamedTuple):
 def trend(values: Sequence[float]) -> Trend:
     window = max(1, len(values) // 5)
     first, last = fmean(values[:window]), fmean(values[-window:])
-    # The noise comes from neighbouring values' differences, which a trend hardly adds to.
-    squares = [(after - before) ** 2 for before, after in pairwise(values)]
-    least = CLEAR * math.sqrt(fmean(squares) / window) if squares else math.inf
+    if len(values) < 4:
+        return Trend(first, last, 0)
+    # The noise comes from how far each value lies off its neighbours' line, which a steady rise leaves alone.
+    bends = [before - 2 * value + after for before, value, after in zip(values, values[1:], values[2:])]
+    variance = fmean(bend**2 for bend in bends) / 6
+    errors = CLEAR + 4 / len(bends)  # few values tell the noise badly, as in Student's t
+    least = errors * math.sqrt(2 * variance / window)
     return Trend(first, last, (last - first > least) - (first - last > least))
 
 

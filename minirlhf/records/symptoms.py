@@ -20,7 +20,7 @@ _SYMPTOMS = (
     (
         "entropy",
         lambda first, last: last < first / 5,
-        "Entropy collapsed from {:.3g} to {:.3g}, so little is still explored. Lower learning_rate.",
+        "Entropy collapsed from {:.3g} to {:.3g}, so little is explored. If unsolved, lower learning_rate.",
     ),
     (
         "entropy",

@@ -67,7 +67,10 @@ def test_each_pairs_reference_is_computed_once_even_across_a_resume(stage, tmp_p
     assert len(scored) == len(ROWS)
 
 
-def test_micro_batches_change_nothing_and_held_out_pairs_are_scored_alike(stage, tmp_path):
+def test_micro_batches_change_nothing_and_held_out_pairs_are_scored_alike(stage, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "minirlhf.jobs.job.unseen", lambda held_out, *_: held_out
+    )  # to score the trained pairs
     (tmp_path / "held.json").write_text(json.dumps(ROWS))
     settings = {"sft_weight": 0.3, "eval_dataset_path": str(tmp_path / "held.json"), "eval_steps": 1}
     whole, cut = (run(stage, tmp_path / str(n), **settings, micro_batch_tokens=n) for n in (1000, 1))

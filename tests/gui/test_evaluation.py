@@ -143,7 +143,8 @@ def test_the_other_mode_is_never_used_in_silence(config, model, tmp_path, capsys
 def test_a_run_that_recorded_no_prompts_is_warned_of(config, model, tmp_path, capsys):
     write_parquet([login(tmp_path, n, STEPS, f"e{n}") for n in range(4)], path := tmp_path / "e.parquet")
     tuned = adapter(tmp_path / "tuned", model, use_som=False)
-    (tmp_path / "tuned/run.json").write_text(json.dumps({"identity": {"test_size": 0.5, "seed": 7}}))
+    status = {"format_version": 1, "status": "finished", "identity": {"test_size": 0.5, "seed": 7}}
+    (tmp_path / "tuned/run.json").write_text(json.dumps(status))
     evaluation.evaluate(replace(config, adapters=[tuned], episodes_path=str(path), test_size=0.5))
     assert "does not record its training prompts" in capsys.readouterr().err
 

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from minirlhf import grpo
@@ -11,7 +13,8 @@ from tests.tiny import read_lines, write_adapter, write_model
 def test_a_config_trains_on_questions_built_from_the_tables(request, tmp_path, source):
     if source == "own":
         config, tables = tmp_path / "grpo.json", write_tables(tmp_path / "tables")
-        config.write_text('{"hold_out_tissues": ["eye"], "active_verifiers": ["V1", "V4"], "batch_size": 8}')
+        keys = {"hold_out_tissues": ["eye"], "active_verifiers": ["V1", "V4"], "use_multi_reward": True}
+        config.write_text(json.dumps(keys | {"batch_size": 8}))
     else:
         shared = request.getfixturevalue("shared")
         config, tables = shared / "biorlhf/grpo_full_v2.json", shared / "fgsea"

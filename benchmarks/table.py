@@ -1,4 +1,4 @@
-"""The README's table: each job with our kernels, with `kernels: formula`, and with TRL, one after another.
+"""Speed by the token: each job with our kernels, with `kernels: formula`, and with TRL, one after another.
 
 By default the jobs are cut down so that the table takes about 12 minutes on two cores, and TRL's settings are
 those that were found before. docs/benchmarks.md lists the cuts.

@@ -14,9 +14,11 @@ from torch.utils._pytree import tree_leaves
 from benchmarks import harness, seed_job
 from benchmarks.counting import Tally, Tracer
 from minirlhf.config import ModelConfig
-from minirlhf.kernels import cuda, stored
+from minirlhf.kernels import cuda, delta_rule, stored
 from minirlhf.kernels.backend import Backend
+from minirlhf.kernels.cuda import attention
 from minirlhf.model.decoder import Decoder
+from minirlhf.model.families import qwen3_5
 from minirlhf.model.forward import ForwardPass
 from minirlhf.plan.architecture import Architecture
 from minirlhf.plan.experts import ExpertShape
@@ -89,6 +91,8 @@ def trace(
     """Returns the count of each piece of work, and what the plan and the sampler decided."""
     hardware = gpu_hardware(ModelConfig(kernels="formula" if formulas else "auto"), memory)
     plan = Planner(shape, seed_job.workload(shape, rows=rows), hardware).choose()
+    for routes in (attention.route, qwen3_5._route, delta_rule._chunks):
+        routes.cache_clear()  # or an earlier trace would spare this one their copies to the device
     tracer = Tracer()
     tallies = {}
     with tracer.tracing():

@@ -5,7 +5,7 @@ output_dir: runs/table/sft
 prompt_template: "{prompt}\n\n"  # the chat template would add a quarter to the tokens
 
 batch_size: 2
-max_steps: 110
+max_steps: 240
 learning_rate: 1e-3
 warmup_steps: 4
 lr_scheduler_type: linear

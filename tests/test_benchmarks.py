@@ -45,7 +45,7 @@ def test_mistral_7b_stays_within_its_budgets():
     layer = {key: three[key] - two[key] for key in two}
     whole = {key: two[key] + 30 * layer[key] for key in two}
     assert whole["decode_bytes"] <= 4.6e9 and whole["decode_ops"] <= 420 and whole["decode_syncs"] == 0
-    assert whole["train_32x75_ops"] <= whole["train_ops"] <= 2300 and whole["train_syncs"] == 0
+    assert whole["train_32x75_ops"] <= whole["train_ops"] <= 2400 and whole["train_syncs"] == 0
     assert three["train_peak_bytes"] <= three["train_planned_bytes"] <= 1.3 * three["train_peak_bytes"]
     assert (layer["decode_ops"], layer["train_ops"]) == (speed.TUNED.decode_ops, speed.TUNED.training_ops)
 

@@ -12,6 +12,7 @@ from benchmarks.tasks import SAMPLING, is_right, rows_of
 
 MODEL, DENSE = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Why is the sky blue?"
+OPENINGS = ["Once upon a time,", "The three causes of the war were", "To bake bread,", "A black hole is"]
 TOKENS = 16
 STEPS = 4
 PEER = {"dtype": "fp32", "micro_batch": 16, "checkpointing": False}
@@ -45,40 +46,22 @@ def greedy(job: Job) -> Result:
 def gap(job: Job) -> Result:
     """The mean difference between the sampler's log-probs and a training pass's, in bf16 on any CPU.
 
-    For a mixture it is measured again with the training pass held to the sampler's choice of experts.
+    For a mixture it is measured again with the training pass left to choose its own experts.
     """
     import torch
 
     from minirlhf.model import device
-    from minirlhf.model.families.mixtral import ExpertLayer
     from minirlhf.policy import Policy
 
     with mock.patch.object(device, "choose_dtype", return_value=torch.bfloat16):
         policy = Policy.load(job["model"], use_chat_template=False, max_completion_length=96, draft_tokens=0)
-    chosen: dict[int, list[torch.Tensor]] = {}  # by layer, in the order of the tokens
-    route, moved = ExpertLayer.route, []
-
-    def noting(layer: ExpertLayer, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        shares, experts = route(layer, x)
-        chosen.setdefault(layer.index, []).append(experts)
-        return shares, experts
-
-    def replaying(layer: ExpertLayer, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        experts = torch.cat(chosen[layer.index])[: len(x)]
-        moved.append((route(layer, x)[1].sort().values != experts.sort().values).any(1).float().mean().item())
-        return (x.float() @ layer.router.T).gather(1, experts).softmax(-1), experts
-
-    gaps: dict[str, list[float]] = {"gap": [], "gap on the sampler's routing": []}
-    for seed, prompt in enumerate(["Once upon a time,", "The three causes of the war were"]):
-        chosen.clear()
-        with mock.patch.object(ExpertLayer, "route", noting):
-            ((sample,),) = policy.sample([prompt], seed=seed)
-        for name, way in zip(gaps, (route, replaying)):
-            with mock.patch.object(ExpertLayer, "route", way):
-                (scored,) = policy.logprobs([sample])
-            gaps[name] += [abs(float(one) - other) for one, other in zip(scored, sample.logprobs)]
-    means = {name: fmean(values) for name, values in gaps.items()}
-    return means | {"tokens": len(gaps["gap"]), "share routed otherwise": fmean(moved or [0])}
+    samples = [group[0] for group in policy.sample(OPENINGS, seed=0)]
+    sampled = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
+    result = {"tokens": len(sampled)}
+    for name in ("gap", "gap on its own routing"):
+        result[name] = (torch.cat(policy.logprobs(samples)) - sampled).abs().mean().item()
+        policy.routing.choices.clear()
+    return result
 
 
 def learn(job: Job) -> Result:

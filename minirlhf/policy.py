@@ -37,6 +37,7 @@ from minirlhf.model.dropout import Dropout
 from minirlhf.model.forward import ForwardPass
 from minirlhf.model.lora import Adapter, rows_of
 from minirlhf.model.reading import Teaching, next_logits
+from minirlhf.model.routing import Routing
 from minirlhf.model.runtime import Runtime
 from minirlhf.model.sample import Sample, Unit, unit_tokens
 from minirlhf.model.sample_checks import by_temperature, checked_units, memory_needs
@@ -90,6 +91,7 @@ class Policy:
         self.steps = 0  # calls of `optim_step`
         self.draws = 0  # calls of `sample` since the last of those
         self.begun: Begun = {}  # the completions that `sample` has begun ahead
+        self.routing = Routing()  # a mixture's, for what has been sampled since the last step
         self.plans: list[dict[str, Any]] = []  # each process's, as of the last step
         self._sampling = Sampling.of(spec.config, source.tokenizer)
         self._trainer: Trainer | None = None
@@ -266,6 +268,7 @@ class Policy:
             metrics = trainer.step(rate)
         self.steps += 1
         self.draws = 0
+        self.routing = Routing()
         return metrics
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
@@ -332,6 +335,8 @@ class Policy:
         self.usage["decode_steps"] += max(count.decode_steps for count in counts)  # they decode side by side
         for name in ("prefill_tokens", "slots_taken", "slots_offered"):
             self.usage[name] += sum(getattr(count, name) for count in counts)
+        for count in counts:
+            self.routing.add(count.choices)
 
     def _units(self, samples: Samples) -> list[Unit]:
         return checked_units(samples, self.model.shape.vocab, self.model.images is not None)
@@ -360,7 +365,9 @@ class Policy:
         self, adapters: list[Adapter], dropout: Dropout | None = None, dropout_key: int = 0
     ) -> ForwardPass:
         self.workspace.finish(self.runtime.plan)  # a leaner plan may have no room for the sampler's cache
-        return ForwardPass(self.model, adapters, self.runtime.plan, dropout, dropout_key, self.processes.poll)
+        routing = self.routing if adapters is self.adapters else Routing()
+        plan, poll = self.runtime.plan, self.processes.poll
+        return ForwardPass(self.model, adapters, plan, dropout, dropout_key, poll, routing=routing)
 
     def _teaching(self, student: "Policy", units: list[Unit], beta: float) -> Teaching:
         require_same_tokenizer(student.spec.source, self.spec.source)

@@ -118,6 +118,7 @@ def restore(policy: "Policy", checkpoint: Path, state: dict[str, Any]) -> None:
     for name, tensor in load_file(checkpoint / checkpoints.OPTIMIZER).items():
         trainer.tensors[name].copy_(tensor)
     trainer.forget_gradient()
+    policy.routing.choices.clear()
     policy.spec.seen.digests |= recorded_in(read_json(checkpoint / STAGE_FILE))
     if trainer.loss_scale and state["loss_scale"]:
         trainer.loss_scale = state["loss_scale"]

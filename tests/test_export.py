@@ -61,7 +61,8 @@ def our_logits(model, adapter, ids, nf4=False):
     packed = Packed(decoder)
     packed.add_segment(layout.Path(ids, [], []), 0, len(ids), None)
     project = with_adapters(decoder, [load_adapter(str(adapter), shape)] if adapter else [])
-    states = decoder(decoder.tensor(packed.tokens), decoder.tensor(packed.positions), packed.attend, project)
+    context = decoder.context(decoder.tensor(packed.positions), packed.attend, project)
+    states = decoder(decoder.tensor(packed.tokens), context)
     return states @ decoder.lm_head.T
 
 

@@ -150,7 +150,7 @@ class Merge:
         for _ in adapters:
             packed.add_segment(Path(ids, [], []), 0, len(ids), None)
         positions = torch.tensor(packed.positions)
-        hidden = model(positions, positions, packed.attend, project, recur=packed.recur)
+        hidden = model(positions, model.context(positions, packed.attend, project, packed.recur))
         return model.cap(_product(hidden, read(HEAD) if head is None else head))
 
 

@@ -32,6 +32,11 @@ Project = Callable[[Projection, Tensor, Recompute | None], Tensor]
 # A projection and then SwiGLU, silu(gate) * up. It also returns how to compute that again.
 ProjectGated = Callable[[Projection, Tensor, Recompute | None], tuple[Tensor, Recompute | None]]
 Recur = Callable[[int, Any], Tensor]  # what `attend` is to attention, for a recurrent layer
+Choose = Callable[[int, Tensor], Tensor]  # (layer, the experts that its router picks) -> those to use, [T, k]
+
+
+def own_choice(layer: int, experts: Tensor) -> Tensor:
+    return experts
 
 
 class Context(NamedTuple):
@@ -44,6 +49,7 @@ class Context(NamedTuple):
     project: Project
     project_gated: ProjectGated
     recur: Recur | None
+    choose: Choose
 
 
 class Layer:
@@ -117,21 +123,11 @@ class Decoder:
         self.frequencies = rope_frequencies(self.shape).to(self.device)
         self.magnitude = rope_magnitude(self.shape)
 
-    def __call__(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        attend: Attend,
-        project: Project,
-        recompute: int = 0,
-        recur: Recur | None = None,
-        project_gated: ProjectGated | None = None,
-    ) -> Tensor:
+    def __call__(self, tokens: Tensor, context: Context, recompute: int = 0) -> Tensor:
         """Returns the last hidden states of [T] token ids, [T, width].
 
         The first `recompute` layers keep only their inputs, and run again in the backward pass.
         """
-        context = self.context(positions, attend, project, recur, project_gated)
         x, residual = self.embed(tokens), None
         for layer in self.layers:
             if layer.index < recompute:
@@ -147,6 +143,7 @@ class Decoder:
         project: Project,
         recur: Recur | None = None,
         project_gated: ProjectGated | None = None,
+        choose: Choose = own_choice,
     ) -> Context:
         def in_two_steps(
             projection: Projection, x: Tensor, again: Recompute | None
@@ -157,7 +154,7 @@ class Decoder:
         if self.device.type == "cuda":  # Triton starts kernels there, and a user's code may have changed it
             torch.cuda.set_device(self.device)
         cos, sin = self.rope_angles(positions)
-        return Context(positions, cos, sin, attend, project, project_gated or in_two_steps, recur)
+        return Context(positions, cos, sin, attend, project, project_gated or in_two_steps, recur, choose)
 
     def embed(self, tokens: Tensor) -> Tensor:
         x = self.embed_tokens[tokens].to(self.dtype)

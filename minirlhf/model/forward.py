@@ -4,7 +4,7 @@ Samples share a pass while they fit the token budget. splitting.py cuts up those
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 
@@ -18,6 +18,7 @@ from minirlhf.model.dropout import Dropout
 from minirlhf.model.layout import Entry, Packed, Past, common_length, cost
 from minirlhf.model.lora import Adapter, Masks, apply_experts, rows_of, updates_of
 from minirlhf.model.projection import Projection, Routed
+from minirlhf.model.routing import Routing
 from minirlhf.model.sample import Sample, Unit
 from minirlhf.model.splitting import Branch, SendBack, Splitter
 from minirlhf.model.vision.decoder import hidden_with_images, skips_unscored_tokens
@@ -69,6 +70,7 @@ class ForwardPass:
     poll: Callable[[], None] = lambda: None  # may raise, to abandon the work
     # In distillation, gives the head and the targets with which a token's score is its divergence.
     teaching: Callable[[Sequence[Sample], Head], tuple[Head, Tensor]] | None = None
+    routing: Routing = field(default_factory=Routing)  # the sampler's, under these adapters
 
     def __post_init__(self) -> None:
         self.model = self.model.with_rows(rows_of(self.adapters))
@@ -132,8 +134,9 @@ class ForwardPass:
         recompute = self.plan.recompute_layers
         if model.shape.vision:
             return hidden_with_images(model, packed.tokens, packed.places, wanted, attend, project, recompute)
-        hidden = model(model.tensor(packed.tokens), positions, attend, project, recompute, packed.recur)
-        return hidden.index_select(0, wanted)
+        choose = packed.choose or self.routing.replay(packed)
+        context = model.context(positions, attend, project, packed.recur, choose=choose)
+        return model(model.tensor(packed.tokens), context, recompute).index_select(0, wanted)
 
     def _pack(self, entries: list[Entry], past: Past) -> tuple[list[Sample], Packed]:
         samples = [sample for entry in entries for sample in entry.unit]

@@ -18,7 +18,7 @@ from torch import Tensor
 from minirlhf.data.image_tokens import Place, places
 from minirlhf.kernels.attention import Segment
 from minirlhf.kernels.rowwise import Rotation
-from minirlhf.model.decoder import Decoder
+from minirlhf.model.decoder import Choose, Decoder
 from minirlhf.model.sample import Sample, Unit
 
 MIN_SHARED = 8  # tokens; a shorter prefix is repeated, since a segment has a cost of its own
@@ -61,6 +61,8 @@ class Packed:
     # A recurrent layer's states after those segments, by layer.
     past_states: Mapping[int, States] = field(default_factory=dict)
     keep_states: Callable[[int, States], None] | None = None  # is told a layer's states after every segment
+    choose: Choose | None = None  # is told a mixture's choice of experts, in place of any replay
+    stretches: list[tuple[Path, int, int]] = field(default_factory=list)  # where the tokens come from
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     places: list[Place] = field(default_factory=list)  # M-RoPE's positions, for a model that has it
@@ -79,6 +81,7 @@ class Packed:
 
     def add_segment(self, path: Path, start: int, end: int, parent: int | None) -> int:
         """Adds a path's inputs from `start` up to `end`, and returns the new segment's index."""
+        self.stretches.append((path, start, end))
         self.tokens += path.ids[start:end]
         self.positions += range(start, end)
         self.dropout_keys += path.dropout_keys[start:end]

@@ -40,7 +40,7 @@ FORMULAS = Counts(90, 246, 700, 189.0, 13.0, 43.0)  # for 8 answers; each furthe
 # A Gated DeltaNet layer. The traffic of its states in decoding is counted apart.
 RECURRENT = Counts(13, 77, 283, 7.6, 10.2, 44.0)
 RECURRENT_FORMULAS = Counts(85, 220, 824, 84.0, 22.0, 95.0)
-ROUTING = Counts(14, 10, 0, 0, 0, 0)  # beyond an MLP's; the traffic is counted with the activations
+ROUTING = Counts(17, 12, 0, 0, 0, 0)  # beyond an MLP's; the traffic is counted with the activations
 NORM = Counts(2, 1, 3, 0.2, 0.2, 0.5)  # each beyond Mistral's two, but for those of q and k in decoding
 
 

@@ -6,8 +6,8 @@ than are live, since a CUDA graph has a fixed size; those rows write to KV slot 
 R rows feed W tokens each: the latest one, and then any drafts.
 """
 
+import functools
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy
@@ -116,16 +116,27 @@ class Batch:
             in_window = rows._replace(window=model.shape.windows[layer])
             return model.ops.decode_attention(q, k, v, cache.layers[layer], in_window, rotation)
 
+        @functools.cache  # the layers share it
+        def written() -> Tensor:
+            places = self.lengths[:count, None] + torch.arange(width, device=model.device)
+            return kv_slots.gather(1, places).flatten().long()
+
+        def choose(layer: int, experts: Tensor) -> Tensor:
+            return cache.note_choice(written(), layer, experts)
+
         tokens = self.tokens[:count, :width].flatten()  # [R * W]
         positions = self.positions[:count, :width].flatten()
         if self.all_layers:
             x, residual = self.all_layers(model.embed(tokens), *model.rope_angles(positions), rows)
             hidden = model.final_norm(x, residual)
         else:
-            recur = partial(cache.step, self.advances[:count]) if isinstance(cache, RecurrentCache) else None
-            hidden = model(
-                tokens, positions, attend, self.project, recur=recur, project_gated=self.project.gated
+            recur = (
+                functools.partial(cache.step, self.advances[:count])
+                if isinstance(cache, RecurrentCache)
+                else None
             )
+            context = model.context(positions, attend, self.project, recur, self.project.gated, choose)
+            hidden = model(tokens, context)
         logits = model.logits(hidden)  # [R * W, V]
 
         columns = self.next_columns[:width]

@@ -6,6 +6,7 @@ that exist, and a prefix that sequences share is stored once. KV slot 0 takes wh
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy
@@ -17,6 +18,7 @@ from minirlhf.kernels.attention import LayerCache
 from minirlhf.model.decoder import Decoder
 from minirlhf.model.forward import ForwardPass
 from minirlhf.model.layout import Packed, Path, common_length, fill
+from minirlhf.model.routing import Choices
 
 KvSlots = NDArray[numpy.int32]
 GROWTH = 1.5  # of the pool, when it is full
@@ -40,6 +42,8 @@ class Cache:
             for index in range(model.shape.layers)
         ]
         self.capacity = capacity
+        k = model.shape.experts.chosen if model.shape.experts else 0
+        self.chosen = model.norm.new_zeros(len(self.layers), capacity + 1, k, dtype=torch.int16)  # experts
         self.clear()
 
     def clear(self) -> None:
@@ -96,6 +100,17 @@ class Cache:
                 self.prompts.pop(at)
                 self.release(self.prompt_kv_slots.pop(at))
 
+    def note_choice(self, kv_slots: Tensor, layer: int, experts: Tensor) -> Tensor:
+        """Files the experts, [T, k], beside their tokens' keys, so that training can use the same."""
+        self.chosen[layer].index_copy_(0, kv_slots, experts.short())
+        return experts
+
+    def choices(self, inputs: list[int], kv_slots: KvSlots) -> Choices:
+        """Returns the experts of a sequence's inputs, if the model has any and the cache holds them all."""
+        if not self.chosen.numel() or len(kv_slots) < len(inputs):
+            return {}
+        return {tuple(inputs): self.chosen[:, self.model.tensor(kv_slots[: len(inputs)].tolist())].cpu()}
+
     def prefill(self, forward: ForwardPass, work: Sequence[Prefill]) -> None:
         """Computes keys and values. An item may attend to KV slots that an earlier item fills."""
         # Each item's past is copied out of the pool, which takes about a sixteenth of a token's memory.
@@ -128,6 +143,7 @@ class Cache:
             return store_and_join(self.layers[layer].keys, k), store_and_join(self.layers[layer].values, v)
 
         packed.join_past = join_past
+        packed.choose = partial(self.note_choice, new_kv_slots)
         return packed
 
     def _grow(self, capacity: int) -> None:
@@ -135,6 +151,7 @@ class Cache:
         for index, (keys, values) in enumerate(self.layers):  # layer by layer, so no whole copy is made
             extra = self._zeros(index, more)
             self.layers[index] = LayerCache(torch.cat([keys, extra], 1), torch.cat([values, extra], 1))
+        self.chosen = torch.nn.functional.pad(self.chosen, (0, 0, 0, more))
         self.holders = numpy.pad(self.holders, (0, more))
         self.free[:0] = range(capacity, self.capacity, -1)
         self.capacity = capacity

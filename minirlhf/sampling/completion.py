@@ -1,6 +1,8 @@
 """What the scheduler returns: completions, and counts of its work."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from minirlhf.model.routing import Choices
 
 
 @dataclass(frozen=True)
@@ -15,9 +17,10 @@ class Completion:
 
 @dataclass
 class Counts:
-    """The work that sampling took."""
+    """The work that sampling took, and the experts that did it."""
 
     decode_steps: int = 0
     prefill_tokens: int = 0
     slots_taken: int = 0  # summed over the decode steps
     slots_offered: int = 0
+    choices: Choices = field(default_factory=dict)

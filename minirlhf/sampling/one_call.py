@@ -60,7 +60,7 @@ def check_one_call_layers(model: Decoder, project: Decoding) -> None:
         in_window = rows._replace(window=shape.windows[layer])
         return model.ops.decode_attention(q, k, v, caches[layer], in_window, rotation)
 
-    wanted = model(tokens, rows.lengths, attend, project).float()
+    wanted = model(tokens, model.context(rows.lengths, attend, project)).float()
     x, residual = all_layers(model.embed(tokens), *model.rope_angles(rows.lengths), rows)
     got = model.final_norm(x, residual).float()
     if (got - wanted).norm() > TOLERANCE * wanted.norm():

@@ -80,7 +80,7 @@ def logits(model, ids, adapters=()):
         return model.layers[layer].over_segments(inputs, [Segment(len(ids))])[0]
 
     tokens, positions = torch.tensor(ids, device=model.device), torch.arange(len(ids), device=model.device)
-    hidden = model(tokens, positions, attend, with_adapters(model, adapters), recur=recur)
+    hidden = model(tokens, model.context(positions, attend, with_adapters(model, adapters), recur))
     return model.cap(hidden.float() @ model.lm_head.float().T).cpu()
 
 

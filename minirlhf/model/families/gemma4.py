@@ -14,7 +14,7 @@ from torch import Tensor
 
 from minirlhf.kernels.head import Head
 from minirlhf.kernels.stored import Stored
-from minirlhf.model.decoder import Attend, Context, Project, ProjectGated, Recur, recomputed
+from minirlhf.model.decoder import Context, recomputed
 from minirlhf.model.families.gemma3 import Gemma3Decoder, Gemma3Layer
 from minirlhf.model.projection import LayerWeights
 from minirlhf.plan.families.gemma4_text import Gemma4Shape
@@ -63,17 +63,7 @@ class Gemma4Layer(Gemma3Layer):
 class Gemma4Decoder(Gemma3Decoder):
     shape: Gemma4Shape
 
-    def __call__(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        attend: Attend,
-        project: Project,
-        recompute: int = 0,
-        recur: Recur | None = None,
-        project_gated: ProjectGated | None = None,
-    ) -> Tensor:
-        context = self.context(positions, attend, project)
+    def __call__(self, tokens: Tensor, context: Context, recompute: int = 0) -> Tensor:
         x = self.embed(tokens)
         own_inputs = self.own_inputs(tokens, x).unbind(1) if self.shape.input_size else repeat(None)
         kept: dict[int, KeysValues] = {}  # of the layers that later ones reuse

@@ -24,14 +24,16 @@ class ExpertLayer(Layer):
         self.gate_ups = weights.load(self.index, GATE_UP)
         self.downs = weights.load(self.index, DOWN)
 
-    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def route(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """Returns each token's shares and its experts, both [T, k]."""
         logits = x.float() @ self.router.T
-        best, chosen = logits.topk(self.experts.chosen)
-        return best.softmax(-1) if self.experts.normalised else logits.softmax(-1).gather(1, chosen), chosen
+        chosen = context.choose(self.index, logits.topk(self.experts.chosen).indices)
+        if self.experts.normalised:
+            return logits.gather(1, chosen).softmax(-1), chosen
+        return logits.softmax(-1).gather(1, chosen), chosen
 
     def mlp(self, x: Tensor, again: Recompute, context: Context) -> Tensor:
-        shares, chosen = self.route(x)
+        shares, chosen = self.route(x, context)
         groups = Groups.of(chosen, self.experts.number)
         gate_up = context.project(Routed.of(self.gate_ups, groups), groups.spread(x), None)
         # The shares apply before `down`, whose output is wider and would have to be kept for their gradient.

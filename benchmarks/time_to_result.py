@@ -18,9 +18,9 @@ from benchmarks.tasks import TASKS, UNSEEN
 
 RATES = (6e-4, 3e-4, 1.2e-3, 1.5e-4)
 BATCH_SIZES = (64, 32, 16)
-SEARCH_SEED, SEEDS = 0, (1, 2, 3)
+SEARCH_SEEDS, SEEDS = (0, 4), (1, 2, 3)
 COMPLETIONS = 768  # the most in a run
-SCORE_EVERY, FINAL = 64, 384  # the completions between two held-out scores, and before the final one
+SCORE_EVERY = 64  # completions
 SIDES = ("defaults", "formulas", "searched", "TRL")
 WITH_FINAL = ("defaults", "TRL")  # the others stop at the target
 Points = list[dict[str, Any]]
@@ -43,7 +43,7 @@ class Race:
         return result
 
     def search(self, task: str) -> dict[str, Job]:
-        """Returns each side's fastest rate and batch size, by the training reward of a seed of its own.
+        """Returns each side's fastest rate and batch size, by the training reward of two seeds of its own.
 
         The maths is the same, so the completions that a setting needs are counted once, with our trainer.
         TRL's seconds are those completions at its own measured price for that batch size.
@@ -51,14 +51,16 @@ class Race:
         target, best = TASKS[task].target, {side: (math.inf, {}) for side in ("searched", "TRL")}
         for size, rate in product(BATCH_SIZES, RATES):
             settings = {"batch_size": size, "learning_rate": rate, "lr_scheduler_type": "constant"}
-            job = {"task": task, "completions": COMPLETIONS, "settings": settings | {"seed": SEARCH_SEED}}
-            price = self.peer_price(size)
-            too_late = {"seconds": best["searched"][0], "completions": best["TRL"][0] / price}
-            points = self.run("ours", job, stop_at=target, give_up_past=too_late)["points"]
-            costs = {
-                "searched": first_at(points, target, "seconds", "training_reward"),
-                "TRL": first_at(points, target, "completions", "training_reward") * price,
-            }
+            price, costs = self.peer_price(size), dict.fromkeys(best, 0.0)  # added up over the seeds
+            for seed in SEARCH_SEEDS:
+                spare = {side: best[side][0] - costs[side] for side in best}
+                if not any(seconds > 0 for seconds in spare.values()):
+                    break
+                job = {"task": task, "completions": COMPLETIONS, "settings": settings | {"seed": seed}}
+                too_late = {"seconds": spare["searched"], "completions": spare["TRL"] / price}
+                points = self.run("ours", job, stop_at=target, give_up_past=too_late)["points"]
+                costs["searched"] += first_at(points, target, "seconds", "training_reward")
+                costs["TRL"] += first_at(points, target, "completions", "training_reward") * price
             for side, cost in costs.items():
                 if cost < best[side][0]:
                     best[side] = cost, settings
@@ -66,7 +68,7 @@ class Race:
 
     def peer_price(self, size: int) -> float:
         """Returns TRL's seconds for a completion, after a first step that warms it up."""
-        settings = {"batch_size": size, "seed": SEARCH_SEED}
+        settings = {"batch_size": size, "seed": SEARCH_SEEDS[0]}
         job = {"task": "sums", "completions": size + max(size, 32), "settings": settings}
         first, *_, last = self.run("peer", job | {"peer": self.peer_settings()})["points"]
         return (last["seconds"] - first["seconds"]) / (last["completions"] - first["completions"])
@@ -93,7 +95,7 @@ class Race:
         results = []
         for seed in SEEDS:
             job = {"task": task, "completions": COMPLETIONS, "score_every": SCORE_EVERY}
-            job |= {"settings": settings | {"seed": seed}, "final": FINAL if side in WITH_FINAL else 0}
+            job |= {"settings": settings | {"seed": seed}, "final": COMPLETIONS if side in WITH_FINAL else 0}
             if side == "TRL":
                 result = self.run("peer", job | {"peer": self.peer_settings()})
             else:
@@ -122,14 +124,16 @@ def table_row(task: str, side: str, runs: list[Result]) -> list[str]:
 
     settings, seconds = runs[0]["settings"], to_target(task, runs, "seconds")
     given = f" ({settings['learning_rate']:g}, {settings['batch_size']})" if "batch_size" in settings else ""
-    finals = [point["reward"] for run in runs for point in run["points"] if point["completions"] == FINAL]
+    finals = [run["points"][-1]["reward"] for run in runs]
     return [
         f"`{task}`, {runs[0]['points'][0]['reward']:.2f} to {TASKS[task].target}",
         side + given,
         f"{whole(median(seconds))} ({', '.join(map(whole, seconds))})",
         whole(median(to_target(task, runs, "tokens"))),
         whole(median(to_target(task, runs, "decode_steps"))),
-        f"{median(finals):.2f}" if side in WITH_FINAL else "",
+        f"{median(finals):.2f} ({', '.join(f'{final:.2f}' for final in finals)})"
+        if side in WITH_FINAL
+        else "",
         f"{median(run['start_up'] for run in runs):.0f}",
         harness.gib(median(run["peak"] for run in runs)),
     ]

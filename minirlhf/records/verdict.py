@@ -41,7 +41,7 @@ def _likeliest_cause(curves: Curves, usual_rate: float | None) -> str:
     if mean("truncated") > 0.5:
         return f"{mean('truncated'):.0%} of the answers were cut off. Raise max_completion_length."
     if steps < 2 * ENOUGH_STEPS:
-        return f"The policy hardly changed in {steps} step{'s' * (steps > 1)}. Raise num_epochs or max_steps."
+        return "So few steps hardly change a policy, or show that they did. Raise num_epochs or max_steps."
     return (
         "The rewards differ within groups, so they may be noise: read completions.jsonl. If they are sound, "
         "raise batch_size or num_epochs."

@@ -48,6 +48,8 @@ class Batch:
         self.project = project
         self.cache = cache
         self.slots: Sequence[int] = ()  # of each row that was last loaded
+        self.repeats = 0  # of them, that are an earlier one's twin
+        self.twins: Tensor | None = None  # if there are any: the slot that computes for each row
 
         def zeros(*size: int, dtype: torch.dtype = torch.long) -> Tensor:
             return torch.zeros(size, dtype=dtype, device=model.device)
@@ -81,12 +83,20 @@ class Batch:
         if isinstance(self.cache, RecurrentCache):  # a row stays where its state is
             self.slots = self.cache.place([(feed.kv_slots, feed.length) for feed in feeds])
         for slot, feed in zip(self.slots, feeds):
-            tokens[slot, : len(feed.tokens)] = feed.tokens
             uniforms[slot, : len(feed.uniforms)] = feed.uniforms
+
+        # Rows that write to the same KV slot are twins. The model reads one of them, and each draws its own.
+        distinct = {feed.kv_slots[-1]: feed for feed in feeds}
+        order = {kv_slot: slot for slot, kv_slot in enumerate(distinct)}
+        self.repeats = len(feeds) - len(distinct)
+        self.twins = self.model.tensor([order[feed.kv_slots[-1]] for feed in feeds]) if self.repeats else None
+        for slot, feed in zip(self.slots, distinct.values()):
+            tokens[slot, : len(feed.tokens)] = feed.tokens
             lengths[slot] = feed.length
             positions[slot] = feed.position
             kv_slots[slot, : len(feed.kv_slots)] = feed.kv_slots
-        self.runs = shared_runs(kv_slots[: len(feeds)], count)
+        computed = count - self.repeats
+        self.runs = shared_runs(kv_slots[: len(distinct)], computed)
         for buffer, values in (
             (self.tokens[:count], tokens),
             (self.uniforms[:count], uniforms),
@@ -95,7 +105,7 @@ class Batch:
             (self.positions[:count], positions[:, None] + numpy.arange(columns)),
             (self.kv_slots[:count, : self.span], kv_slots),
             (
-                self.run_of_row[:count],
+                self.run_of_row[:computed],
                 numpy.repeat(self.runs, [end - first for first, end, _ in self.runs], 0),
             ),
             (self.next_columns, numpy.arange(columns)),
@@ -108,9 +118,10 @@ class Batch:
         A `static` step uses nothing that the host knows of the rows, so that a graph can replay it.
         """
         model, cache = self.model, self.cache
-        kv_slots = self.kv_slots[:count] if static else self.kv_slots[:count, : self.span]
-        runs = [SharedRun(0, count, 0)] if static else self.runs
-        rows = CachedRows(kv_slots, self.lengths[:count], runs, self.run_of_row[:count])
+        computed = count - self.repeats
+        kv_slots = self.kv_slots[:computed] if static else self.kv_slots[:computed, : self.span]
+        runs = [SharedRun(0, computed, 0)] if static else self.runs
+        rows = CachedRows(kv_slots, self.lengths[:computed], runs, self.run_of_row[:computed])
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None) -> Tensor:
             in_window = rows._replace(window=model.shape.windows[layer])
@@ -118,14 +129,14 @@ class Batch:
 
         @functools.cache  # the layers share it
         def written() -> Tensor:
-            places = self.lengths[:count, None] + torch.arange(width, device=model.device)
+            places = rows.lengths[:, None] + torch.arange(width, device=model.device)
             return kv_slots.gather(1, places).flatten().long()
 
         def choose(layer: int, experts: Tensor) -> Tensor:
             return cache.note_choice(written(), layer, experts)
 
-        tokens = self.tokens[:count, :width].flatten()  # [R * W]
-        positions = self.positions[:count, :width].flatten()
+        tokens = self.tokens[:computed, :width].flatten()  # [R * W]
+        positions = self.positions[:computed, :width].flatten()
         if self.all_layers:
             x, residual = self.all_layers(model.embed(tokens), *model.rope_angles(positions), rows)
             hidden = model.final_norm(x, residual)
@@ -138,6 +149,8 @@ class Batch:
             context = model.context(positions, attend, self.project, recur, self.project.gated, choose)
             hidden = model(tokens, context)
         logits = model.logits(hidden)  # [R * W, V]
+        if self.twins is not None:
+            logits = logits.index_select(0, self.twins)
 
         columns = self.next_columns[:width]
         uniform = self.uniforms[:count].index_select(1, columns).view(-1, 1)

@@ -163,6 +163,8 @@ class Scheduler:
         steps = GRAPH_STEPS if self.graphs.capture and may_overrun and not drafts else 1
         columns = steps + drafts
         self._reserve_for_live_sequences(columns)
+        if not (self.graphs.capture or drafts or self.forward.model.shape.delta):
+            self._join_twins()
         feeds = [self._feed(sequence, drafts, columns) for sequence in self.live]
         size = self.graphs.size(len(feeds))
         self.graphs.batch.load(feeds, size)
@@ -191,9 +193,23 @@ class Scheduler:
             self.draft_rule.note(accepted, self.steps)
         self.live = [sequence for sequence in self.live if not (sequence.finished or sequence.reply)]
 
+    def _join_twins(self) -> None:
+        """Gives sequences that are equal so far the same KV slot for their latest token, to compute it once.
+
+        A graph's step costs the same for fewer rows, and rows may part within it.
+        """
+        firsts: dict[tuple[int, ...], Sequence] = {}
+        for sequence in self.live:
+            at = sequence.cached
+            first = firsts.setdefault((sequence.latest, *sequence.kv_slots[at - 1 : at]), sequence)
+            if first is not sequence:
+                self.cache.release(sequence.kv_slots[at : at + 1])
+                self.cache.hold(first.kv_slots[at : at + 1])
+                sequence.kv_slots[at] = first.kv_slots[at]
+
     def _feed(self, sequence: Sequence, drafts: int, columns: int) -> Feed:
         group = sequence.group
-        tokens = [sequence.ids[-1] if sequence.ids else group.prompt[-1]]
+        tokens = [sequence.latest]
         if drafts:
             group.phrases.update(sequence.index, sequence.tokens)
             tokens += group.phrases.guess(sequence.tokens, drafts)

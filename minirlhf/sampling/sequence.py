@@ -61,6 +61,10 @@ class Sequence:
         return self.group.prompt + self.ids
 
     @property
+    def latest(self) -> int:
+        return (self.ids or self.group.prompt)[-1]
+
+    @property
     def length(self) -> int:
         return len(self.group.prompt) + len(self.ids)
 

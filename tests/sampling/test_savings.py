@@ -203,3 +203,21 @@ def test_min_p_and_the_entropy():
     )
     assert drawn.tokens[:, 0].bincount().tolist() == pytest.approx([0, 500, 300, 0, 100], abs=1)
     torch.testing.assert_close(drawn.entropies, -(chances * chances.log()).sum().expand(900, 1))
+
+
+@pytest.mark.parametrize("backend", plain.BACKENDS)
+def test_rows_that_are_equal_so_far_are_computed_once(folder, backend, monkeypatch):
+    model, rows = plain.load(folder, backend), []
+    cold = replace(NO_DRAFTS, temperature=0.3, count=6, max_tokens=12)  # so that rows part one by one
+    plan = Plan(99, decode_rows=99)
+    wanted, _ = counted(model, cold, plan, capture=lambda step: step)  # a graph computes every row
+
+    def logits(decoder, hidden, real=type(model).logits):
+        rows.append(len(hidden))
+        return real(decoder, hidden)
+
+    monkeypatch.setattr(type(model), "logits", logits)
+    got, _ = counted(model, cold, plan)
+    assert_same(got, wanted)
+    prefixes = {(*PROMPTS[at // 6], *c.ids[:end]) for at, c in enumerate(got) for end in range(len(c.ids))}
+    assert sum(rows) == len(prefixes) < sum(len(each.ids) for each in got)

@@ -109,7 +109,8 @@ class Inputs:
         leaves = [x.detach().requires_grad_() for x in inputs.values()]
         outputs = op(*leaves, *others)
         outputs = [outputs] if isinstance(outputs, Tensor) else outputs
-        gradients = torch.autograd.grad(outputs, leaves, [self.normal(*x.shape) for x in outputs])
+        # Given the outputs' gradients in place of one number, autograd takes a second to import sympy.
+        gradients = torch.autograd.grad([(x * self.normal(*x.shape)).sum() for x in outputs], leaves)
         results = {f"output {number}": x for number, x in enumerate(outputs, start=1)}
         return results | {f"the gradient of {name}": x for name, x in zip(inputs, gradients)}
 

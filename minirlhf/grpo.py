@@ -34,6 +34,7 @@ from minirlhf.policy import Policy, Sample
 from minirlhf.run import OnLog, Run
 from minirlhf.run.held_out import evaluate
 from minirlhf.run.machine import whole_machine
+from minirlhf.run.resampling import replace_equal_groups
 from minirlhf.run.rollouts import Group, Rollouts
 
 __all__ = ["GRPOConfig", "train"]
@@ -84,7 +85,7 @@ def loop(run: Run, job: Job[Prompt], config: GRPOConfig) -> None:
             prompts, seeds = rollouts.prompts(number)
             groups = policy.sample(prompts, seed=seeds, ahead=rollouts.ahead(number))
             rollouts.reward(groups, prompts, seeds)
-            replaced = rollouts.replace_equal_groups(number, groups)
+            replaced = replace_equal_groups(rollouts, number, groups)
             set_advantages(groups, config, job.hooks)
             samples = [sample for group in groups for sample in group]
             metrics = rollouts.log(number, groups, replaced)

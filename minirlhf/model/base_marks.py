@@ -24,7 +24,7 @@ def base_marks(weights: Weights, shape: Architecture) -> dict[str, str]:
     rows: defaultdict[str, bytes] = defaultdict(bytes)
     for name, size in sorted(shape.tensors().items()):
         kind = "norms" if len(size) == 1 else "nf4" if shape.stored_nf4 else "matrices"
-        row = weights.first_row(name).bfloat16().half()  # what every type keeps
+        row = weights.first_rows[name].bfloat16().half()  # what every type keeps
         rows[kind] += row.numpy().tobytes()
     return {kind: hashlib.sha256(values).hexdigest()[:12] for kind, values in rows.items()}
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -116,16 +117,23 @@ class Weights:
 
     def fingerprint(self) -> str:
         """Of the first row of every matrix: tells one model from another wherever its folder lies."""
-        names = (name for name in sorted(self.files) if self._entries[self.stored_names[name]].size)
-        rows = (self.first_row(name).float().numpy().tobytes() for name in names)  # a lone number has none
+        rows = (row.float().numpy().tobytes() for _, row in sorted(self.first_rows.items()))
         return hashlib.sha256(b"".join(rows)).hexdigest()
 
-    def first_row(self, name: str) -> Tensor:
-        stored = self.stored_names[name]
-        with safe_open(self.files[name], "pt") as shard:
-            if len(self._entries[stored].size) == 3 and ".experts." in name:  # as if it were stored apart
-                return shard.get_slice(stored)[0, :1]
-            return shard.get_slice(stored)[: BLOCK if stored in self._quantised else 1]  # codes are a column
+    @cached_property
+    def first_rows(self) -> dict[str, Tensor]:
+        """Of every tensor but a lone number. Each shard is opened once, as that means parsing its header."""
+        rows = {}
+        for path in set(self.files.values()):
+            with safe_open(path, "pt") as shard:
+                for name in (name for name in self.files if self.files[name] == path):
+                    stored = self.stored_names[name]
+                    dimensions, values = len(self._entries[stored].size), shard.get_slice(stored)
+                    if dimensions == 3 and ".experts." in name:  # as if it were stored apart
+                        rows[name] = values[0, :1].clone()
+                    elif dimensions:  # NF4's codes are a column
+                        rows[name] = values[: BLOCK if stored in self._quantised else 1].clone()
+        return rows
 
     def _read(self, stored: str) -> Tensor:
         # Opened anew each time: an open shard keeps every page that was read from it in memory.

@@ -42,6 +42,8 @@ def _likeliest_cause(curves: Curves, usual_rate: float | None) -> str:
         return f"{mean('truncated'):.0%} of the answers were cut off. Raise max_completion_length."
     if steps < 2 * ENOUGH_STEPS:
         return "So few steps hardly change a policy, or show that they did. Raise num_epochs or max_steps."
+    if "equal_groups" not in curves:  # it does not learn from groups, so the reward may only measure
+        return "Read completions.jsonl, and check that what is taught would earn the reward."
     return (
         "The rewards differ within groups, so they may be noise: read completions.jsonl. If they are sound, "
         "raise batch_size or num_epochs."

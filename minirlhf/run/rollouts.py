@@ -60,28 +60,6 @@ class Rollouts:
             for sample, score in zip(group, group_scores):
                 sample.info |= {"score": score, "reward": score.reward}
 
-    def replace_equal_groups(self, number: int, groups: list[Group]) -> list[Group]:
-        """Replaces the groups that teach nothing by further prompts' (Yu et al., 2025), and returns them.
-
-        The further prompts come in an order of their own, so a rollout's first ones never depend on rewards.
-        """
-        replaced, train, times = [], self.job.train, self.passes.resamplings
-        for draw in range(number * times, (number + 1) * times):
-            rewards = [{sample.info["reward"] for sample in group} - {None} for group in groups]
-            equal = [at for at, distinct in enumerate(rewards) if len(distinct) < 2]
-            if not equal:
-                break
-            order = derive_seed(self.config.seed, "further prompts")
-            rows = rollout_rows(len(train), len(groups), order, draw)
-            prompts = [train[rows[at]] for at in equal]
-            seeds = [derive_seed(order, draw, at) for at in equal]
-            sampled = self.run.policy.sample(prompts, seed=seeds)
-            self.reward(sampled, prompts, seeds)
-            for at, group in zip(equal, sampled):
-                replaced.append(groups[at])
-                groups[at] = group
-        return replaced
-
     def log(self, number: int, kept: list[Group], replaced: list[Group]) -> dict[str, float | None]:
         """Writes a rollout's completions, and returns its metrics.
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from minirlhf.kernels.head import draw
-from minirlhf.model.decoder import Layer
+from minirlhf.model.decoder import Decoder, Layer
 from minirlhf.plan.memory import Plan
 from minirlhf.sampling import cache, drafts, scheduler
 from minirlhf.sampling.workspace import Workspace
@@ -212,11 +212,11 @@ def test_rows_that_are_equal_so_far_are_computed_once(folder, backend, monkeypat
     plan = Plan(99, decode_rows=99)
     wanted, _ = counted(model, cold, plan, capture=lambda step: step)  # a graph computes every row
 
-    def logits(decoder, hidden, real=type(model).logits):
+    def logits(decoder, hidden, real=Decoder.logits):
         rows.append(len(hidden))
         return real(decoder, hidden)
 
-    monkeypatch.setattr(type(model), "logits", logits)
+    monkeypatch.setattr(Decoder, "logits", logits)
     got, _ = counted(model, cold, plan)
     assert_same(got, wanted)
     prefixes = {(*PROMPTS[at // 6], *c.ids[:end]) for at, c in enumerate(got) for end in range(len(c.ids))}

@@ -18,7 +18,7 @@ lora_alpha: 32
 
 batch_size: 8  # pairs a step
 num_epochs: 3
-# learning_rate is left to its rule, which gives 4.8e-5 here.
+# learning_rate is left to its rule, which gives 1.2e-5 here.
 warmup_ratio: 0.1
 
 eval_steps: 25

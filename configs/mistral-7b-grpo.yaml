@@ -17,6 +17,6 @@ lora_r: 32
 lora_alpha: 64
 
 num_epochs: 1
-# learning_rate is left to its rule, which gives 2.4e-5 here.
+# learning_rate is left to its rule, which gives 6e-6 here.
 
 save_steps: 100

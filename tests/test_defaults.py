@@ -27,6 +27,7 @@ def base(tmp_path_factory):
 
 def test_the_rule_lands_in_the_fields_range_for_a_7b_model():
     assert 5e-6 <= usual_rate(4096, 64) <= 8e-5
+    assert 5e-6 <= usual_rate(4096, 64, is_later_stage=True) <= 8e-5
     assert usual_rate(576, 16) == pytest.approx(4 * usual_rate(576, 64))
 
 
@@ -135,3 +136,13 @@ def test_a_run_keeps_its_rate_when_its_step_is_spread_over_more_gpus(base, tmp_p
     )
     halved = GRPOConfig(model_name=base, output_dir=tmp_path, batch_size=32)
     assert load_job(halved, ROWS, [low_ids]).config.learning_rate == usual_rate(64, 64)
+
+
+def test_a_stage_that_starts_from_an_adapter_gets_a_quarter_of_the_rate(base, tmp_path):
+    def rate(**keys):
+        config = GRPOConfig(model_name=base, output_dir=tmp_path / "run", **keys)
+        return load_job(config, ROWS, [low_ids]).config.learning_rate
+
+    adapter = tiny.write_adapter(tmp_path / "adapter", base)
+    assert rate(sft_model_path=adapter) == pytest.approx(rate() / 4, rel=0.05)
+    assert rate(sft_model_path=adapter, learning_rate=1e-3) == 1e-3

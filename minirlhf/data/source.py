@@ -59,7 +59,7 @@ class Source:
         """Returns the default learning rate for the adapter that this config trains."""
         is_continued = config.continue_adapter and self.adapter_alpha > 0
         alpha = self.adapter_alpha if is_continued else config.lora_alpha
-        return usual_rate(self.shape.width, alpha, config.share_of_usual_step)
+        return usual_rate(self.shape.width, alpha, config.share_of_usual_step, bool(self.stages))
 
     def token_ids(self, tokens: Sequence[str], key: str) -> list[int]:
         """Returns the id of each token that a config key lists, once."""

@@ -181,7 +181,7 @@ def main() -> None:
     parser.add_argument("part", choices=parts)
     parser.add_argument("--teacher", default=TEACHER, help="of the speed's workload")
     parser.add_argument("--task", default="animals")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=12, help="12 are the time to a result's budget")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--folder", help="keeps the runs, so that another call need not train the teacher")
     options = parser.parse_args()

@@ -169,7 +169,7 @@ class ProgressBar:
 
     def _time(self, reached: float, now: float) -> str:
         seconds = now - self._began
-        if reached <= self._done_before:
+        if reached - self._done_before <= self.total / 1000:  # too little to go by
             return f"{self._bar.format_interval(seconds)} so far"
         left = seconds * (self.total - reached) / (reached - self._done_before)
         return f"about {self._bar.format_interval(left)} left"

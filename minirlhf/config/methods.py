@@ -223,6 +223,10 @@ class DistillConfig(RolloutConfig):
         has_prompt = "{prompt}" in self.teacher_prompt_template
         self.expect("teacher_prompt_template", has_prompt, "a text with {prompt}, where the question goes")
 
+    @property
+    def share_of_usual_step(self) -> float:
+        return 1.0  # a teacher's signal has little noise, so a narrow step keeps the whole rate
+
     def cautions(self, sizes: Sizes) -> list[str]:
         return []
 

@@ -51,6 +51,7 @@ def gap(job: Job) -> Result:
     import torch
 
     from minirlhf.model import device
+    from minirlhf.model.routing import Routing
     from minirlhf.policy import Policy
 
     with mock.patch.object(device, "choose_dtype", return_value=torch.bfloat16):
@@ -60,7 +61,7 @@ def gap(job: Job) -> Result:
     result = {"tokens": len(sampled)}
     for name in ("gap", "gap on its own routing"):
         result[name] = (torch.cat(policy.logprobs(samples)) - sampled).abs().mean().item()
-        policy.routing.choices.clear()
+        policy.routing = Routing()
     return result
 
 

@@ -159,7 +159,7 @@ class Policy:
             if not runtime.is_work_known:
                 runtime.make_room_for(**request.memory_needs(), frozen_parameters=self._frozen_parameters())
 
-            self.workspace.counts = Counts()
+            self.workspace.counts = Counts(routing=Routing(runtime.may_train))
             release_memory(self.model.device)
             for attempt in runtime.attempts(sampling=True):
                 with attempt, request.watched(on_tokens) as options:
@@ -336,7 +336,8 @@ class Policy:
         for name in ("prefill_tokens", "slots_taken", "slots_offered"):
             self.usage[name] += sum(getattr(count, name) for count in counts)
         for count in counts:
-            self.routing.add(count.choices)
+            self.routing.add(count.routing.choices)
+        self.workspace.counts = Counts()
 
     def _units(self, samples: Samples) -> list[Unit]:
         return checked_units(samples, self.model.shape.vocab, self.model.images is not None)

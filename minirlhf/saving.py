@@ -22,6 +22,7 @@ from minirlhf.model.base_marks import BASE_MARKS, base_marks, require_own_base
 from minirlhf.model.device import release_memory
 from minirlhf.model.forward import ForwardPass
 from minirlhf.model.lora import concatenate
+from minirlhf.model.routing import Routing
 from minirlhf.model.runtime import NOT_FINITE_REMEDY
 from minirlhf.model.sample import Sample
 from minirlhf.model.tensor_file import safetensors_pieces
@@ -118,7 +119,7 @@ def restore(policy: "Policy", checkpoint: Path, state: dict[str, Any]) -> None:
     for name, tensor in load_file(checkpoint / checkpoints.OPTIMIZER).items():
         trainer.tensors[name].copy_(tensor)
     trainer.forget_gradient()
-    policy.routing.choices.clear()
+    policy.routing = Routing()
     policy.spec.seen.digests |= recorded_in(read_json(checkpoint / STAGE_FILE))
     if trainer.loss_scale and state["loss_scale"]:
         trainer.loss_scale = state["loss_scale"]
@@ -141,6 +142,7 @@ def save_state(policy: "Policy", folder: Path) -> Path:
     _require_ours(policy, folder, is_state=True)
     if policy.trainer().pending:
         raise UserError("the gradient so far is no part of a saved state. Call optim_step before save_state.")
+    policy.routing = Routing()  # a policy that loads this state has none either
     policy.plans = policy.processes.gather(policy.runtime.state())
     if policy.processes.is_rank_zero:
         state = json.dumps({"identity": _identity(policy), "policy": policy_state(policy)}).encode()

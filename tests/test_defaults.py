@@ -146,3 +146,15 @@ def test_a_stage_that_starts_from_an_adapter_gets_a_quarter_of_the_rate(base, tm
     adapter = tiny.write_adapter(tmp_path / "adapter", base)
     assert rate(sft_model_path=adapter) == pytest.approx(rate() / 4, rel=0.05)
     assert rate(sft_model_path=adapter, learning_rate=1e-3) == 1e-3
+
+
+def test_check_gives_a_chains_later_stage_the_rate_that_it_will_have(base, tmp_path, capsys):
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text("\n".join(map(json.dumps, ROWS)))
+    configs = {"first": {"model_name": str(base)}, "second": {"sft_model_path": str(tmp_path / "first")}}
+    for name, keys in configs.items():
+        keys |= {"dataset_path": str(rows), "output_dir": str(tmp_path / name)}
+        (tmp_path / f"dpo-{name}.json").write_text(json.dumps(keys))
+    check.main([str(tmp_path / f"dpo-{name}.json") for name in configs])
+    said = "".join(capsys.readouterr())
+    assert said.index(f"{usual_rate(64, 64):g}") < said.index(f"{usual_rate(64, 64, is_later_stage=True):g}")

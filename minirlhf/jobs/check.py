@@ -82,9 +82,10 @@ def _stand_in(config: TrainConfig, earlier: Sequence[Job[Any]]) -> Source | None
             base = before.source.base
             if portable_name(config.model_name) not in ("", portable_name(name), portable_name(base)):
                 warn(f"{name} is trained on {base}, but would be applied to {config.model_name}.")
+            recorded = {SEEN_KEY: packed(before.seen), "stages": [{"stage": before.stage}]}
             return replace(
                 before.source,
-                inherited=before.format.settings() | {SEEN_KEY: packed(before.seen)},
+                inherited=before.format.settings() | recorded,
                 adapter_rank=before.adapter_rank,
                 nf4=before.source.nf4 if config.use_4bit is None else config.use_4bit,
             )

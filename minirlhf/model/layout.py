@@ -132,7 +132,7 @@ class Packed:
         return mixed
 
 
-def common_length(first: list[Any], second: list[Any]) -> int:
+def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     """Returns the length of the prefix that two lists share."""
     differences = (at for at, (one, other) in enumerate(zip(first, second)) if one != other)
     return next(differences, min(len(first), len(second)))

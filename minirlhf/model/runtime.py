@@ -59,6 +59,7 @@ class Runtime:
         """
         self.config = config
         self.is_work_known = work is not None
+        self.may_train = work is None or work.trained_parameters > 0
         self.shortages = 0  # calls in which sampling ran out of memory
         shape, device = source.shape, machine.choose_device(config)
         dtype = machine.choose_dtype(config, device, shape.overflows_fp16)

@@ -41,7 +41,8 @@ def _likeliest_cause(curves: Curves, usual_rate: float | None) -> str:
     if mean("truncated") > 0.5:
         return f"{mean('truncated'):.0%} of the answers were cut off. Raise max_completion_length."
     if steps < 2 * ENOUGH_STEPS:
-        return "So few steps hardly change a policy, or show that they did. Raise num_epochs or max_steps."
+        few = f"{steps} step{'s' * (steps > 1)}"
+        return f"A policy hardly changes in {few}, or noise hides that it has. Raise num_epochs or max_steps."
     if "equal_groups" not in curves:  # it does not learn from groups, so the reward may only measure
         return "Read completions.jsonl, and check that what is taught would earn the reward."
     return (

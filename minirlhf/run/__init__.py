@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from minirlhf import saving
 from minirlhf.config.run import Sizes
 from minirlhf.errors import UserError, warn
+from minirlhf.model.routing import Routing
 from minirlhf.model.runtime import NOT_FINITE_REMEDY
 from minirlhf.policy import Policy
 from minirlhf.run.guards import Guards
@@ -111,6 +112,7 @@ class Run:
             self._life.save_if_due()
             self.policy.processes.poll()
             self.policy.draws = 0  # so that no evaluation moves what training samples
+            self.policy.routing = Routing()  # no checkpoint holds it
             self._step_in_hand = self.policy.steps, self.policy.usage.copy()
             yield self.step
             self._end_step()

@@ -105,11 +105,11 @@ class Cache:
         self.chosen[layer].index_copy_(0, kv_slots, experts.short())
         return experts
 
-    def choices(self, inputs: list[int], kv_slots: KvSlots) -> Choices:
-        """Returns the experts of a sequence's inputs, if the model has any and the cache holds them all."""
-        if not self.chosen.numel() or len(kv_slots) < len(inputs):
+    def choices(self, tokens: list[int], kv_slots: KvSlots) -> Choices:
+        """Returns the experts of as many of the tokens as have these KV slots, if the model has experts."""
+        if not self.chosen.numel():
             return {}
-        return {tuple(inputs): self.chosen[:, self.model.tensor(kv_slots[: len(inputs)].tolist())].cpu()}
+        return {tuple(tokens[: len(kv_slots)]): self.chosen[:, self.model.tensor(kv_slots.tolist())].cpu()}
 
     def prefill(self, forward: ForwardPass, work: Sequence[Prefill]) -> None:
         """Computes keys and values. An item may attend to KV slots that an earlier item fills."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from minirlhf.model.routing import Choices
+from minirlhf.model.routing import Routing
 
 
 @dataclass(frozen=True)
@@ -23,4 +23,4 @@ class Counts:
     prefill_tokens: int = 0
     slots_taken: int = 0  # summed over the decode steps
     slots_offered: int = 0
-    choices: Choices = field(default_factory=dict)
+    routing: Routing = field(default_factory=Routing)

@@ -225,7 +225,7 @@ class Scheduler:
         )
 
     def _finish(self, sequence: Sequence) -> None:
-        self.counts.choices |= self.cache.choices(sequence.tokens[:-1], sequence.kv_slots[: sequence.cached])
+        self.counts.routing.add(self.cache.choices(sequence.tokens, sequence.kv_slots[: sequence.cached]))
         self._evict(sequence)
         self.unfinished.discard(sequence.index)
         if self.on_finished:

@@ -77,16 +77,34 @@ def test_the_gradient_is_that_of_the_model_which_chooses_so(load, monkeypatch):
     torch.testing.assert_close(replayed, gradient)
 
 
-def test_a_sample_that_was_not_sampled_chooses_for_itself(load):
+@pytest.mark.parametrize("answer", [[3, 4, 5], [299, 299]])
+def test_a_written_answer_and_the_sampled_ones_of_its_prompt_leave_each_other_alone(load, answer):
     policy = load()
-    written = Sample([7, 8, 9], [10, 11])
-    (alone,) = policy.logprobs([written])
-    torch.testing.assert_close(policy.logprobs([*sampled(policy), written])[-1], alone)
+    samples = sampled(policy)
+    written = Sample(samples[0].prompt_ids, answer)
+    apart = [*policy.logprobs(samples), *policy.logprobs([written])]
+    torch.testing.assert_close(policy.logprobs([*samples, written]), apart)
 
 
-def test_the_oldest_choices_go_first(load, monkeypatch):
+def test_tokens_that_the_sampler_has_not_read_choose_for_themselves(load):
+    policy, written = load(), Sample([7, 8, 9], [10, 11])
+    before = policy.logprobs([written])
+    torch.testing.assert_close(policy.logprobs([*sampled(policy), written])[-1:], before)
+
+
+def test_a_saved_state_goes_on_as_a_loaded_one_does(load, tmp_path):
+    policy = load()
+    samples = sampled(policy)
+    policy.save_state(tmp_path / "state")
+    unbroken = policy.logprobs(samples)
+    policy.load_state(tmp_path / "state")
+    torch.testing.assert_close(policy.logprobs(samples), unbroken)
+
+
+def test_the_oldest_choices_go_first(load):
     policy = load()
     first = sampled(policy)
-    monkeypatch.setattr(routing, "MOST_BYTES", sum(each.nbytes for each in policy.routing.choices.values()))
+    policy.routing.room = 0
     latest = sampled(policy, num_generations=1, max_completion_length=8)
     assert gap(policy, latest) < 1e-4 < gap(policy, first)
+    assert not policy.workspace.counts.routing.choices

@@ -1,8 +1,11 @@
 """GRPO and DPO learn with their defaults, keep what the user gave, and say when a run went nowhere."""
 
+import gc
 import json
 import random
 import re
+import signal
+import weakref
 
 import pytest
 
@@ -12,6 +15,7 @@ from minirlhf.config.defaults import usual_rate
 from minirlhf.errors import UserError
 from minirlhf.jobs import check
 from minirlhf.jobs.job import load_job
+from minirlhf.policy import Policy
 from minirlhf.records.verdict import reward_verdict
 from tests import tiny
 from tests.run.faults import status
@@ -158,3 +162,18 @@ def test_check_gives_a_chains_later_stage_the_rate_that_it_will_have(base, tmp_p
     check.main([str(tmp_path / f"dpo-{name}.json") for name in configs])
     said = "".join(capsys.readouterr())
     assert said.index(f"{usual_rate(64, 64):g}") < said.index(f"{usual_rate(64, 64, is_later_stage=True):g}")
+
+
+def test_a_finished_run_lets_go_of_its_model(base, tmp_path, monkeypatch):
+    models = []
+
+    def optim_step(policy, rate, real=Policy.optim_step):
+        models.append(weakref.ref(policy.model))
+        return real(policy, rate)
+
+    monkeypatch.setattr(Policy, "optim_step", optim_step)
+    signal.signal(signal.SIGVTALRM, signal.SIG_IGN)  # no function, as before a process's first reward
+    config = GRPOConfig(model_name=base, output_dir=tmp_path, max_steps=1, max_completion_length=4)
+    grpo.train(config, ROWS, [low_ids])
+    gc.collect()
+    assert [model() for model in models] == [None]

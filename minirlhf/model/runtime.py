@@ -77,6 +77,8 @@ class Runtime:
             bitsandbytes()
         if shape.delta and work.step_samples:  # its layers always use `checkpoint`, which would import this
             importlib.import_module("torch._dynamo")
+        if device.type == "cuda":
+            gc.collect()  # a cycle, such as a library's traceback, may hold an earlier stage's model
         machine.release_memory(device)
         hardware = machine.measure_hardware(config, device, dtype, ops)
         keeps_tower = shape.vision is not None and not self.is_work_known

@@ -91,8 +91,9 @@ class Guard:
             signal.setitimer(signal.ITIMER_VIRTUAL, *timer)
             if not was_ticking:
                 ticking.clear()
-            if callable(outer):  # by default the signal kills, and a last tick may be on its way
-                signal.signal(_TICK, outer)
+            # By default the signal kills, and a last tick may be on its way. Our handler would keep `poll`
+            # alive, and with it a finished run's model.
+            signal.signal(_TICK, outer if callable(outer) else lambda *_: None)
 
     def _wait(self, future: Future[Any]) -> Any:
         deadline = time.monotonic() + self.seconds

@@ -18,12 +18,7 @@ from benchmarks.tasks import SAMPLING, is_right, rows_of
 
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 STEP, LIMIT = 8, 128  # of the speed's workload: TRL's default batch, and each completion's tokens
-CHOICES = {
-    "attention": ["sdpa", "eager"],
-    "micro_batch": [4, 2, 8, 1],
-    "dtype": ["fp32"],
-    "checkpointing": [False],
-}
+CHOICES = {"attention": ["sdpa", "eager"], "micro_batch": [4, 2, 8, 1], "checkpointing": [False]}
 ON_TASK = {"use_chat_template": False, **SAMPLING}
 HELD_OUT_SAMPLES = 4  # of each prompt, at temperature 1
 SHOTS = 4  # solved rows, in the hint
@@ -98,11 +93,9 @@ def speed(job: Job, options: Any) -> None:
         formulas = job | {"ours": {"kernels": "formula"}}
         results["Ours, `kernels: formula`"] = harness.must_measure("benchmarks.distill:ours", formulas)
     if options.only != "ours":
-        settings = harness.remembered_nearby(f"grpo short | {job['model']}")  # the same prompts and model
-        if options.tune or not settings or harness.remembered(f"distill | {job['model']}"):
-            settings = harness.tuned(
-                f"distill | {job['model']}", "benchmarks.distill:peer", CHOICES, job, options.tune
-            )
+        choices = {"dtype": harness.dtypes("bf16 autocast"), **CHOICES}
+        name = f"distill | {job['model']}"
+        settings = harness.tuned(name, "benchmarks.distill:peer", choices, job, options.tune)
         results[f"TRL, {settings}"] = harness.must_measure(
             "benchmarks.distill:peer", job | {"peer": settings}
         )

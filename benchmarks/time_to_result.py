@@ -75,7 +75,7 @@ class Race:
 
     def peer_settings(self) -> Job:
         choices = {
-            "dtype": harness.dtypes(),
+            "dtype": harness.dtypes("bf16 autocast"),
             "micro_batch": [8, 16, 4, 32, 2],
             "attention": ["sdpa", "eager"],
             "checkpointing": [False],

@@ -115,8 +115,8 @@ class Joined:
 class SideBySide:
     """Updates copied into one A and one B for training, those that are trained first.
 
-    B is zero outside each update's own columns of y. That wastes little, as so thin a product waits for
-    memory, and takes one launch however many projections are fused.
+    B is zero outside each update's own columns of y. That takes one launch however many projections are
+    fused. On a GPU so thin a product waits for memory; on a CPU the zeros cost 5% of a pass at rank 64.
     """
 
     @torch.no_grad()

@@ -18,7 +18,6 @@ from benchmarks.tasks import SAMPLING, is_right, rows_of
 
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 STEP, LIMIT = 8, 128  # of the speed's workload: TRL's default batch, and each completion's tokens
-CHOICES = {"attention": ["sdpa", "eager"], "micro_batch": [4, 2, 8, 1], "checkpointing": [False]}
 ON_TASK = {"use_chat_template": False, **SAMPLING}
 HELD_OUT_SAMPLES = 4  # of each prompt, at temperature 1
 SHOTS = 4  # solved rows, in the hint
@@ -93,7 +92,12 @@ def speed(job: Job, options: Any) -> None:
         formulas = job | {"ours": {"kernels": "formula"}}
         results["Ours, `kernels: formula`"] = harness.must_measure("benchmarks.distill:ours", formulas)
     if options.only != "ours":
-        choices = {"dtype": harness.dtypes("bf16 autocast"), **CHOICES}
+        choices = {
+            "dtype": harness.dtypes("bf16 autocast"),
+            "attention": ["sdpa", "eager"],
+            "micro_batch": [4, 2, 8, 1],
+            "checkpointing": [False],
+        }
         name = f"distill | {job['model']}"
         settings = harness.tuned(name, "benchmarks.distill:peer", choices, job, options.tune)
         results[f"TRL, {settings}"] = harness.must_measure(

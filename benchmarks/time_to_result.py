@@ -7,6 +7,7 @@ import argparse
 import json
 import math
 import os
+import sys
 from itertools import pairwise, product
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -22,6 +23,7 @@ SEARCH_SEEDS, SEEDS = (0, 4), (1, 2, 3)
 COMPLETIONS = 768  # the most in a run
 SCORE_EVERY = 64  # completions
 SIDES = ("defaults", "formulas", "searched", "TRL")
+UNSEARCHED: dict[str, Job] = {"defaults": {}, "formulas": {"kernels": "formula"}}
 WITH_FINAL = ("defaults", "TRL")  # the others stop at the target
 Points = list[dict[str, Any]]
 
@@ -50,7 +52,8 @@ class Race:
         The maths is the same, so the completions that a setting needs are counted once, with our trainer.
         TRL's seconds are those completions at its own measured price for that batch size.
         """
-        target, best = TASKS[task].target, dict.fromkeys(("searched", "TRL"), math.inf)
+        target = TASKS[task].target
+        best = {"searched": math.inf, "TRL": math.inf}  # seconds
         leaders: dict[str, list[Job]] = {side: [] for side in best}
         for size, rate in product(BATCH_SIZES, RATES):
             settings = {"batch_size": size, "learning_rate": rate, "lr_scheduler_type": "constant"}
@@ -91,8 +94,12 @@ class Race:
 
     def race(self, task: str, side: str) -> list[Result]:
         """Returns a side's runs. The search is noisy, so both its settings race, and the faster counts."""
-        fixed = {"defaults": [{}], "formulas": [{"kernels": "formula"}]}
-        entries = [self.runs(task, side, settings) for settings in fixed.get(side) or self.search(task)[side]]
+        if side in UNSEARCHED:
+            return self.runs(task, side, UNSEARCHED[side])
+        leaders = self.search(task)[side]
+        if not leaders:
+            sys.exit(f"{task}: no searched setting reached the target. Try another --model or --tasks.")
+        entries = [self.runs(task, side, settings) for settings in leaders]
         return min(entries, key=lambda runs: median(to_target(task, runs, "seconds")))
 
     def runs(self, task: str, side: str, settings: Job) -> list[Result]:

@@ -116,7 +116,7 @@ class SideBySide:
     """Updates copied into one A and one B for training, those that are trained first.
 
     B is zero outside each update's own columns of y. That takes one launch however many projections are
-    fused. On a GPU so thin a product waits for memory; on a CPU the zeros cost 5% of a pass at rank 64.
+    fused. A GPU should hardly notice the zeros; on a CPU they cost about 5% of a pass at rank 64.
     """
 
     @torch.no_grad()

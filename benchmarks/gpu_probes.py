@@ -15,14 +15,15 @@ from benchmarks import harness, seed_job
 from benchmarks.loaded import seconds
 from minirlhf.config import ModelConfig
 from minirlhf.errors import collected_warnings
-from minirlhf.kernels import linear
+from minirlhf.kernels import cuda
 from minirlhf.model import device as machine
-from minirlhf.model.decoding import Decoding
 from minirlhf.model.forward import ForwardPass
+from minirlhf.model.products import trial_inputs, ways_to_multiply
 from minirlhf.model.sample import Sample
 from minirlhf.plan.gpus import Gpu
 from minirlhf.plan.memory import Plan, Planner
 from minirlhf.plan.speed import Speed
+from minirlhf.sampling.batch import Decoding
 from minirlhf.sampling.graphs import cuda_capture
 from minirlhf.sampling.scheduler import complete
 from minirlhf.sampling.settings import Sampling
@@ -47,7 +48,7 @@ class Loaded:
         chosen = []
         nf4 = seed_job.is_quantised(shape)
         start_up = seconds(lambda: chosen.append(machine.choose_backend(config, shape, device, dtype, nf4)))
-        ops = chosen[0] if ON_GPU else replace(chosen[0], bitsandbytes_linear=linear.bitsandbytes_linear)
+        ops = chosen[0] if ON_GPU else replace(chosen[0], bitsandbytes_linear=cuda.bitsandbytes_linear)
         print(f"{name}, {dtype}, {ops.name}. The self-check took {start_up:.0f} s.")
         work = seed_job.workload(shape, rows=64)
         self.planner = Planner(shape, work, machine.measure_hardware(config, device, dtype, ops))
@@ -149,11 +150,12 @@ def measured_card(card: Gpu, device: torch.device, dtype: torch.dtype) -> Gpu:
 def time_products(loaded: Loaded) -> None:
     """Prints the milliseconds of all of a step's products, with adapters and in one graph, by each way."""
     model, project = loaded.model, Decoding(loaded.model, loaded.adapters)
-    ways = {p: project.ways(p, gated=p.kind == "gate_up") for p in model.projections()}
+    ways = {p: ways_to_multiply(model.ops, p, gated=p.kind == "gate_up") for p in model.projections()}
     names = [name for name in ways[model.layers[0].o] if name not in model.products.failed]
 
     def milliseconds(name: str, rows: int) -> str:
-        inputs = {p.kind: project.trial_inputs(p, rows)[0] for p in {p.kind: p for p in ways}.values()}
+        kinds = {p.kind: p for p in ways}
+        inputs = {kind: trial_inputs(model, p, None, rows)[0] for kind, p in kinds.items()}
 
         def work() -> None:
             for projection, own in ways.items():

@@ -48,8 +48,9 @@ class Backend:
     adapted_linear: linear.AdaptedLinear = linear.adapted_linear
     grouped_matmul: experts.GroupedMatmul = experts.grouped_matmul
     draw: head.Draw = head.draw
+    join_updates: type[linear.SideBySide] = linear.SideBySide
     join_layers: JoinLayers | None = None  # makes one call of a decoding step's layers
-    # Rivals of `decode_linear`. model/decoding.py checks and times them on the model's own weights.
+    # Rivals of `decode_linear`. model/products.py checks and times them on the model's own weights.
     nf4_linear: linear.FusedLinear | None = None
     dense_linear: linear.FusedLinear | None = None
     bitsandbytes_linear: DecodeLinear | None = None
@@ -67,7 +68,7 @@ class Backend:
     ) -> Linear:
         """Returns the layer for many tokens. It is good until the adapters change."""
         if with_dropout or not self.reads_nf4:
-            return JoinedLinear(weight, bias, with_dropout, without, dtype, self.matmul)
+            return JoinedLinear(weight, bias, with_dropout, without, dtype, self.matmul, self.join_updates)
         return lambda x, recompute, mask: self.adapted_linear(x, weight, bias, without, recompute)
 
     @property

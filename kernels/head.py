@@ -84,12 +84,6 @@ def draw(
 Pick = Callable[[Tensor, Tensor, float, Tensor | None], Tensor]
 
 
-def token_logprobs_formula(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    """Returns what `token_logprobs` does, the plain way, which keeps all the logits."""
-    logits = hidden.float() @ head.float().T / temperature  # [N, V]
-    return logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]
-
-
 def pick_logprobs(logits: Tensor, targets: Tensor, temperature: float, gradient: Tensor | None) -> Tensor:
     """Returns [n] log-probs from one chunk's [n, V] logits, both fp32.
 

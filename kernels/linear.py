@@ -16,7 +16,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import nf4
 from .stored import Matmul, Stored, expand, matmul, shape
 
 Mask = Callable[[], Tensor]  # makes dropout's zeros and ones, [T, in]
@@ -115,18 +114,17 @@ class Joined:
 class SideBySide:
     """Updates copied into one A and one B for training, those that are trained first.
 
-    B is zero outside each update's own columns of y. That takes one launch however many projections are
-    fused. A GPU should hardly notice the zeros; on a CPU they cost about 5% of a pass at rank 64.
+    B is zero outside each update's own columns of y. That takes one launch for all fused projections.
     """
 
     @torch.no_grad()
     def __init__(self, updates: Sequence[Update], out: int, dtype: torch.dtype) -> None:
         self.trained = [update for update in updates if update.is_trained]
-        updates = [*self.trained, *(update for update in updates if not update.is_trained)]
-        ranks = [update.a.shape[0] for update in updates]
-        self.a = torch.cat([update.a for update in updates]).to(dtype)  # [all ranks, in]
+        self.updates = [*self.trained, *(update for update in updates if not update.is_trained)]
+        ranks = [update.a.shape[0] for update in self.updates]
+        self.a = torch.cat([update.a for update in self.updates]).to(dtype)  # [all ranks, in]
         self.b = self.a.new_zeros(out, sum(ranks))
-        for update, b in zip(updates, self.b.split_with_sizes(ranks, 1)):
+        for update, b in zip(self.updates, self.b.split_with_sizes(ranks, 1)):
             torch.mul(update.b, update.scale, out=b[update.columns])
 
         # What follows is worked out once, as each view costs the host microseconds at every pass.
@@ -136,6 +134,13 @@ class SideBySide:
             tuple(self.ranks), tuple(update.scale for update in self.trained), self.a.device
         )
         self.is_whole = len(self.trained) == 1 and self.trained[0].b.shape[0] == out
+
+    def add_outputs(self, narrow: Tensor, y: Tensor | None) -> Tensor:
+        """Returns y + narrow B^T, in place."""
+        return narrow.mm(self.b_t) if y is None else y.addmm_(narrow, self.b_t)
+
+    def narrow_gradient(self, dy: Tensor) -> Tensor:
+        return dy.mm(self.b)
 
     def gradients(self, x: Tensor, narrow: Tensor, d_narrow: Tensor, dy: Tensor) -> list[Tensor]:
         """Returns the fp32 gradient of each trained update's A, and then of its B. `narrow` is x A^T."""
@@ -166,13 +171,14 @@ class JoinedLinear:
         without: Sequence[Update],
         dtype: torch.dtype,
         matmul: Matmul = matmul,
+        join: type[SideBySide] = SideBySide,
     ) -> None:
         self.weight = weight
         self.bias = bias
         self.matmul = matmul
         self.out, self.width = shape(weight)
         self.has_dropout = bool(with_dropout)  # which is then for the first group
-        self.groups = [SideBySide(group, self.out, dtype) for group in (with_dropout, without) if group]
+        self.groups = [join(group, self.out, dtype) for group in (with_dropout, without) if group]
         self.factors = [factor for group in self.groups for update in group.trained for factor in update[:2]]
 
     def __call__(self, x: Tensor, recompute: Recompute | None, mask: Mask | None) -> Tensor:
@@ -197,7 +203,7 @@ class _JoinedFunction(torch.autograd.Function):
         for index, group in enumerate(layer.groups):
             seen = mask().mul_(x) if mask and index == 0 else x
             narrows.append(seen.mm(group.a_t))
-            y = narrows[-1].mm(group.b_t) if y is None else y.addmm_(narrows[-1], group.b_t)
+            y = group.add_outputs(narrows[-1], y)
         y = x.new_empty(len(x), layer.out) if y is None else y
         layer.matmul(x, layer.weight, True, y, bool(narrows))
 
@@ -217,7 +223,7 @@ class _JoinedFunction(torch.autograd.Function):
         dx = None
         d_factors: list[Tensor] = []
         for index, (group, narrow) in enumerate(zip(layer.groups, narrows)):
-            d_narrow = dy.mm(group.b)
+            d_narrow = group.narrow_gradient(dy)
             mask = ctx.mask() if ctx.mask and index == 0 else None
             if wants_dx:
                 dx = d_narrow.mm(group.a) if dx is None else dx.addmm_(d_narrow, group.a)
@@ -241,14 +247,4 @@ def decode_linear(x: Tensor, weight: Stored, bias: Tensor | None, term: LowRank 
     if term is not None:
         term.add_to(y, x, overwrite=True)
     matmul(x, weight, True, y, term is not None)
-    return y if bias is None else y.add_(bias)
-
-
-def bitsandbytes_linear(x: Tensor, weight: Stored, bias: Tensor | None, term: LowRank | None) -> Tensor:
-    """Returns the same y by bitsandbytes' product, which is rounded before the adapters are added."""
-    if not isinstance(weight, nf4.DoubleNf4):
-        return decode_linear(x, weight, bias, term)
-    y = nf4.multiply(x, weight)
-    if term is not None:
-        term.add_to(y, x)
     return y if bias is None else y.add_(bias)

@@ -57,7 +57,7 @@ def without_slow_ops(
     shape = shape._replace(tokens=64, span=512)  # a usual step's rows, and their length
     for name in TRIALS | DELTA_TRIALS:
         ops = getattr(backend, name), getattr(FORMULAS, name)
-        if ops[0] is not ops[1] and name not in PRODUCTS:  # model/decoding.py times the products
+        if ops[0] is not ops[1] and name not in PRODUCTS:  # model/products.py times the products
             with torch.inference_mode(False), torch.enable_grad():
                 arguments = _first_arguments(name, Inputs(device, dtype, dtype, drawn_on=device), shape)
                 ours, formula = (gpu_seconds(partial(_forward_and_backward, op, arguments)) for op in ops)

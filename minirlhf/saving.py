@@ -31,7 +31,7 @@ from minirlhf.records import checkpoints
 from minirlhf.records.folder import STATUS_FILE, TENSORS, has_adapter
 
 if TYPE_CHECKING:
-    from minirlhf.policy import Policy
+    from minirlhf.policy_state import PolicyState
 
 OWN_LOOP = "custom"  # the stage of an adapter that the user's own loop has trained
 PROBE = list(range(1, 17))  # token ids that every vocabulary has
@@ -56,7 +56,7 @@ def weights_identity(source: Source) -> dict[str, Any]:
     }
 
 
-def is_proven_healthy(policy: "Policy") -> bool:
+def is_proven_healthy(policy: "PolicyState") -> bool:
     """Scores a few tokens with the present weights, and raises if that is not finite.
 
     A step's own checks see only the weights from before its update. Returns False if the pass could not run,
@@ -80,7 +80,7 @@ def is_proven_healthy(policy: "Policy") -> bool:
     return True
 
 
-def policy_files(policy: "Policy", base: str, notes: dict[str, Any]) -> dict[str, bytes]:
+def policy_files(policy: "PolicyState", base: str, notes: dict[str, Any]) -> dict[str, bytes]:
     """Returns a PEFT adapter's files, and minirlhf.json with `notes`. The settings come last."""
     source, device = policy.spec.source, policy.model.device
     notes = notes | {SEEN_KEY: packed(recorded_in(source.inherited) | policy.spec.seen.digests)}
@@ -96,7 +96,7 @@ def policy_files(policy: "Policy", base: str, notes: dict[str, Any]) -> dict[str
     return files | adapter_files(joined, source.shape, base)
 
 
-def policy_state(policy: "Policy") -> dict[str, Any]:
+def policy_state(policy: "PolicyState") -> dict[str, Any]:
     """Returns all of a policy's state but its tensors."""
     return {
         "steps": policy.steps,
@@ -107,11 +107,11 @@ def policy_state(policy: "Policy") -> dict[str, Any]:
     }
 
 
-def optimizer_file(policy: "Policy") -> tuple[str, checkpoints.Content]:
+def optimizer_file(policy: "PolicyState") -> tuple[str, checkpoints.Content]:
     return checkpoints.OPTIMIZER, safetensors_pieces(policy.trainer().tensors)
 
 
-def restore(policy: "Policy", checkpoint: Path, state: dict[str, Any]) -> None:
+def restore(policy: "PolicyState", checkpoint: Path, state: dict[str, Any]) -> None:
     """Puts a checkpoint's tensors, and its `policy_state`, into the policy."""
     trainer, rank = policy.trainer(), policy.processes.rank
     if not checkpoint.exists():
@@ -129,7 +129,7 @@ def restore(policy: "Policy", checkpoint: Path, state: dict[str, Any]) -> None:
         policy.runtime.restore(policy.plans[rank])
 
 
-def save_adapter(policy: "Policy", folder: Path) -> Path:
+def save_adapter(policy: "PolicyState", folder: Path) -> Path:
     _require_ours(policy, folder, is_state=False)
     if policy.processes.is_rank_zero:
         for name, content in _own_files(policy).items():
@@ -138,7 +138,7 @@ def save_adapter(policy: "Policy", folder: Path) -> Path:
     return folder
 
 
-def save_state(policy: "Policy", folder: Path) -> Path:
+def save_state(policy: "PolicyState", folder: Path) -> Path:
     _require_ours(policy, folder, is_state=True)
     if policy.trainer().pending:
         raise UserError("the gradient so far is no part of a saved state. Call optim_step before save_state.")
@@ -160,7 +160,7 @@ def save_state(policy: "Policy", folder: Path) -> Path:
     return folder
 
 
-def load_state(policy: "Policy", folder: Path) -> None:
+def load_state(policy: "PolicyState", folder: Path) -> None:
     if fault := checkpoints.fault_of(folder):
         raise UserError(
             f"{folder} is no whole saved state ({fault}). Name what save_state wrote, or a checkpoint-N."
@@ -173,12 +173,12 @@ def load_state(policy: "Policy", folder: Path) -> None:
     restore(policy, folder, state["policy"])
 
 
-def _identity(policy: "Policy") -> dict[str, Any]:
+def _identity(policy: "PolicyState") -> dict[str, Any]:
     shaping = {key: getattr(policy.config, key) for key in _SHAPING_KEYS}
     return policy.weights_identity | shaping
 
 
-def _own_files(policy: "Policy") -> dict[str, bytes]:
+def _own_files(policy: "PolicyState") -> dict[str, bytes]:
     is_proven_healthy(policy)
     source = policy.spec.source
     stages = [*source.stages, {"stage": OWN_LOOP, "steps": policy.steps}]
@@ -186,7 +186,7 @@ def _own_files(policy: "Policy") -> dict[str, bytes]:
     return tokenizer_files(source.tokenizer_folder, policy.format) | files
 
 
-def _require_ours(policy: "Policy", folder: Path, is_state: bool) -> None:
+def _require_ours(policy: "PolicyState", folder: Path, is_state: bool) -> None:
     """A save replaces an earlier save of its own kind, and nothing else."""
     names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
     is_saved = STAGE_FILE in names and read_json(folder / STAGE_FILE).get("stage") == OWN_LOOP

@@ -27,6 +27,7 @@ ORDER = """
     jobs
     model
     sampling saving
+    policy_state
     policy exporting
     run loaded
     eval generate export show
@@ -40,7 +41,7 @@ LEVELS = {part: level for level, line in enumerate(ORDER.splitlines()) for part 
 PEERS = {"transformers", "trl", "peft", "accelerate", "datasets", "vllm", "unsloth"}
 OPTIONAL = {"PIL", "av", "azure", "matplotlib", "pandas", "pyarrow", "wandb"}
 WITH_TORCH = {"kernels", "model", "sampling", "saving", "policy", "run", "sft", "dpo", "grpo", "distill"}
-WITH_TORCH |= {"eval", "generate", "export", "exporting", "loaded", "cli"}
+WITH_TORCH |= {"eval", "generate", "export", "exporting", "loaded", "cli", "policy_state"}
 
 
 @functools.cache

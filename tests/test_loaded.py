@@ -74,7 +74,7 @@ def test_later_calls_read_no_weights_and_agree_with_generate(config, monkeypatch
     long = once(config.output_dir, QUESTION * 60, temperature=0, num_generations=3)
     model = load(config.output_dir, **QUICK)
     monkeypatch.setattr(Weights, "__getitem__", lambda *_: pytest.fail("the base was read"))
-    monkeypatch.setattr(policy, "load_adapter", lambda *_: pytest.fail("the adapter was read"))
+    monkeypatch.setattr("minirlhf.policy_state.load_adapter", lambda *_: pytest.fail("the adapter was read"))
     assert model.generate(QUESTION) == sampled != model.generate(QUESTION)
     assert model.generate(QUESTION, seed=42) == sampled
     assert model.generate(CHAT, temperature=0) == greedy

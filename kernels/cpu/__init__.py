@@ -12,6 +12,7 @@ from .. import attention, differentiable, head, rowwise
 from ..attention import CachedRows, LayerCache, Segment
 from ..backend import Backend
 from . import layers, products
+from .blocks import ByBlock
 from .build import has_matrix_unit, instruction_set, library
 from .call import NO_WINDOW, call
 
@@ -34,6 +35,7 @@ def backend(dtype: torch.dtype) -> Backend:
         adapted_linear=products.adapted_linear,
         grouped_matmul=products.grouped_matmul,
         draw=partial(_draw, dtype),
+        join_updates=ByBlock,
         join_layers=layers.join_layers,
     )
 

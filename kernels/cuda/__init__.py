@@ -4,8 +4,12 @@ None tunes itself, waits for the GPU or is compiled again for each number of tok
 captured in a CUDA graph once they have run. Arithmetic is in fp32, and row numbers are 64-bit.
 """
 
+from torch import Tensor
+
 from ..backend import Backend
-from ..linear import bitsandbytes_linear
+from ..linear import LowRank, decode_linear
+from ..nf4 import DoubleNf4, multiply
+from ..stored import Stored
 
 
 def backend() -> Backend:
@@ -29,3 +33,13 @@ def backend() -> Backend:
         matmul=nf4.matmul,
         grouped_matmul=experts.grouped_matmul,
     )
+
+
+def bitsandbytes_linear(x: Tensor, weight: Stored, bias: Tensor | None, term: LowRank | None) -> Tensor:
+    """`decode_linear` by bitsandbytes' product, which is rounded before the adapters are added."""
+    if not isinstance(weight, DoubleNf4):
+        return decode_linear(x, weight, bias, term)
+    y = multiply(x, weight)
+    if term is not None:
+        term.add_to(y, x)
+    return y if bias is None else y.add_(bias)

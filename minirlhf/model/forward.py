@@ -1,31 +1,48 @@
 """Log-probs of samples, and their gradients, in micro-batches that never change the result.
 
-Samples share a pass while they fit the token budget. splitting.py cuts up those that do not.
+Samples share a pass while they fit the token budget. A prefix that more of them share may get its own.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from torch import Tensor
 
+from minirlhf.errors import UserError
 from minirlhf.kernels.head import Head, TokenScores, token_logprobs
-from minirlhf.kernels.linear import Linear, Recompute
+from minirlhf.kernels.linear import Linear, Recompute, Update
 from minirlhf.kernels.rowwise import Rotation
 from minirlhf.model.decoder import Decoder
 from minirlhf.model.dropout import Dropout
-from minirlhf.model.layout import Entry, Packed, Past, common_length, cost
-from minirlhf.model.lora import Adapter, Masks, apply_experts, rows_of, updates_of
+from minirlhf.model.layout import Entry, Packed, Past, common_length, cost, fill
+from minirlhf.model.lora import Adapter, Masks, apply_experts, rows_of
+from minirlhf.model.prefix_pass import Branch, PrefixPass, SendBack
 from minirlhf.model.projection import Projection, Routed
 from minirlhf.model.routing import Routing
 from minirlhf.model.sample import Sample, Unit
-from minirlhf.model.splitting import Branch, SendBack, Splitter
 from minirlhf.model.vision.decoder import hidden_with_images, skips_unscored_tokens
 from minirlhf.plan.architecture import HEAD
 from minirlhf.plan.memory import Plan
 
 UseBatch = Callable[[list[Sample], Packed], None]  # takes a micro-batch's samples, and their flat tokens
+
+
+def updates_of(
+    model: Decoder, projection: Projection, adapters: Sequence[Adapter], boost: float = 1.0
+) -> list[Update]:
+    """Returns what the adapters add to a projection, with their scales multiplied by `boost`."""
+    updates = []
+    start = 0
+    for name, (outputs, _) in model.modules[projection].items():
+        for adapter in adapters:
+            if name in adapter:
+                a, b, scale = adapter[name]
+                updates.append(Update(a, b, scale * boost, start))
+        start += outputs
+    return updates
 
 
 class Adapted:
@@ -93,7 +110,7 @@ class ForwardPass:
             elif len(work[0]) == 1 or cost(work[0], work[1].length) <= self.plan.micro_batch_tokens:
                 use(*self._pack(*work))
             else:
-                to_do += reversed(Splitter(self.model, self.plan, self.hidden).split(*work))
+                to_do += reversed(self._split(*work))
 
     def scores(self, packed: Packed, temperature: float = 1.0, with_entropies: bool = False) -> TokenScores:
         """Runs the decoder over a micro-batch, and returns the log-probs of its N scored tokens."""
@@ -138,9 +155,40 @@ class ForwardPass:
         context = model.context(positions, attend, project, packed.recur, choose=choose)
         return model(model.tensor(packed.tokens), context, recompute).index_select(0, wanted)
 
+    def _split(self, entries: list[Entry], past: Past) -> list[Branch | SendBack]:
+        """Returns smaller work, in order, in place of entries that do not fit one pass."""
+        budget = self.plan.micro_batch_tokens
+        shared = min(entry.shared for entry in entries[1:])
+        prefix_length = shared - past.length
+        repeats = math.ceil(cost(entries, shared) / budget)  # of the prefix, if every pass held it
+        if prefix_length * repeats > budget / 2:  # less is not worth a pass of its own
+            return PrefixPass(self.model, self.plan, self.hidden).run(entries, past, shared)
+
+        # Entries that share more than the common prefix stay together, as one branch of the tree.
+        branches: list[list[Entry]] = []
+        for entry in entries:
+            if not branches or entry.shared == shared:
+                branches.append([])
+            branches[-1].append(entry)
+        costs = [cost(branch, shared) for branch in branches]
+        batches = fill(branches, costs, budget - prefix_length)
+        return [([entry for branch in batch for entry in branch], past) for batch in batches]
+
     def _pack(self, entries: list[Entry], past: Past) -> tuple[list[Sample], Packed]:
         samples = [sample for entry in entries for sample in entry.unit]
         paths = [path for entry in entries for path in entry.paths]
         packed = Packed(self.model, join_past=past.join, past_states=past.states)
         packed.add_samples(samples, paths, past.length)
         return samples, packed
+
+
+def by_temperature(units: list[Unit], default: float) -> list[tuple[float, list[Unit]]]:
+    """Returns the units by the temperature that they are scored at. A greedy policy's is 1."""
+
+    def temperature(unit: Unit) -> float:
+        found = {(default if sample.temperature is None else sample.temperature) or 1.0 for sample in unit}
+        if len(found) > 1:
+            raise UserError(f"the samples of a tuple have the temperatures {sorted(found)}. Set one for all.")
+        return found.pop()
+
+    return [(value, list(part)) for value, part in groupby(sorted(units, key=temperature), key=temperature)]

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from minirlhf.kernels.experts import grouped_linear
-from minirlhf.kernels.linear import Update
 from minirlhf.model.decoder import Decoder
 from minirlhf.model.projection import Projection, Routed
 from minirlhf.model.token_rows import Rows, TokenRows, overlay
@@ -97,21 +96,6 @@ def concatenate(adapters: Sequence[Adapter]) -> Adapter:
     return AdapterWithRows(joined, rows) if rows else joined
 
 
-def updates_of(
-    model: Decoder, projection: Projection, adapters: Sequence[Adapter], boost: float = 1.0
-) -> list[Update]:
-    """Returns what the adapters add to a projection, with their scales multiplied by `boost`."""
-    updates = []
-    start = 0
-    for name, (outputs, _) in model.modules[projection].items():
-        for adapter in adapters:
-            if name in adapter:
-                a, b, scale = adapter[name]
-                updates.append(Update(a, b, scale * boost, start))
-        start += outputs
-    return updates
-
-
 def apply_experts(model: Decoder, stack: Routed, x: Tensor, adapters: Sequence[Adapter]) -> Tensor:
     """Returns [P, out]: each row through its own expert, and that expert's adapters. They have no dropout."""
     linear = partial(grouped_linear, model.ops.grouped_matmul, ends=stack.groups.ends)
@@ -121,3 +105,9 @@ def apply_experts(model: Decoder, stack: Routed, x: Tensor, adapters: Sequence[A
         narrow = linear(x, a.to(x.dtype).flatten(0, 1)) * scale
         y = linear(narrow, b.to(x.dtype).flatten(0, 1), start=y)
     return linear(x, stack.weight(), start=y)
+
+
+def copy_for_experts(adapter: Adapter, dtype: torch.dtype) -> Adapter:
+    """Returns a copy of the factors that adapt stacks of experts, for decoding."""
+    stacked = ((name, factors) for name, factors in adapter.items() if factors.a.dim() == 3)
+    return {name: Factors(a.to(dtype, copy=True), b.to(dtype, copy=True), s) for name, (a, b, s) in stacked}

@@ -81,7 +81,7 @@ class Routed(Projection):
 
 @dataclass
 class Products:
-    """What model/decoding.py has found out about the ways to multiply a few rows, by their names."""
+    """What model/products.py has found out about the ways to multiply a few rows, by their names."""
 
     fastest: dict[Hashable, str] = field(default_factory=dict)  # by the sizes of the product
     failed: set[str] = field(default_factory=set)

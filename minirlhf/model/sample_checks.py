@@ -1,15 +1,11 @@
-"""Checks the samples that a caller hands to a policy, and works out the memory that they ask for."""
+"""Checks the samples that a caller hands to a policy."""
 
-from collections import Counter
 from collections.abc import Iterable
-from itertools import groupby
 from typing import Any
 
 from minirlhf.data.image_tokens import ImageToken
 from minirlhf.errors import UserError
-from minirlhf.model.sample import Sample, Unit, unit_tokens
-
-LENGTH_STEP = 64  # lengths are rounded up to this, so that slightly longer ones need no new plan
+from minirlhf.model.sample import Sample, Unit
 
 
 def checked_units(samples: Any, vocab: int, has_images: bool) -> list[Unit]:
@@ -48,32 +44,3 @@ def ids_problem(ids: Any, vocab: int, has_images: bool) -> str | None:
     if max(ids) >= vocab or (min(ids) < 0 and not has_images):
         return f"lie outside the model's vocabulary of {vocab}. Encode them with this model's tokenizer."
     return None
-
-
-def by_temperature(units: list[Unit], default: float) -> list[tuple[float, list[Unit]]]:
-    """Returns the units by the temperature that they are scored at. A greedy policy's is 1."""
-
-    def temperature(unit: Unit) -> float:
-        found = {(default if sample.temperature is None else sample.temperature) or 1.0 for sample in unit}
-        if len(found) > 1:
-            raise UserError(f"the samples of a tuple have the temperatures {sorted(found)}. Set one for all.")
-        return found.pop()
-
-    return [(value, list(part)) for value, part in groupby(sorted(units, key=temperature), key=temperature)]
-
-
-def rounded(length: int) -> int:
-    return length + -length % LENGTH_STEP
-
-
-def memory_needs(units: list[Unit]) -> dict[str, int]:
-    """Returns the fields of `Workload` for a pass over these units."""
-    prompts = [len(unit[0].prompt_ids) for unit in units]
-    totals = [unit_tokens(unit) for unit in units]
-    sharing = Counter(tuple(unit[0].prompt_ids) for unit in units)
-    return {
-        "prompt_tokens": rounded(max(prompts, default=1)),
-        "answer_tokens": rounded(max((total - prompt for total, prompt in zip(totals, prompts)), default=1)),
-        "row_tokens": rounded(max(totals, default=1)),
-        "group_size": max(sharing.values(), default=1),
-    }

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from minirlhf.config import AdapterConfig
-from minirlhf.errors import UserError, warn
+from minirlhf.errors import UserError
+from minirlhf.model import overflow
 from minirlhf.model.distributed import ProcessGroup
 from minirlhf.model.forward import ForwardPass
 from minirlhf.model.layout import Packed
@@ -22,8 +23,6 @@ from minirlhf.model.lora import TrainedAdapter
 from minirlhf.model.sample import Sample, Unit
 
 MOST_SKIPS = 3  # steps in a row
-FP16_SCALE = 2.0**14
-SCALE_GROWTH_STEPS = 200
 LossFn = Callable[..., Any]  # (samples, logprobs) -> a loss, or a loss and its metrics
 
 
@@ -75,15 +74,6 @@ class Backward:
             for sample, own in zip(samples, flat.split([sample.length for sample in samples]))
         }
 
-    def suspects(self) -> list[str]:
-        """Returns the rows whose log-probs are not finite; or else those of each such micro-batch; or all."""
-        scored = self.logprobs()
-        by_logprobs = [sample for sample, own in scored.items() if not own.isfinite().all()]
-        by_loss = [
-            s for samples, _, metrics in self.batches if not metrics["loss"].isfinite() for s in samples
-        ]
-        return [sample.where for sample in by_logprobs or by_loss or scored if sample.where]
-
 
 def _loss_and_metrics(result: Any) -> tuple[Tensor, dict[str, Any]]:
     loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
@@ -115,7 +105,7 @@ class Trainer:
         self.mean_square = torch.zeros_like(adapter.parameters)
         self.updates = torch.zeros((), dtype=torch.long)
         # Small gradients vanish in fp16, so there the loss is scaled up for the backward pass.
-        self.loss_scale = FP16_SCALE if fp16 else None
+        self.loss_scale = overflow.FP16_SCALE if fp16 else None
         self.trial_scale: float | None = None  # the step in hand's, which a stop may abandon
         self.pending: list[Backward] = []  # the calls whose gradient awaits the next update
         self.metrics: Counter[str] = Counter()  # theirs, added up
@@ -133,8 +123,8 @@ class Trainer:
         gradient = self.adapter.gradient
         earlier = gradient.to("cpu", copy=True) if self.pending else None  # no plan has room for it on a GPU
         try:
-            backward = self._scaled(step, backward_at) if self.loss_scale else backward_at(1.0)
-            metrics = self._summed(backward)
+            backward = overflow.scaled(self, step, backward_at) if self.loss_scale else backward_at(1.0)
+            metrics = self.summed(backward)
         except BaseException:
             gradient.zero_()
             raise
@@ -148,7 +138,7 @@ class Trainer:
     def step(self, rate: float) -> dict[str, Any]:
         """Sums the gradient over the processes, takes a step unless it is not finite, and returns metrics."""
         self.processes.all_reduce(self.adapter.gradient)
-        metrics: dict[str, Any] = {**self.metrics, "grad_norm": self._gradient_norm()}
+        metrics: dict[str, Any] = {**self.metrics, "grad_norm": self.gradient_norm()}
         pending, scale = self.pending, self.trial_scale
         self.forget_gradient()
         if math.isfinite(metrics["loss"] + metrics["grad_norm"]):
@@ -156,7 +146,8 @@ class Trainer:
             self.skips = 0
             self.loss_scale = scale
         else:
-            self._skip("gradient" if math.isfinite(metrics["loss"]) else "loss", pending)
+            self.skips += 1
+            overflow.report_skip(self, "gradient" if math.isfinite(metrics["loss"]) else "loss", pending)
             metrics = dict.fromkeys(metrics) | {"skipped": 1.0}
         return metrics | {"learning_rate": rate}
 
@@ -188,41 +179,14 @@ class Trainer:
         parameters.mul_(1 - rate * config.weight_decay)
         parameters.addcdiv_(self.mean, denominator, value=-rate / correction1)
 
-    def _gradient_norm(self) -> float:
+    def gradient_norm(self) -> float:
         pieces = self.adapter.gradient.split(2**20)  # `norm` loses digits on a long CPU vector
         squares = torch.stack([piece.square().sum() for piece in pieces])
         return math.sqrt(squares.sum().item())
 
-    def _summed(self, backward: Backward) -> dict[str, float]:
+    def summed(self, backward: Backward) -> dict[str, float]:
         totals = {"loss": 0.0}
         for part in self.processes.gather(backward.metrics()):
             for name, value in part:
                 totals[name] = totals.get(name, 0.0) + value
         return totals
-
-    def _scaled(self, step: int, backward_at: Callable[[float], Backward]) -> Backward:
-        """Runs the backward pass in fp16, and again at a lower loss scale while its gradient overflows."""
-        assert self.loss_scale is not None
-        grows = (step + 1) % SCALE_GROWTH_STEPS == 0
-        scale = self.trial_scale or min(self.loss_scale * (2 if grows else 1), FP16_SCALE)
-        while True:
-            backward = backward_at(scale)
-            self.adapter.gradient /= scale
-            is_finite = all(self.processes.gather(math.isfinite(self._gradient_norm())))
-            if is_finite or scale <= 1 or not math.isfinite(self._summed(backward)["loss"]):
-                self.trial_scale = scale
-                return backward
-            scale /= 4
-
-    def _skip(self, what: str, pending: list[Backward]) -> None:
-        self.skips += 1
-        mine = [row for backward in pending for row in backward.suspects()]
-        rows = list(dict.fromkeys(row for part in self.processes.gather(mine) for row in part))
-        places = f" on {', '.join(rows[:16])}{' and more' * (len(rows) > 16)}" if rows else ""
-        if self.skips >= self.most_skips:
-            raise UserError(
-                f"the {what} is not finite{places}, for the {self.skips} latest steps. The weights are "
-                "unharmed. Check those rows and their rewards; resume with bf16: false; or start a run with "
-                "a lower learning_rate from an earlier checkpoint, as its sft_model_path."
-            )
-        warn(f"the {what} is not finite{places}, so this step is skipped.")

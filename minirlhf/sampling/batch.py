@@ -15,12 +15,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from minirlhf.kernels import stored
 from minirlhf.kernels.attention import CachedRows, SharedRun
 from minirlhf.kernels.backend import AllLayers
 from minirlhf.kernels.head import Drawn
+from minirlhf.kernels.linear import Joined, LowRank, Recompute
 from minirlhf.kernels.rowwise import Rotation
 from minirlhf.model.decoder import Decoder
-from minirlhf.model.decoding import Decoding
+from minirlhf.model.forward import updates_of
+from minirlhf.model.lora import Adapter, apply_experts, copy_for_experts
+from minirlhf.model.products import fastest_product
+from minirlhf.model.projection import Projection, Routed
 from minirlhf.sampling.cache import Cache, KvSlots
 from minirlhf.sampling.one_call import one_call_layers
 from minirlhf.sampling.recurrent_cache import RecurrentCache
@@ -37,6 +42,46 @@ class Feed(NamedTuple):
     position: int  # of the first token; images put it behind `length`
     kv_slots: KvSlots  # enough for every token of these steps
     uniforms: NDArray[numpy.float32]  # one for each token to draw
+
+
+class Decoding:
+    """Applies a projection with its adapters to a few rows, many times over, with no gradient."""
+
+    @torch.inference_mode()
+    def __init__(self, model: Decoder, adapters: Sequence[Adapter]) -> None:
+        self.model = model
+        self.joined: dict[Projection, Joined] = {}
+        self.terms: dict[Projection, LowRank | None] = dict.fromkeys(model.projections())
+        for projection in model.projections():
+            if updates := updates_of(model, projection, adapters):
+                outputs = stored.shape(projection.weight())[0]
+                self.joined[projection] = Joined(updates, outputs, model.dtype)
+                self.terms[projection] = self.joined[projection].term
+        self.for_experts = [copy_for_experts(adapter, model.dtype) for adapter in adapters]
+
+    @torch.inference_mode()
+    def refresh(self, adapters: Sequence[Adapter]) -> None:
+        """Copies the adapters again after an update. No tensor moves, so a captured graph stays right."""
+        for projection, joined in self.joined.items():
+            joined.copy_from(updates_of(self.model, projection, adapters))
+        for copy, adapter in zip(self.for_experts, adapters):
+            for name, (a, b, _) in copy.items():
+                a.copy_(adapter[name].a)
+                b.copy_(adapter[name].b)
+
+    def __call__(
+        self, projection: Projection, x: Tensor, again: Recompute | None, gated: bool = False
+    ) -> Tensor:
+        if isinstance(projection, Routed):
+            return apply_experts(self.model, projection, x, self.for_experts)
+        ops, term = self.model.ops, self.terms[projection]
+        if ops.nf4_linear or ops.dense_linear or ops.bitsandbytes_linear:  # a GPU has a choice
+            return fastest_product(self.model, projection, x, term, gated)
+        y = ops.decode_linear(x, projection.weight(), projection.bias, term)
+        return ops.swiglu(y) if gated else y
+
+    def gated(self, projection: Projection, x: Tensor, again: Recompute | None) -> tuple[Tensor, None]:
+        return self(projection, x, again, gated=True), None
 
 
 class Batch:
@@ -71,7 +116,7 @@ class Batch:
     def load(self, feeds: Sequence[Feed], count: int) -> None:
         """Fills the first `count` slots with these rows, and then with padding rows."""
         if self.cache_capacity != self.cache.capacity:
-            self.all_layers = one_call_layers(self.model, self.project, self.cache.layers)
+            self.all_layers = one_call_layers(self.model, self.project.terms, self.cache.layers)
             self.cache_capacity = self.cache.capacity
         columns = len(self.next_columns)
         self.span = max(len(feed.kv_slots) for feed in feeds)
@@ -97,6 +142,7 @@ class Batch:
             kv_slots[slot, : len(feed.kv_slots)] = feed.kv_slots
         computed = count - self.repeats
         self.runs = shared_runs(kv_slots[: len(distinct)], computed)
+        run_lengths = [end - first for first, end, _ in self.runs]
         for buffer, values in (
             (self.tokens[:count], tokens),
             (self.uniforms[:count], uniforms),
@@ -104,10 +150,7 @@ class Batch:
             (self.advances[:count], numpy.arange(count) < len(feeds)),
             (self.positions[:count], positions[:, None] + numpy.arange(columns)),
             (self.kv_slots[:count, : self.span], kv_slots),
-            (
-                self.run_of_row[:computed],
-                numpy.repeat(self.runs, [end - first for first, end, _ in self.runs], 0),
-            ),
+            (self.run_of_row[:computed], numpy.repeat(self.runs, run_lengths, 0)),
             (self.next_columns, numpy.arange(columns)),
         ):
             buffer.copy_(torch.from_numpy(values), non_blocking=True)
@@ -141,11 +184,9 @@ class Batch:
             x, residual = self.all_layers(model.embed(tokens), *model.rope_angles(positions), rows)
             hidden = model.final_norm(x, residual)
         else:
-            recur = (
-                functools.partial(cache.step, self.advances[:count])
-                if isinstance(cache, RecurrentCache)
-                else None
-            )
+            recur = None
+            if isinstance(cache, RecurrentCache):
+                recur = functools.partial(cache.step, self.advances[:count])
             context = model.context(positions, attend, self.project, recur, self.project.gated, choose)
             hidden = model(tokens, context)
         logits = model.logits(hidden)  # [R * W, V]
@@ -173,15 +214,11 @@ class Batch:
 
 def shared_runs(kv_slots: KvSlots, count: int) -> list[SharedRun]:
     """Cuts `count` slots into runs of neighbours with a common prefix. `kv_slots` are the live rows'."""
-    with_previous = (
-        (kv_slots[1:] != kv_slots[:-1]).argmax(1).tolist()
-    )  # two rows differ in their last KV slot at least
+    # What each row shares with the one before it. Two rows differ in their last KV slot at least.
+    with_previous = (kv_slots[1:] != kv_slots[:-1]).argmax(1).tolist()
     longest = max(with_previous, default=0)
-    firsts = [
-        0,
-        *(row for row, shared in enumerate(with_previous, 1) if 2 * shared <= longest),
-        len(kv_slots),
-    ]
+    cuts = [row for row, shared in enumerate(with_previous, 1) if 2 * shared <= longest]
+    firsts = [0, *cuts, len(kv_slots)]
     runs: list[SharedRun] = []
     for first, end in zip(firsts, [*firsts[1:], count]):
         shared = min(with_previous[first : end - 1], default=0)

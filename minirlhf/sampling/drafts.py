@@ -6,6 +6,7 @@ A guess counts only if it is the very token that was drawn there, so the complet
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from minirlhf.plan.memory import FREE_TOKENS, MOST_DRAFTS
 
@@ -53,23 +54,23 @@ class Phrases:
             self.following[context] = token
 
 
+@dataclass
 class DraftRule:
     """Decides how many tokens to guess. It looks at counts and never at a clock, so a run repeats exactly."""
 
-    def __init__(self, forced: int | None, device: str) -> None:
-        self.forced = forced
-        self.free_tokens = 1 if device == "cpu" else FREE_TOKENS  # a CPU pays for every token
-        self.accepted = 0
-        self.row_steps = 0
-        self.resting_until = 0
+    forced: int | None
+    device: str
+    accepted: int = 0
+    row_steps: int = 0
+    resting_until: int = 0
 
     def drafts(self, slots: int, step: int) -> int:
         """Returns the number of guesses a row for a step on this many slots."""
         if self.forced is not None:
             return self.forced
-        if step < self.resting_until:
+        if self.device == "cpu" or step < self.resting_until:  # a CPU pays for every token
             return 0
-        return max(0, min(MOST_DRAFTS, self.free_tokens // slots - 1))
+        return max(0, min(MOST_DRAFTS, FREE_TOKENS // slots - 1))
 
     def note(self, accepted: Sequence[int], step: int) -> None:
         """Takes each row's number of accepted guesses."""

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 
@@ -46,14 +47,14 @@ def padded_size(count: int, most: int) -> int:
     return min(most, count + -count % 32)
 
 
+@dataclass
 class Graphs:
     """Runs a batch's steps: as graphs while there is a `capture` that works, and else plainly."""
 
-    def __init__(self, batch: Batch, capture: Capture | None) -> None:
-        self.batch = batch
-        self.capture = capture
-        self.has_failed = False
-        self.replays: dict[tuple[float, ...], Replay] = {}
+    batch: Batch
+    capture: Capture | None
+    has_failed: bool = False
+    replays: dict[tuple[float, ...], Replay] = field(default_factory=dict)
 
     def size(self, count: int) -> int:
         """Returns the number of slots on which a step for `count` rows runs."""

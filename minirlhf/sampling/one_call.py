@@ -4,7 +4,7 @@ That step is a second copy of `Layer.__call__`. Whoever changes the layer in Pyt
 sample from one model and train another.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -13,16 +13,18 @@ from torch import Tensor
 from minirlhf.errors import notice
 from minirlhf.kernels.attention import CachedRows, LayerCache, SharedRun
 from minirlhf.kernels.backend import AllLayers, DecodeLayer
+from minirlhf.kernels.linear import LowRank
 from minirlhf.kernels.rowwise import Rotation
-from minirlhf.model.decoder import Decoder, Layer
-from minirlhf.model.decoding import Decoding
+from minirlhf.model.decoder import Decoder, Layer, Project
 from minirlhf.model.families.qwen3 import Qwen3Layer
+from minirlhf.model.projection import Projection
 
 TRIAL_LENGTHS = [5, 2]  # of the two rows on which both are tried
 TOLERANCE = 1e-3  # both run the same kernels, so they should agree to the last bit
+Terms = Mapping[Projection, LowRank | None]  # each projection's adapters, joined
 
 
-def one_call_layers(model: Decoder, project: Decoding, caches: Sequence[LayerCache]) -> AllLayers | None:
+def one_call_layers(model: Decoder, terms: Terms, caches: Sequence[LayerCache]) -> AllLayers | None:
     """Returns the one-call step over these caches, or None where the ops have to be called one by one."""
     if model.ops.join_layers is None or any(type(layer) not in (Layer, Qwen3Layer) for layer in model.layers):
         return None
@@ -32,14 +34,14 @@ def one_call_layers(model: Decoder, project: Decoding, caches: Sequence[LayerCac
         for projection in layer.projections:
             if projection.ready is None:
                 return None
-            linears.append((projection.ready, projection.bias, project.terms[projection]))
+            linears.append((projection.ready, projection.bias, terms[projection]))
         q_norm, k_norm = (layer.q_norm, layer.k_norm) if isinstance(layer, Qwen3Layer) else (None, None)
         norms = (layer.input_layernorm, q_norm, k_norm, layer.post_attention_layernorm)
         layers.append(DecodeLayer(norms, linears, cache, window))
     return model.ops.join_layers(layers, model.shape.heads, model.shape.norm_eps)
 
 
-def check_one_call_layers(model: Decoder, project: Decoding) -> None:
+def check_one_call_layers(model: Decoder, project: Project, terms: Terms) -> None:
     """Takes one step both ways, and switches the one-call step off for this model if they differ."""
     if model.ops.join_layers is None:
         return
@@ -48,7 +50,7 @@ def check_one_call_layers(model: Decoder, project: Decoding) -> None:
     generator = torch.Generator().manual_seed(0)
     pools = torch.randn(shape.layers, 2, shape.kv_heads, 2 * span, shape.head_size, generator=generator)
     caches = [LayerCache(*pool) for pool in pools.to(model.device, model.dtype)]
-    all_layers = one_call_layers(model, project, caches)
+    all_layers = one_call_layers(model, terms, caches)
     if all_layers is None:
         return
     runs = [SharedRun(0, 2, 0)]

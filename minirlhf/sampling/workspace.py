@@ -4,11 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from minirlhf.model.decoder import Decoder
-from minirlhf.model.decoding import Decoding
 from minirlhf.model.lora import Adapter, rows_of
 from minirlhf.model.token_rows import Rows
 from minirlhf.plan.memory import Plan
-from minirlhf.sampling.batch import Batch
+from minirlhf.sampling.batch import Batch, Decoding
 from minirlhf.sampling.cache import Cache
 from minirlhf.sampling.completion import Counts
 from minirlhf.sampling.graphs import Capture, Graphs, cuda_capture
@@ -44,7 +43,7 @@ class Workspace:
 
         project = Decoding(model, adapters)
         if not self.is_checked:
-            check_one_call_layers(model, project)
+            check_one_call_layers(model, project, project.terms)
             self.is_checked = True
         capture = None
         if plan.cuda_graphs and not self.graphs_failed:

@@ -9,13 +9,14 @@ import torch.nn.functional as F
 
 from minirlhf.kernels import head as chunked
 from minirlhf.kernels.attention import LayerCache, Segment, decode_attention, segment_attention
-from minirlhf.kernels.head import token_logprobs_formula
-from minirlhf.kernels.linear import JoinedLinear, LowRank, Recompute, Update, decode_linear
+from minirlhf.kernels.cpu.blocks import ByBlock
+from minirlhf.kernels.linear import JoinedLinear, LowRank, Recompute, SideBySide, Update, decode_linear
 from minirlhf.kernels.rowwise import add_rms_norm, rope, swiglu
 from minirlhf.kernels.trials import Shape, decode_rows
 from tests.model.plain import DEVICES, relative_error
 
 on_each_device = pytest.mark.parametrize("device", DEVICES)
+joined_each_way = pytest.mark.parametrize("join", [SideBySide, ByBlock])
 
 
 def token_logprobs(hidden, head, targets, *settings):
@@ -140,11 +141,10 @@ def test_norm_and_softmax_do_not_overflow_fp16(device):
 
 @on_each_device
 @pytest.mark.parametrize("chunk", [1, 4, 100])
-@pytest.mark.parametrize("op", [token_logprobs, lambda *inputs: token_logprobs_formula(*inputs[:-1])])
-def test_token_logprobs(op, device, chunk):
+def test_token_logprobs(device, chunk):
     head, targets = torch.randn(37, 8), torch.randint(37, (9,))
     agree(
-        lambda hidden: op(hidden, head.to(device), targets.to(device), 0.7, chunk),
+        lambda hidden: token_logprobs(hidden, head.to(device), targets.to(device), 0.7, chunk),
         lambda hidden: -F.cross_entropy(hidden @ head.double().T / 0.7, targets, reduction="none"),
         device,
         torch.randn(9, 8),
@@ -166,14 +166,17 @@ def test_no_logits_are_kept_for_the_backward_pass():
 
 @on_each_device
 @pytest.mark.parametrize("dropout", [False, True])
-def test_a_layer_with_a_trained_and_a_frozen_adapter(device, dropout):
+@joined_each_way
+def test_a_layer_with_a_trained_and_a_frozen_adapter(device, dropout, join):
     weight, bias, frozen_a, frozen_b = map(torch.randn, [(7, 11), 7, (2, 11), (7, 2)])
     kept = torch.rand(5, 11) > (0.4 if dropout else -1)
 
     def ours(x, a, b):
         trained, frozen = Update(a, b, 0.5, 0), Update(frozen_a.to(x), frozen_b.to(x), 2.0, 0)
         groups = ([trained], [frozen]) if dropout else ([], [trained, frozen])
-        return JoinedLinear(weight.to(x), bias.to(x), *groups, x.dtype)(x, None, lambda: kept.to(x))
+        return JoinedLinear(weight.to(x), bias.to(x), *groups, x.dtype, join=join)(
+            x, None, lambda: kept.to(x)
+        )
 
     def dense(x, a, b):
         return x @ (weight + 2 * frozen_b @ frozen_a).double().T + (x * kept) @ (b @ a).T / 2 + bias
@@ -182,7 +185,8 @@ def test_a_layer_with_a_trained_and_a_frozen_adapter(device, dropout):
 
 
 @on_each_device
-def test_fused_projections_and_an_input_made_again(device):
+@joined_each_way
+def test_fused_projections_and_an_input_made_again(device, join):
     """Of three projections, the second has no adapter and the third a smaller rank."""
     weight = torch.randn(7, 11)
 
@@ -191,7 +195,7 @@ def test_fused_projections_and_an_input_made_again(device):
 
     def ours(source, a, b):
         updates = [Update(a[:3], b[:4], 1.0, 0), Update(a[3:], b[6:, :2], 3.0, 6)]
-        layer = JoinedLinear(weight.to(source), None, [], updates, source.dtype)
+        layer = JoinedLinear(weight.to(source), None, [], updates, source.dtype, join=join)
         shapes, y = saved_shapes(lambda: layer(make(source), Recompute(make, source), None))
         assert (5, 11) not in shapes
         return y

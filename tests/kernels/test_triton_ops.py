@@ -5,11 +5,12 @@ import os
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from minirlhf.kernels import cuda
 from minirlhf.kernels.attention import LayerCache
 from minirlhf.kernels.backend import Backend
-from minirlhf.kernels.head import Head, token_logprobs, token_logprobs_formula
+from minirlhf.kernels.head import Head, token_logprobs
 from minirlhf.kernels.self_check import TOLERANCE, compare
 from minirlhf.kernels.trials import Inputs, Shape, decode_rows
 
@@ -147,7 +148,7 @@ def test_the_norm_of_fp16_values_whose_squares_overflow():
 def test_logprobs_and_their_gradient_through_the_head():
     hidden, head, targets = normal(5, 8).requires_grad_(), normal(33, 8), integers(0, 32, 7, 7, 1)
     got = token_logprobs(hidden, Head(head, 0.8, 2, TRITON.pick_logprobs), targets).logprobs
-    wanted = token_logprobs_formula(hidden, head, targets, 0.8)
+    wanted = -F.cross_entropy(hidden.float() @ head.float().T / 0.8, targets, reduction="none")
     assert_close(got, wanted)
     assert_close(*(torch.autograd.grad(x, hidden, normal(5)) for x in (got, wanted)))
 

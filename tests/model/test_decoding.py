@@ -6,9 +6,10 @@ import torch
 from minirlhf.config import PROJECTIONS
 from minirlhf.kernels import linear
 from minirlhf.kernels.head import Head, token_logprobs
-from minirlhf.model import decoding
+from minirlhf.model import products
 from minirlhf.model.lora import fresh_adapter
 from minirlhf.model.token_rows import Rows
+from minirlhf.sampling.batch import Decoding
 from tests import tiny
 from tests.model import plain
 
@@ -32,11 +33,11 @@ def test_each_batch_size_is_timed_once_and_takes_the_fastest_way(model, monkeypa
 
     ways = {"nf4_linear": way("ours"), "bitsandbytes_linear": way("theirs"), "decode_linear": way("expanded")}
     model.ops = replace(model.ops, **ways)
-    monkeypatch.setattr(decoding, "can_time", lambda device: True)
-    monkeypatch.setattr(decoding, "gpu_seconds", seconds)
+    monkeypatch.setattr(products, "can_time", lambda device: True)
+    monkeypatch.setattr(products, "gpu_seconds", seconds)
     for rows, wanted in [(3, "ours"), (4, "ours"), (9, "theirs"), (16, "theirs"), (17, "theirs")]:
         for layer in model.layers:
-            decoding.Decoding(model, [])(layer.o, torch.ones(rows, 64), None)
+            Decoding(model, [])(layer.o, torch.ones(rows, 64), None)
             assert used[-1] == (wanted, rows)
     assert timed == [4] * 3 + [16] * 3 + [32] * 3
     assert capsys.readouterr().err.count("bitsandbytes' product is faster than our NF4 product in o") == 1
@@ -55,7 +56,7 @@ def test_a_product_that_fails_only_at_a_later_size_is_dropped_there(model, fault
         return fault(x, *rest) if len(x) > 16 else linear.decode_linear(x, *rest[:3])
 
     model.ops = replace(model.ops, nf4_linear=op)
-    project = decoding.Decoding(model, [fresh_adapter(model.shape, PROJECTIONS, 4, 8, 0)])  # whose B is 0
+    project = Decoding(model, [fresh_adapter(model.shape, PROJECTIONS, 4, 8, 0)])  # whose B is 0
     for rows, warnings in [(16, 0), (20, 1), (64, 0)]:
         x, o = torch.ones(rows, 64), model.layers[0].o
         assert torch.equal(project(o, x, None), linear.decode_linear(x, o.weight(), None, project.terms[o]))
@@ -85,4 +86,4 @@ def test_a_16_bit_model_samples_and_trains_on_fp32_logits(tmp_path, backend):
 @pytest.mark.parametrize("device", [plain.CUDA])
 def test_more_work_is_timed_as_longer(device):
     small, large = (torch.ones(size, size, device=device) for size in (64, 4096))
-    assert 0 < 5 * decoding.gpu_seconds(lambda: small @ small) < decoding.gpu_seconds(lambda: large @ large)
+    assert 0 < 5 * products.gpu_seconds(lambda: small @ small) < products.gpu_seconds(lambda: large @ large)

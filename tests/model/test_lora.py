@@ -3,10 +3,10 @@ import torch
 
 from minirlhf.config import PROJECTIONS
 from minirlhf.kernels import linear, stored
-from minirlhf.model.decoding import Decoding
 from minirlhf.model.dropout import Dropout
 from minirlhf.model.forward import Adapted
 from minirlhf.model.lora import TrainedAdapter, fresh_adapter
+from minirlhf.sampling.batch import Decoding
 from tests import tiny
 from tests.model import plain
 from tests.model.plain import with_adapters

@@ -13,11 +13,11 @@ from minirlhf.export import export
 from minirlhf.kernels import nf4
 from minirlhf.model.adapter_files import load_adapter
 from minirlhf.model.base_marks import base_marks
-from minirlhf.model.decoding import Decoding
 from minirlhf.model.forward import ForwardPass
 from minirlhf.model.weights import Weights
 from minirlhf.plan.architecture import read_architecture
 from minirlhf.plan.memory import Plan
+from minirlhf.sampling.batch import Decoding
 from tests import tiny
 from tests.model import plain
 from tests.parity.test_families import IDS, SAMPLES, their_logits, their_model

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from benchmarks.tiny_runs import STAGES, outcome, read_lines
 from minirlhf import sft
 from minirlhf.errors import Stopped, UserError
-from minirlhf.model import device, trainer
+from minirlhf.model import device, overflow
 from minirlhf.model.forward import ForwardPass
 from minirlhf.policy import Policy
 from minirlhf.records import checkpoints
@@ -128,7 +128,7 @@ def test_loss_scaling_keeps_small_gradients_in_fp16(fp16, train, tmp_path, monke
     with gradients() as found:
         train(output=tmp_path / "fp32", max_steps=1)
         fp16(max_steps=1)
-        monkeypatch.setattr(trainer, "FP16_SCALE", 1.0)
+        monkeypatch.setattr(overflow, "FP16_SCALE", 1.0)
         fp16(output=tmp_path / "unscaled", max_steps=1)
     exact, scaled, unscaled = found
     assert scaled.dtype == torch.float32
@@ -136,7 +136,7 @@ def test_loss_scaling_keeps_small_gradients_in_fp16(fp16, train, tmp_path, monke
 
 
 def test_an_overflow_repeats_the_step_at_a_lower_scale(fp16, train, out, tmp_path, monkeypatch):
-    monkeypatch.setattr(trainer, "FP16_SCALE", 2.0**24)
+    monkeypatch.setattr(overflow, "FP16_SCALE", 2.0**24)
     with gradients() as found:
         train(output=tmp_path / "fp32", max_steps=1)
         fp16(max_steps=1)
@@ -144,8 +144,8 @@ def test_an_overflow_repeats_the_step_at_a_lower_scale(fp16, train, out, tmp_pat
 
 
 def test_the_scale_survives_a_stop_as_it_grows(fp16, out, tmp_path, monkeypatch):
-    monkeypatch.setattr(trainer, "FP16_SCALE", 2.0**24)
-    monkeypatch.setattr(trainer, "SCALE_GROWTH_STEPS", 2)
+    monkeypatch.setattr(overflow, "FP16_SCALE", 2.0**24)
+    monkeypatch.setattr(overflow, "SCALE_GROWTH_STEPS", 2)
     whole = fp16(output=tmp_path / "whole", max_steps=3, save_steps=1)
 
     def stop_in_second_step(policy, *arguments, real=Policy.forward_backward):
@@ -162,4 +162,4 @@ def test_the_scale_survives_a_stop_as_it_grows(fp16, out, tmp_path, monkeypatch)
 
 def test_one_bad_row_does_not_use_up_the_scale(fp16):
     with spoiled({1}, nan_gradient)[0]:
-        assert state(fp16(max_steps=2))["loss_scale"] == trainer.FP16_SCALE
+        assert state(fp16(max_steps=2))["loss_scale"] == overflow.FP16_SCALE

@@ -14,7 +14,6 @@ from minirlhf.config import EvalConfig, GenerateConfig
 from minirlhf.errors import ProgressBar
 from minirlhf.eval import evaluate
 from minirlhf.generate import generate
-from minirlhf.sampling.completion import Completion
 from minirlhf.sampling.monitor import Monitor
 from minirlhf.sampling.scheduler import Scheduler
 from tests.run.faults import before
@@ -102,12 +101,11 @@ def test_a_notebook_gets_one_bar_with_the_rollout_in_it(jobs, eager, tmp_path, m
 
 
 def test_the_estimate_of_the_work_left():
-    tally = Monitor(total=4, max_tokens=100, earlier=[])
+    tally = Monitor(max_tokens=100, earlier=[None] * 4)
     with mock.patch.object(tally.bar, "show") as show:
         for index in range(4):
             tally.note_tokens(index, [5] * 10)
         tally.show()  # none has ended, so all may run to the limit
-        tally.note_finished(0, Completion([5], [0.0], False))
-        tally.note_finished(1, Completion([5], [0.0], False))
+        tally.finished |= {0, 1}
         tally.show()  # one ends every 20 tokens
     assert [call.args for call in show.call_args_list] == [(0, "40 tokens", 0.1), (2, "40 tokens", 0.5)]

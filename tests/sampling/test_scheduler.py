@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from minirlhf.data.tokenizer import load_tokenizer
-from minirlhf.model.decoding import Decoding
 from minirlhf.plan.memory import Plan
 from minirlhf.sampling import scheduler
+from minirlhf.sampling.batch import Decoding
 from minirlhf.sampling.cache import Cache
 from minirlhf.sampling.graphs import padded_size
 from minirlhf.sampling.one_call import one_call_layers
@@ -83,7 +83,7 @@ def test_all_layers_in_one_call_equal_the_ops_one_by_one(family, settings, nf4, 
         tiny.write_model(tmp_path, family, intermediate_size=128, **settings), "native", dtype, nf4
     )
     together = complete(model)
-    assert one_call_layers(model, Decoding(model, adapters(model)), Cache(model, 1).layers)
+    assert one_call_layers(model, Decoding(model, adapters(model)).terms, Cache(model, 1).layers)
     model.ops = replace(model.ops, join_layers=None)
     assert together == complete(model)
 

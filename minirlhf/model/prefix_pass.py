@@ -1,11 +1,9 @@
-"""Cuts samples that do not fit one pass into several passes, with the same gradient.
+"""Computes once a prefix that more samples share than fit one pass, such as a large group's prompt.
 
-A prefix that is shared by more samples than fit, such as a large group's prompt, is still computed once.
 Later passes attend to its keys and values, whose gradients add up and then go back through it in one pass.
 That is the chain rule, cut in two.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,7 +11,7 @@ import torch
 from torch import Tensor
 
 from minirlhf.model.decoder import Decoder
-from minirlhf.model.layout import Entry, KeysValues, Packed, Past, Path, States, cost, fill
+from minirlhf.model.layout import Entry, KeysValues, Packed, Past, Path, States
 from minirlhf.plan.memory import Plan
 
 Branch = tuple[list[Entry], Past]  # entries that all go on from that past
@@ -21,31 +19,12 @@ SendBack = Callable[[], None]  # the backward pass of a prefix, once all that fo
 
 
 @dataclass
-class Splitter:
+class PrefixPass:
     model: Decoder
     plan: Plan
     hidden: Callable[[Packed, list[int]], Tensor]  # runs the decoder over a pass
 
-    def split(self, entries: list[Entry], past: Past) -> list[Branch | SendBack]:
-        """Returns smaller work, in order, in place of entries that do not fit one pass."""
-        budget = self.plan.micro_batch_tokens
-        shared = min(entry.shared for entry in entries[1:])
-        prefix_length = shared - past.length
-        repeats = math.ceil(cost(entries, shared) / budget)  # of the prefix, if every pass held it
-        if prefix_length * repeats > budget / 2:  # less is not worth a pass of its own
-            return self._after_prefix(entries, past, shared)
-
-        # Entries that share more than the common prefix stay together, as one branch of the tree.
-        branches: list[list[Entry]] = []
-        for entry in entries:
-            if not branches or entry.shared == shared:
-                branches.append([])
-            branches[-1].append(entry)
-        costs = [cost(branch, shared) for branch in branches]
-        batches = fill(branches, costs, budget - prefix_length)
-        return [([entry for branch in batch for entry in branch], past) for batch in batches]
-
-    def _after_prefix(self, entries: list[Entry], past: Past, end: int) -> list[Branch | SendBack]:
+    def run(self, entries: list[Entry], past: Past, end: int) -> list[Branch | SendBack]:
         """Computes the entries' shared inputs up to `end`. Returns the rest, and then the way back."""
         path = entries[0].paths[0]
         if not torch.is_grad_enabled():

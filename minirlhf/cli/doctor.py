@@ -8,9 +8,8 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from minirlhf.config.loading import read_settings
 from minirlhf.data.hub import is_usable
@@ -35,24 +34,19 @@ print(bnb.__version__)
 sys.exit(0 if error < 0.2 else f"an NF4 round trip is off by {error}")"""
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     level: Literal["ok", "note", "FAIL"]
     text: str
     remedy: str = ""
 
 
-@dataclass(frozen=True)
-class Machine:
+class Machine(NamedTuple):
     """What the GPU checks go by."""
 
-    torch_version: str
-    cuda_build: str | None  # the CUDA version that torch was built for
-    architectures: list[str]  # that the build has code for, such as sm_80 and compute_90
+    build: TorchBuild
     gpus: list[tuple[str, tuple[int, int]]]  # those that torch sees: name and compute capability
-    problem: str | None  # why a GPU that was given cannot be used
-    driver: str | None
-    driver_error: str | None  # nvidia-smi is there, but fails
+    problem: str | None  # why a GPU that was given cannot be used, as training would find it
+    driver: str  # what nvidia-smi says: the version, or why it fails
 
 
 def inspect_machine() -> Machine:
@@ -62,12 +56,9 @@ def inspect_machine() -> Machine:
 
     seen = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     gpus = [(torch.cuda.get_device_name(i), torch.cuda.get_device_capability(i)) for i in seen]
-    driver = error = None
-    if shutil.which("nvidia-smi"):
-        worked, said = _try(ASK_DRIVER.split(), 60)
-        driver, error = (said, None) if worked else (None, said)
-    build = torch.version.cuda
-    return Machine(torch.__version__, build, torch.cuda.get_arch_list(), gpus, gpu_problem(), driver, error)
+    build = TorchBuild(torch.__version__, torch.version.cuda, rocm=bool(torch.version.hip))
+    _, driver = _try(ASK_DRIVER.split(), 60)
+    return Machine(build, gpus, gpu_problem(), driver)
 
 
 def _try(argv: list[str], seconds: int) -> tuple[bool, str]:
@@ -76,60 +67,41 @@ def _try(argv: list[str], seconds: int) -> tuple[bool, str]:
         done = subprocess.run(argv, capture_output=True, text=True, errors="replace", timeout=seconds)
     except subprocess.TimeoutExpired:
         return False, f"no answer in {seconds} s"
+    except OSError as error:
+        return False, str(error.strerror)
     said = done.stderr.strip() if done.returncode and done.stderr.strip() else done.stdout.strip()
     return not done.returncode, (said.splitlines() or [f"exit {done.returncode}"])[-1]
 
 
 def check_driver(machine: Machine) -> Finding:
-    if machine.driver:
-        return Finding("ok", f"NVIDIA {machine.driver}")
-    if machine.gpus:
-        return Finding("ok", "torch reaches it, though nvidia-smi does not answer")
-    said = f"nvidia-smi fails: {machine.driver_error}" if machine.driver_error else "no nvidia-smi"
+    said = f"nvidia-smi: {machine.driver}"
+    if parse_driver(machine.driver) or machine.gpus:
+        return Finding("ok", said)
     if machine.problem:
-        remedy = (
-            "Start a container with --nv or --gpus all; else ask the admin to install or reload the driver."
-        )
+        remedy = "Start a container with --nv or --gpus all, or ask the admin to mend the driver."
         return Finding("FAIL", said, remedy)
     return Finding("note", f"{said}, so training runs on the CPU", "On a cluster, try: minirlhf slurm shell")
 
 
 def check_build(machine: Machine) -> Finding:
-    build = TorchBuild(machine.torch_version, machine.cuda_build, rocm=False)
+    build, driver = machine.build, parse_driver(machine.driver)
     if not build.is_supported:
         return Finding("FAIL", f"{build} is older than 2.5", f"Run: {_REINSTALL}")
-    if not build.cuda:
-        if machine.driver or machine.problem:
-            return Finding("FAIL", f"{build} has no CUDA, but there is a GPU", f"Run: {_REINSTALL}")
-        return Finding("ok", f"{build}, for the CPU only")
-    driver = parse_driver(machine.driver or "")
-    if not machine.gpus and driver and driver < build.least_driver:
-        remedy = f"Run: {_REINSTALL}" if driver >= LEAST_DRIVER[12] else "Ask the admin for a newer driver."
-        return Finding("FAIL", f"{build} needs driver {build.least_driver} or later", remedy)
+    has_unseen_gpu = not machine.gpus and (driver or machine.problem)
+    if has_unseen_gpu and (problem := build.gpu_problem(driver)):
+        return Finding("FAIL", problem, f"With a driver of {LEAST_DRIVER[12]} or later, run: {_REINSTALL}")
     return Finding("ok", str(build))
 
 
 def check_capability(machine: Machine) -> Finding:
     if not machine.gpus:
         return Finding("note", "torch sees no GPU")
-    for name, capability in machine.gpus:
-        if not any(_runs_on(architecture, capability) for architecture in machine.architectures):
-            major, minor = capability
-            remedy = f"Run: {_REINSTALL}" if major < 10 else "Install a build for CUDA 12.8 or later."
-            return Finding("FAIL", f"this torch has no code for {name} ({major}.{minor})", remedy)
     listed = ", ".join(f"{name} ({major}.{minor})" for name, (major, minor) in machine.gpus)
+    if machine.problem:
+        return Finding("FAIL", f"torch cannot compute on {listed}", machine.problem)
     if min(capability for _, capability in machine.gpus) < (8, 0):
         return Finding("note", f"{listed}: no real bf16, so training uses fp16 with loss scaling")
     return Finding("ok", listed)
-
-
-def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
-    """Machine code runs within its major version; PTX is compiled for any later GPU."""
-    kind, _, number = architecture.partition("_")
-    if not (number := number.rstrip("af")).isdecimal():  # ROCm names its targets otherwise
-        return True
-    built = divmod(int(number), 10)
-    return built <= capability and (kind == "compute" or built[0] == capability[0])
 
 
 def check_bitsandbytes(machine: Machine) -> Finding:
@@ -138,7 +110,7 @@ def check_bitsandbytes(machine: Machine) -> Finding:
     if worked:
         return Finding("ok", f"{said}, NF4 works on {device}")
     # Naming torch keeps pip from replacing it for the sake of a newer bitsandbytes.
-    upgrade = f"pip install --upgrade bitsandbytes torch=={machine.torch_version.partition('+')[0]}"
+    upgrade = f"pip install --upgrade bitsandbytes torch=={machine.build.version.partition('+')[0]}"
     remedy = f"Run `{upgrade}`. Until then, set use_4bit: false."
     return Finding("FAIL", f"NF4 fails on {device}: {said}", remedy)
 

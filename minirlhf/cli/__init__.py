@@ -1,1 +1,1 @@
-"""Commands that help around a run: the doctor and the quickstart."""
+"""Commands that help around a run: `doctor`, `quickstart` and `chat`."""

@@ -21,20 +21,14 @@ from minirlhf.jobs.answering import for_loading
 from minirlhf.loaded import LoadedModel
 from minirlhf.records.folder import run_of
 
-COMMANDS = {
-    "/base": "show the base model's answer to the last question beside the trained one",
-    "/image": "/image FILE shows the model an image with the next question",
-    "/reset": "start a new conversation",
-    "/reload": "take the run's newest checkpoint, or its final adapter",
-    "/help": "list these commands",
-    "/quit": "leave, as Ctrl-D does",
-}
-HELP = "\n".join(
-    [
-        *(f"  {name:<9}{purpose}" for name, purpose in COMMANDS.items()),
-        "Ctrl-C drops the answer in hand. A line that ends in \\ goes on, and // starts a question with /.",
-    ]
-)
+HELP = """\
+  /base    show the base model's answer to the last question beside the trained one
+  /image   /image FILE shows the model an image with the next question
+  /reset   start a new conversation
+  /reload  take the run's newest checkpoint, or its final adapter
+  /help    list these commands
+  /quit    leave, as Ctrl-D does
+Ctrl-C drops the answer in hand. A line that ends in \\ goes on, and // starts a question with /."""
 USAGE = f"""usage: minirlhf chat RUN [key=value ...]
 
 RUN is a run's folder (finished or not), its config file, an adapter or a model. In the conversation:
@@ -61,10 +55,18 @@ class Chat:
         messages = [*self.messages, {"role": "user", "content": parts if self.next_images else question}]
         images = self.images + self.next_images
         row = self._row(messages, images)
-        stream = _Stream()
+        shown = ""
+
+        def show(so_far: str) -> None:
+            nonlocal shown
+            text = so_far.lstrip()
+            if text.startswith(shown):
+                print(printable(text[len(shown) :]), end="", flush=True)
+                shown = text
+
         try:
-            (response,) = self.model.respond([row], {"num_generations": 1}, stream.show)
-            stream.show(response.text)
+            (response,) = self.model.respond([row], {"num_generations": 1}, show)
+            show(response.text)
         finally:
             print(flush=True)
         if response.truncated:
@@ -114,19 +116,6 @@ def _text(message: Message) -> str:
     return content if isinstance(content, str) else content[-1]["text"]
 
 
-class _Stream:
-    """Prints a growing text, each part of it once."""
-
-    def __init__(self) -> None:
-        self.shown = ""
-
-    def show(self, text: str) -> None:
-        text = text.lstrip()
-        if text.startswith(self.shown):
-            print(printable(text[len(self.shown) :]), end="", flush=True)
-            self.shown = text
-
-
 def side_by_side(texts: dict[str, str], width: int) -> str:
     """Returns two texts as columns under their names."""
     column = max(20, (width - 3) // 2)
@@ -161,12 +150,11 @@ def _obey(chat: Chat, line: str) -> None:
         chat.ask(line.removeprefix("/"))
     elif name == "/image":
         chat.add_image(rest.strip())
-    elif name not in COMMANDS:
-        raise UserError(f"{name} is not a command.{suggest(name, COMMANDS)} /help lists them.")
-    elif rest:
-        raise UserError(f"{name} takes nothing after it.")
+    elif line in plain:
+        plain[line]()
     else:
-        plain[name]()
+        hint = suggest(name, [*plain, "/image", "/quit"])
+        raise UserError(f"'{line}' is not a command.{hint} /help lists them.")
 
 
 def converse(chat: Chat) -> None:

@@ -1,6 +1,5 @@
 """Turns the names in reward_funcs into one weighted reward."""
 
-import re
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -42,7 +41,8 @@ def load_rewards(
             f"reward_weights has {len(weights)} numbers for {len(entries)} reward functions. Give one each; "
             "the biology verifiers take verifier_weights."
         )
-    if problems := [problem for entry in entries if (problem := _problem(entry, task))]:
+    if unknown := [entry for entry in entries if not _may_be_reward(entry, task)]:
+        problems = [f"{entry!r:.80} is not a reward.{suggest(str(entry), BUILT_IN)}" for entry in unknown]
         raise UserError(f"reward_funcs: {' '.join(problems)} Use {_CHOICES}.")
     state = TrainerState()
     has_environments = bool(turns and turns.pools)
@@ -85,8 +85,6 @@ def _scorer(
 ) -> tuple[str, ScoreBatch]:
     if callable(entry):
         return function_name(entry), user_function(function_name(entry), entry)
-    if not isinstance(entry, str):
-        raise UserError(f"rewards must be a list of functions, but holds {entry!r:.80}.")
     if entry.startswith("trl.rewards.") and entry.rpartition(".")[2] in TRL_REWARDS:
         entry = entry.rpartition(".")[2]
     if entry in task.built_in_rewards:
@@ -97,22 +95,15 @@ def _scorer(
         return entry, (ServedJudge if config.judge_url else LocalJudge)(config, splits)
     if is_model_name(entry):
         return Path(entry).name, RewardModel(entry, position, config)
-    if ":" in entry:
+    if ":" in entry or entry.endswith(".py"):
         name, function = entry.rpartition(":")[2], load_function(entry, modules)
     else:
         name, function = entry.rpartition(".")[2], import_function(entry)
     return name, user_function(name, function)
 
 
-def _problem(entry: object, task: Task) -> str | None:
-    """Returns a sentence about a name that cannot be a reward's."""
-    known = (*task.built_in_rewards, "action", "judge")
-    if not isinstance(entry, str) or entry in known or is_model_name(entry):
-        return None
-    if entry.endswith(".py"):
-        return f"'{entry}' is not a reward. Add the function's name: {entry}:NAME."
-    if re.fullmatch(r".*\.py:[^:]+|\w+(\.\w+)+", entry):
-        return None
-    is_verifier = entry.upper() in ("V1", "V2", "V3", "V4")
-    hint = " Biology verifiers go in active_verifiers." if is_verifier else suggest(entry, BUILT_IN)
-    return f"'{entry}' is not a reward.{hint}"
+def _may_be_reward(entry: object, task: Task) -> bool:
+    """A name with a dot is that of a file's or a module's function, and loading it says what is wrong."""
+    if not isinstance(entry, str):
+        return callable(entry)
+    return entry in (*task.built_in_rewards, "action", "judge") or "." in entry or is_model_name(entry)

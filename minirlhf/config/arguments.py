@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, get_origin
 
@@ -32,9 +32,12 @@ _TEMPLATES = ("prompt_template", "response_template")
 _OVERRIDE = re.compile(r"[A-Za-z_][\w-]*=")
 
 
-def gather(argv: Sequence[str], flags: Mapping[str, str], classes: Iterable[type]) -> Settings:
-    """Returns the file's settings, with the command line's laid over them."""
-    arguments = list(_arguments(argv, flags, classes))
+def read_settings(argv: Sequence[str], flags: Mapping[str, str] | None = None) -> Settings:
+    """Returns the file's settings, with the command line's laid over them, under our names.
+
+    Values are still text: `make_config` gives them their types. `flags` are laid over FLAGS.
+    """
+    arguments = list(_arguments(argv, {**FLAGS, **(flags or {})}))
     paths = [value for key, value in arguments if key == "config"]
     if len(paths) > 1:
         raise UserError(f"'{paths[1]}' is neither key=value nor a flag, and the config file is '{paths[0]}'.")
@@ -70,17 +73,14 @@ def gather(argv: Sequence[str], flags: Mapping[str, str], classes: Iterable[type
 
 def split_files(argv: Sequence[str]) -> tuple[list[str], list[str]]:
     """Returns a command line's bare words, and all the rest as --key=value."""
-    arguments = list(_arguments(argv, FLAGS, COMMANDS))
+    arguments = list(_arguments(argv, FLAGS))
     keys = [f"--{key}={value}" for key, value in arguments if key != "config"]
     return [value for key, value in arguments if key == "config"], keys
 
 
-def _arguments(
-    argv: Sequence[str], flags: Mapping[str, str], classes: Iterable[type]
-) -> Iterator[tuple[str, str]]:
-    """Yields each key and value, and the file under the key `config`. `classes` tell what a flag takes."""
-    types = {key: annotation for cls in classes for key, annotation in field_types(cls).items()}
-    flags = {plain_key(flag): key for flag, key in flags.items()}
+def _arguments(argv: Sequence[str], flags: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Yields each key and value, and the file under the key `config`."""
+    types = {key: annotation for cls in COMMANDS for key, annotation in field_types(cls).items()}
     words = list(reversed(argv))
     while words:
         word = words.pop()
@@ -91,8 +91,7 @@ def _arguments(
         key = plain_key(name)
         if not key:
             raise UserError(f"'{word}' names no key. Write key=value or --key value.")
-        if word.startswith("-") or key not in types:
-            key = flags.get(key, key)
+        key = flags.get(key, key)
         if not equals:
             options = alternatives(str if key == "config" else types.get(SYNONYMS.get(key, key)))
             follows = bool(words) and not re.match(r"--[A-Za-z]", words[-1])

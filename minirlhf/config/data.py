@@ -1,10 +1,12 @@
 """The keys of a job's rows, and of the rewards that score their completions."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from minirlhf.config.checked import Checked
-from minirlhf.config.judge import JudgeConfig
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from minirlhf.config.checked import BelowOne, Checked
 from minirlhf.config.model import ModelConfig, SamplingConfig
 from minirlhf.config.peers import make_config
 from minirlhf.config.policy import AdapterConfig
@@ -15,6 +17,7 @@ from minirlhf.errors import UserError
 EPISODE_MODEL = "Qwen/Qwen2.5-VL-7B-Instruct"  # trained on episodes when no model is named
 LOADERS = ("json", "csv", "parquet", "text")  # as an entry's path in `datasets`: its data_files are local
 SPLIT_SEED = 42  # with no data_seed
+_PLAIN_URL = re.compile(r"https?://([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/[\w./~%-]*)?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,12 +30,11 @@ class MixturePart(Checked):
     data_files: str | list[str] | dict[str, str | list[str]] | None = None
     split: str | None = None
     columns: list[str] | None = None
-    fraction: float | None = None
+    fraction: NonNegativeFloat | None = None
     weight: float | None = None
 
     def check(self) -> None:
         self.expect("path", bool(self.path), "a file, a folder or a hub name")
-        self.at_least(0, "fraction")
         self.expect("weight", 0 <= (self.weight or 0) <= 1000, "from 0 to 1000")
 
 
@@ -46,16 +48,14 @@ class DataConfig(ModelConfig):
     dataset_train_split: str = "train"
     dataset_test_split: str | None = None  # hold out this split; unset: none, or "test" of eval_dataset_path
     eval_dataset_path: str | None = None
-    test_size: float = 0.0  # share of dataset_path to hold out when there is no eval_dataset_path
-    data_seed: int | None = None  # picks the held-out prompts, and orders the rows; unset: 42, and seed
+    test_size: BelowOne = 0.0  # share of dataset_path to hold out when there is no eval_dataset_path
+    data_seed: NonNegativeInt | None = None  # picks held-out prompts, and orders rows; unset: 42, and seed
     data_version: Literal[1, 2] | None = None  # 1 splits and keeps rows as 0.1.0 did; unset: as the run began
     output_dir: str = "runs/latest"
 
     def check(self) -> None:
         super().check()
-        self.expect("test_size", 0 <= self.test_size < 1, "a share from 0 up to 1")
         self.expect("output_dir", bool(self.output_dir), "a folder")
-        self.at_least(0, "data_seed")
         if self.datasets and self.dataset_path:
             raise UserError("datasets and dataset_path are both set. Keep one of them.")
         object.__setattr__(self, "datasets", [_checked_part(part) for part in self.datasets])
@@ -103,17 +103,22 @@ class EpisodeConfig(DataConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskConfig(JudgeConfig, SamplingConfig, EpisodeConfig):
+class TaskConfig(SamplingConfig, EpisodeConfig):
     """Prompts and the rewards that score their completions."""
 
     needs_rewards: ClassVar[bool] = True
 
+    judge_criteria: list[str] | dict[str, float] = field(default_factory=list)  # questions, or with weights
+    judge_model: str | None = None  # a model, an adapter, or its name at judge_url; unset: the run's base
+    judge_url: str | None = None  # an OpenAI-compatible API, such as http://localhost:8000/v1
+    judge_max_calls: PositiveInt = 10_000  # to judge_url, in one command
+    reward_use_4bit: bool | None = None  # NF4 for a judge or a reward model; unset: as it is stored
     reward_funcs: list[str] = field(default_factory=list)  # built-in names, models or file.py:function
     reward_weights: list[float] | None = None  # one per function; unset: 1 each
-    reward_timeout: float = 600.0  # seconds that one call of a reward function may take
+    reward_timeout: PositiveFloat = 600.0  # seconds that one call of a reward function may take
     answer_column: str = "answer"  # read by final_number, math_answer and exact_match
     reward_pattern: str | None = None  # read by regex
-    reward_target_length: int | None = None  # tokens; read by length
+    reward_target_length: PositiveInt | None = None  # tokens; read by length
     active_verifiers: list[str] | None = None  # biology verifiers, of V1 to V4
     verifier_weights: list[float] | dict[str, float] | None = None
     use_multi_reward: bool = False  # log each verifier's score beside their weighted mean
@@ -123,8 +128,15 @@ class TaskConfig(JudgeConfig, SamplingConfig, EpisodeConfig):
 
     def check(self) -> None:
         super().check()
-        self.at_least(1, "reward_target_length")
-        self.expect("reward_timeout", self.reward_timeout > 0, "above 0")
+        self.expect("judge_criteria", all(map(str.strip, self.judge_criteria)), "free of empty questions")
+        if isinstance(self.judge_criteria, dict):
+            self.expect("judge_criteria", all(self.judge_criteria.values()), "free of weights of 0")
+        is_plain = _PLAIN_URL.fullmatch(self.judge_url or "")
+        if self.judge_url and not (is_plain and self.judge_model):
+            raise UserError(  # the value is not repeated: it may hold a key
+                "judge_url must be like https://HOST/v1, and judge_model the name of a model there. "
+                "Put a key in the environment, as JUDGE_API_KEY, and never in the URL."
+            )
         if lacking := [name for name in self.reward_funcs if name in LACKING_REWARDS]:
             raise UserError(
                 f"reward_funcs: minirlhf lacks open-r1's {', '.join(lacking)}. Remove each with its weight, "

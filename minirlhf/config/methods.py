@@ -4,18 +4,22 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from minirlhf.config.data import EpisodeConfig, TaskConfig
 from minirlhf.config.defaults import LEAST_COMPLETIONS, usual_completions
-from minirlhf.config.model import ToolConfig
+from minirlhf.config.model import MAX_GROUP_SIZE, ToolConfig
 from minirlhf.config.peers import takes_peer_keys
-from minirlhf.config.run import MAX_STEP_SIZE, Advice, Passes, Sizes, TrainConfig
+from minirlhf.config.run import MAX_STEP_SIZE, Passes, Sizes, StepSize, TrainConfig
 from minirlhf.config.types import Function
 from minirlhf.errors import UserError
 from minirlhf.seeds import rollout_rows
 
 TRL_BATCH_SIZE = 8  # which a config that sets only gradient_accumulation_steps counts on
+RowLength = Annotated[int, Field(ge=2)]
+FewTimes = Annotated[int, Field(ge=1, le=64)]
 
 
 @takes_peer_keys
@@ -25,22 +29,18 @@ class SFTConfig(TrainConfig, EpisodeConfig, ToolConfig):
     row_form = "examples"
     earlier_defaults = MappingProxyType({"max_length": 1024})
 
-    learning_rate: float | None = 1e-4
+    learning_rate: NonNegativeFloat | None = 1e-4
     disable_dropout: bool = False
     completion_column: str = "completion"  # a dotted name reaches inside a column
     dataset_text_field: str | None = None  # the column of whole texts; unset: as the row's form says
-    max_length: int | None = None  # a longer row is left out, never cut; unset: what model and memory allow
+    max_length: RowLength | None = None  # longer rows are left out, not cut; unset: as model and memory allow
     response_template: str | None = None  # in `text` rows, the answer starts after this
     eos_token: str | None = None  # as in TRL's recipes; refused unless the model's answers end with it
     completion_only_loss: bool = True  # false trains on every token
 
     def check(self) -> None:
         super().check()
-        self.at_least(2, "max_length")
         self.expect("response_template", self.response_template != "", "some text")
-
-
-DPOLoss = Literal["sigmoid", "ipo", "hinge"]
 
 
 @takes_peer_keys
@@ -52,20 +52,15 @@ class DPOConfig(TrainConfig):
 
     chosen_column: str = "chosen"
     rejected_column: str = "rejected"
-    max_length: int | None = None  # prompt and longer answer; unset: what the model and the memory allow
-    max_prompt_length: int | None = None
-    beta: float = 0.1
-    loss_type: DPOLoss = "sigmoid"
-    label_smoothing: float = 0.0  # the chance that a label is wrong; sigmoid only
-    sft_weight: float = 0.0  # weight of the chosen answers' mean negative log-likelihood
+    max_length: RowLength | None = None  # prompt and longer answer; unset: what model and memory allow
+    max_prompt_length: PositiveInt | None = None
+    beta: PositiveFloat = 0.1
+    loss_type: Literal["sigmoid", "ipo", "hinge"] = "sigmoid"
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0  # the chance of a wrong label; sigmoid only
+    sft_weight: NonNegativeFloat = 0.0  # weight of the chosen answers' mean negative log-likelihood
 
     def check(self) -> None:
         super().check()
-        self.at_least(2, "max_length")
-        self.at_least(1, "max_prompt_length")
-        self.at_least(0, "sft_weight")
-        self.expect("beta", self.beta > 0, "above 0")
-        self.expect("label_smoothing", 0 <= self.label_smoothing < 0.5, "from 0 up to 0.5")
         if self.loss_type != "sigmoid":
             self.expect("label_smoothing", self.label_smoothing == 0, f"0 with the {self.loss_type} loss")
 
@@ -80,16 +75,13 @@ class RolloutConfig(TrainConfig, TaskConfig):
 
     row_form = "prompts"
 
-    batch_size: int | None = None  # completions a step, for each process; unset: 8 prompts and 64 or more
-    generation_batch_size: int | None = None  # completions a rollout; unset: one optimizer step's
-    eval_temperature: float = 0.0  # held-out prompts are answered greedily
+    batch_size: StepSize | None = None  # completions a step, per process; unset: 8 prompts and 64 or more
+    generation_batch_size: StepSize | None = None  # completions a rollout; unset: one optimizer step's
+    eval_temperature: NonNegativeFloat = 0.0  # held-out prompts are answered greedily
     log_completions: bool = True  # print samples; completions.jsonl gets them either way
 
     def check(self) -> None:
         super().check()
-        self.at_least(1, "generation_batch_size")
-        self.at_most(MAX_STEP_SIZE, "generation_batch_size")
-        self.at_least(0, "eval_temperature")
         fits = self.sizes(1).rollout <= MAX_STEP_SIZE
         self.expect("num_generations", fits, "a divisor of the completions in a step, at this size")
 
@@ -108,20 +100,6 @@ class RolloutConfig(TrainConfig, TaskConfig):
         step = processes * max(usual, TRL_BATCH_SIZE * self.gradient_accumulation_steps)
         rollout = self.generation_batch_size or step
         return rollout if rollout % step else step  # so that no rollout is rounded up for it
-
-    @property
-    def share_of_usual_step(self) -> float:
-        return min(1.0, self.sizes(1).step / LEAST_COMPLETIONS)
-
-    def cautions(self, sizes: Sizes) -> list[str]:
-        usual = usual_completions(self.num_generations)
-        if sizes.rollout > usual / 4:
-            return []
-        return [
-            f"a rollout has only {sizes.rollout} completions, of {sizes.rollout // self.num_generations} "
-            f"prompt(s). Many steps will have no gradient, and a GPU samples {usual} in about the same time. "
-            "Raise batch_size, or leave it unset."
-        ]
 
     def total_steps(self, rows: int, step_size: int) -> int:
         completions = self.num_epochs * rows * self.num_generations
@@ -145,36 +123,32 @@ class GRPOConfig(RolloutConfig):
     stage = "grpo"
     earlier_defaults = MappingProxyType({"learning_rate": 1e-6, "batch_size": 8})
 
-    num_generations: int = 8  # G
-    num_iterations: int = 1  # passes over a rollout
+    num_generations: Annotated[int, Field(ge=2, le=MAX_GROUP_SIZE)] = 8  # G
+    num_iterations: PositiveInt = 1  # passes over a rollout
     loss_type: Literal["grpo", "dapo", "dr_grpo", "cispo"] = "dapo"
-    beta: float = 0.0  # weight of the KL to the reference
+    beta: NonNegativeFloat = 0.0  # weight of the KL to the reference
     use_bias_correction_kl: bool = False  # multiply the KL by the token ratio
-    epsilon: float = 0.2
-    epsilon_high: float | None = None  # upper clip; for cispo, the cap on the ratio itself
+    epsilon: NonNegativeFloat = 0.2
+    epsilon_high: NonNegativeFloat | None = None  # upper clip; for cispo, the cap on the ratio itself
     importance_sampling_level: Literal["token", "sequence"] = "token"
     scale_rewards: Literal["group", "batch", "none"] = "group"
     mask_truncated_completions: bool = False
     use_sampler_logprobs: bool = False  # saves a pass, but puts rounding noise into the ratio
     overlap_rollouts: bool = False  # free slots begin the next rollouts' rows, which is off-policy
-    max_staleness: int = 2  # with overlap_rollouts: how many rollouts ahead a row may begin
+    max_staleness: FewTimes = 2  # with overlap_rollouts: how many rollouts ahead a row may begin
     dynamic_sampling: bool = False  # replace groups whose rewards are all equal, as in DAPO
-    max_resample_times: int = 3  # with dynamic_sampling: how often one group may be replaced
+    max_resample_times: FewTimes = 3  # with dynamic_sampling: how often one group may be replaced
     entropy_coef: float = 0.0  # weight of a bonus for the mean entropy of a token
     advantage_func: Function | None = None  # path/to/file.py:function, in place of the group's z-scores
     loss_func: Function | None = None  # path/to/file.py:function, in place of the clipped loss and the KL
 
     def check(self) -> None:
         super().check()
-        self.at_least(2, "num_generations")
-        self.at_least(1, "num_iterations", "max_staleness", "max_resample_times")
-        self.at_most(64, "max_staleness", "max_resample_times")
         if self.overlap_rollouts and self.environment_factory:
             raise UserError(
                 "overlap_rollouts cannot be used with environment_factory, since a checkpoint cannot hold "
                 "the environment of an unfinished episode. Remove one of them."
             )
-        self.at_least(0, "beta", "epsilon", "epsilon_high")
         self.expect("temperature", self.temperature > 0, "above 0, or a group's completions are all alike")
 
     @property
@@ -192,17 +166,20 @@ class GRPOConfig(RolloutConfig):
             resamplings=self.max_resample_times if self.dynamic_sampling else 0,
         )
 
-    def advice(self, sizes: Sizes) -> list[Advice]:
-        stale = "More steps then learn from samples of an older policy."
-        return [
-            *super().advice(sizes),
-            Advice("draft_tokens", None, "The maths stays the same."),
-            Advice("overlap_rollouts", True, stale),
-            Advice("generation_batch_size", 4 * sizes.rollout, stale),
-            Advice("use_sampler_logprobs", True, "The ratio then has the sampler's rounding noise."),
-            Advice("beta", 0.0, "Nothing then holds the policy near its reference."),
-            Advice("num_iterations", 1, "Each rollout is then learnt from once."),
-        ]
+    @property
+    def share_of_usual_step(self) -> float:
+        """Only rewards are so noisy that a narrow step needs a lower rate. A teacher's signal is not."""
+        return min(1.0, self.sizes(1).step / LEAST_COMPLETIONS)
+
+    def caution(self, sizes: Sizes) -> str | None:
+        usual = usual_completions(self.num_generations)
+        if sizes.rollout > usual / 4:
+            return None
+        return (
+            f"a rollout has only {sizes.rollout} completions, of {sizes.rollout // self.num_generations} "
+            f"prompt(s). Many steps will have no gradient, and a GPU samples {usual} in about the same time. "
+            "Raise batch_size, or leave it unset."
+        )
 
 
 @takes_peer_keys
@@ -215,20 +192,13 @@ class DistillConfig(RolloutConfig):
     teacher_use_4bit: bool | None = None  # unset: as the student on the same base, else as it was trained
     teacher_prompt_template: str = "{prompt}\n\n{privileged_context}"  # may name any of a row's columns
     beta: float = 1.0  # 1 is the reverse KL, 0 the forward KL, and the generalised JSD lies between
-    batch_size: int | None = 16  # every completion has a gradient, so a step needs fewer than GRPO's
+    batch_size: StepSize | None = 16  # every completion has a gradient, so a step needs fewer than GRPO's
 
     def check(self) -> None:
         super().check()
         self.expect("beta", 0 <= self.beta <= 1, "from 0 to 1")
         has_prompt = "{prompt}" in self.teacher_prompt_template
         self.expect("teacher_prompt_template", has_prompt, "a text with {prompt}, where the question goes")
-
-    @property
-    def share_of_usual_step(self) -> float:
-        return 1.0  # a teacher's signal has little noise, so a narrow step keeps the whole rate
-
-    def cautions(self, sizes: Sizes) -> list[str]:
-        return []
 
 
 METHODS: dict[str, type[TrainConfig]] = {

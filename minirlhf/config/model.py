@@ -4,12 +4,15 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from minirlhf.config.checked import Checked
-from minirlhf.config.peers import takes_peer_keys
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from minirlhf.config.checked import Checked, Share
 from minirlhf.config.types import BOOLEANS, Function, parse_bytes
 from minirlhf.errors import UserError
+
+MAX_GROUP_SIZE = 2**16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,14 +34,12 @@ class ModelConfig(Checked):
     chat_template: str | None = None  # the same as text; unset: as the earlier stage, else the model's
     chat_template_kwargs: dict[str, Any] | None = None  # its variables; unset: as the earlier stage
     system_prompt: str | None = None  # first turn of every chat that has no system turn
-    min_pixels: int | None = None  # a smaller image is enlarged; unset: as the earlier stage or the model
-    max_pixels: int | None = None  # a larger image is shrunk; unset: as the earlier stage or the model
-    seed: int = 42
+    min_pixels: PositiveInt | None = None  # a smaller image is enlarged; unset: as the earlier stage or model
+    max_pixels: PositiveInt | None = None  # a larger image is shrunk; unset: as the earlier stage or model
+    seed: NonNegativeInt = 42
 
     def check(self) -> None:
         super().check()
-        self.at_least(0, "seed")
-        self.at_least(1, "min_pixels", "max_pixels")
         if self.min_pixels and self.max_pixels:
             self.expect("min_pixels", self.min_pixels <= self.max_pixels, "at most max_pixels")
         if self.memory_limit is not None:
@@ -80,39 +81,20 @@ class SamplingConfig(ToolConfig):
     """How completions are drawn. Nothing but the EOS ids is taken from generation_config.json."""
 
     prompt_column: str = "prompt"
-    max_prompt_length: int | None = None  # a longer prompt is left out and reported, never cut
-    max_completion_length: int = 512
-    num_generations: int = 1  # completions per prompt
-    temperature: float = 1.0  # 0 is greedy
-    top_p: float = 1.0
-    top_k: int = 0  # 0 keeps every token
-    min_p: float = 0.0  # drop tokens less likely than this share of the likeliest
-    draft_tokens: int | None = None  # guesses that a step checks; unset: where they pay; 0: never
+    max_prompt_length: PositiveInt | None = None  # a longer prompt is left out and reported, never cut
+    max_completion_length: PositiveInt = 512
+    num_generations: Annotated[int, Field(ge=1, le=MAX_GROUP_SIZE)] = 1  # completions per prompt
+    temperature: NonNegativeFloat = 1.0  # 0 is greedy
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: NonNegativeInt = 0  # 0 keeps every token
+    min_p: Share = 0.0  # drop tokens less likely than this share of the likeliest
+    draft_tokens: Annotated[int, Field(ge=0, le=16)] | None = None  # guesses; unset: where they pay; 0: none
     stop_strings: list[str] = field(default_factory=list)  # end a completion, and stay in its text
-    eos_token_ids: list[int] = field(default_factory=list)  # besides the model's own
-    max_tool_calling_iterations: int | None = None  # replies to the model in an episode; unset: no limit
-    tool_timeout: float = 60.0  # seconds that one call of a tool or an environment may take
-    tool_threads: int = 64  # rows whose tools run at one time; 0 runs them on the main thread
+    eos_token_ids: list[NonNegativeInt] = field(default_factory=list)  # besides the model's own
+    max_tool_calling_iterations: NonNegativeInt | None = None  # replies to the model; unset: no limit
+    tool_timeout: Annotated[float, Field(gt=0, le=1e6)] = 60.0  # seconds for a tool's or environment's call
+    tool_threads: NonNegativeInt = 64  # rows whose tools run at one time; 0 runs them on the main thread
 
     def check(self) -> None:
         super().check()
-        self.at_least(1, "max_prompt_length", "max_completion_length", "num_generations")
-        self.at_most(2**16, "num_generations")
-        self.at_least(0, "temperature", "top_k")
-        self.at_least(0, "max_tool_calling_iterations", "tool_threads")
-        self.expect("tool_timeout", 0 < self.tool_timeout <= 1e6, "above 0 and at most 1e6")
-        self.expect("top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
-        self.expect("min_p", 0 <= self.min_p <= 1, "from 0 to 1")
-        self.expect("draft_tokens", 0 <= (self.draft_tokens or 0) <= 16, "from 0 to 16")
         self.expect("stop_strings", all(self.stop_strings), "free of empty strings")
-        self.expect("eos_token_ids", all(i >= 0 for i in self.eos_token_ids), "token ids")
-
-
-@takes_peer_keys
-@dataclass(frozen=True, kw_only=True)
-class GenerateConfig(SamplingConfig):
-    prompt: str | None = None
-    dataset_path: str | None = None
-    dataset_config: str | None = None
-    dataset_train_split: str = "train"  # the split to answer
-    output_path: str | None = None  # JSON Lines; unset: standard output

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from minirlhf.config.checked import BelowOne
 from minirlhf.config.model import ModelConfig, SamplingConfig
 from minirlhf.config.peers import takes_peer_keys
 from minirlhf.errors import UserError, suggest
@@ -15,31 +18,25 @@ EXPERT_STACKS = ("experts.gate_up_proj", "experts.down_proj")  # "experts" names
 class AdapterConfig(ModelConfig):
     """What is trained, and how a gradient becomes an update."""
 
-    lora_r: int = 32
-    lora_alpha: float = 64.0
-    lora_dropout: float = 0.0
+    lora_r: PositiveInt = 32
+    lora_alpha: PositiveFloat = 64.0
+    lora_dropout: BelowOne = 0.0
     lora_target_modules: list[str] = field(default_factory=lambda: list(PROJECTIONS))
     trainable_tokens: list[str] = field(default_factory=list)  # whose embeddings and head rows train too
     disable_dropout: bool = True  # policy and reference must see the same network
     continue_adapter: bool = False  # train the starting adapter further, in place of a new one beside it
-    learning_rate: float | None = None  # unset: 400 / (lora_alpha x the model's width ^ 1.5)
-    weight_decay: float = 0.0
-    adam_beta1: float = 0.9
-    adam_beta2: float = 0.999
-    adam_epsilon: float = 1e-8
-    max_grad_norm: float = 1.0  # 0 switches clipping off
+    learning_rate: NonNegativeFloat | None = None  # unset: 400 / (lora_alpha x the model's width ^ 1.5)
+    weight_decay: NonNegativeFloat = 0.0
+    adam_beta1: BelowOne = 0.9
+    adam_beta2: BelowOne = 0.999
+    adam_epsilon: PositiveFloat = 1e-8
+    max_grad_norm: NonNegativeFloat = 1.0  # 0 switches clipping off
     gradient_checkpointing: bool | None = None  # false forbids recomputing; else only if memory is short
-    micro_batch_tokens: int | None = None  # unset: the memory plan chooses; never changes the gradient
-    ddp_timeout: float = 7200.0  # seconds that one of several processes may keep the others waiting
+    micro_batch_tokens: PositiveInt | None = None  # unset: as the memory plan; never changes the gradient
+    ddp_timeout: PositiveFloat = 7200.0  # seconds that one of several processes may keep the others waiting
 
     def check(self) -> None:
         super().check()
-        self.at_least(1, "lora_r", "micro_batch_tokens")
-        self.at_least(0, "learning_rate", "weight_decay", "max_grad_norm")
-        for key in ("lora_alpha", "adam_epsilon", "ddp_timeout"):
-            self.expect(key, getattr(self, key) > 0, "above 0")
-        for key in ("lora_dropout", "adam_beta1", "adam_beta2"):
-            self.expect(key, 0 <= getattr(self, key) < 1, "from 0 up to 1")
         several = {"all-linear": PROJECTIONS, "experts": EXPERT_STACKS}
         targets = [name for given in self.lora_target_modules for name in several.get(given, [given])]
         object.__setattr__(self, "lora_target_modules", targets)

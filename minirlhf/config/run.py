@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from minirlhf.config.checked import Checked
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from minirlhf.config.checked import Checked, Share
 from minirlhf.config.data import DataConfig
 from minirlhf.config.policy import AdapterConfig
 from minirlhf.errors import UserError
@@ -14,6 +16,7 @@ from minirlhf.seeds import step_rows
 Schedule = Literal["cosine", "cosine_with_min_lr", "linear", "constant", "constant_with_warmup"]
 Strategy = Literal["steps", "epoch", "no"]
 MAX_STEP_SIZE = 2**20  # rows or completions in a step or a rollout
+StepSize = Annotated[int, Field(ge=1, le=MAX_STEP_SIZE)]
 EVALUATIONS = 10  # of a run that looks for its best adapter, unless eval_steps is set
 
 
@@ -30,22 +33,22 @@ class RunConfig(Checked):
     """A run's length, its schedule, its logs and its checkpoints."""
 
     output_dir: str = "runs/latest"  # that value gives a run a folder of its own, and links to it
-    max_steps: int | None = None  # takes the place of num_epochs; -1 is unset, as in TRL
+    max_steps: PositiveInt | None = None  # takes the place of num_epochs; -1 is unset, as in TRL
     lr_scheduler_type: Schedule = "cosine"
-    min_lr_rate: float | None = None  # where cosine_with_min_lr ends, as a share of learning_rate
-    warmup_ratio: float = 0.0
-    warmup_steps: int = 0  # takes the place of warmup_ratio
+    min_lr_rate: Share | None = None  # where cosine_with_min_lr ends, as a share of learning_rate
+    warmup_ratio: Share = 0.0
+    warmup_steps: NonNegativeInt = 0  # takes the place of warmup_ratio
     logging_steps: int | float = 1  # below 1, this and the next two are a share of the run
     eval_steps: int | float = 0  # held-out rows are scored at the start, at the end and this often
     save_steps: int | float = 500  # 0 never saves by steps
     logging_strategy: Strategy = "steps"
     eval_strategy: Strategy | None = None  # unset: by eval_steps
     save_strategy: Literal["steps", "epoch", "best", "no"] = "steps"  # "no" saves only on a stop or an error
-    save_minutes: float = 30.0  # 0 never saves by the clock
-    save_total_limit: int | None = 3
+    save_minutes: NonNegativeFloat = 30.0  # 0 never saves by the clock
+    save_total_limit: PositiveInt | None = 3
     load_best_model_at_end: bool = False  # the result is the adapter with the best held-out score
-    early_stopping_patience: int | None = None  # end with the best adapter, after so many worse evaluations
-    early_stopping_threshold: float = 0.0  # the gain that counts as better
+    early_stopping_patience: PositiveInt | None = None  # end with the best adapter after so many worse scores
+    early_stopping_threshold: NonNegativeFloat = 0.0  # the gain that counts as better
     allow_changed_functions: bool = False  # resume although a reward's, loss's or tool's code has changed
     use_wandb: bool = False
     wandb_project: str = "minirlhf"
@@ -53,19 +56,12 @@ class RunConfig(Checked):
 
     def check(self) -> None:
         super().check()
-        if self.max_steps == -1:
-            object.__setattr__(self, "max_steps", None)
-        self.at_least(1, "max_steps", "save_total_limit", "early_stopping_patience")
-        self.at_least(0, "warmup_steps", "eval_steps", "save_steps", "save_minutes")
-        self.at_least(0, "early_stopping_threshold")
         self.expect("logging_steps", self.logging_steps > 0, "above 0")
         for key in ("logging_steps", "eval_steps", "save_steps"):
             steps = getattr(self, key)
-            self.expect(key, steps < 1 or steps == int(steps), "a whole number, or a share below 1")
+            self.expect(key, steps >= 0 and (steps < 1 or steps == int(steps)), "a count, or a share below 1")
         needs_scores = self.keeps_best or self.save_strategy == "best"
         self.expect("eval_strategy", not needs_scores or self.eval_strategy != "no", "on, to find the best")
-        self.expect("warmup_ratio", 0 <= self.warmup_ratio <= 1, "from 0 to 1")
-        self.expect("min_lr_rate", 0 <= (self.min_lr_rate or 0) <= 1, "from 0 to 1")
         if (self.lr_scheduler_type == "cosine_with_min_lr") != (self.min_lr_rate is not None):
             key = "lr_scheduler_type" if self.min_lr_rate is None else "min_lr_rate"
             raise UserError(f"{key}: cosine_with_min_lr and min_lr_rate go together. Set both or neither.")
@@ -124,14 +120,6 @@ class Passes(NamedTuple):
     resamplings: int = 0  # the most times that a group is replaced
 
 
-class Advice(NamedTuple):
-    """A setting that may shorten a run."""
-
-    key: str
-    value: Any
-    price: str  # what it changes beside the time
-
-
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(RunConfig, AdapterConfig, DataConfig):
     """What the methods share. Each says here what the rest of the package needs to know of it."""
@@ -141,16 +129,14 @@ class TrainConfig(RunConfig, AdapterConfig, DataConfig):
     earlier_defaults: ClassVar[Mapping[str, Any]] = {}  # release 0.1.0's, with which its runs go on
 
     prompt_column: str = "prompt"
-    batch_size: int | None = 8  # x gradient_accumulation_steps x processes = rows or completions a step
-    gradient_accumulation_steps: int = 1
-    num_epochs: float = 1.0
+    batch_size: StepSize | None = 8  # x gradient_accumulation_steps x processes = rows or completions a step
+    gradient_accumulation_steps: PositiveInt = 1
+    num_epochs: PositiveFloat = 1.0
 
     def check(self) -> None:
         super().check()
-        self.at_least(1, "batch_size", "gradient_accumulation_steps")
-        self.expect("num_epochs", self.num_epochs > 0, "above 0")
-        self.at_most(MAX_STEP_SIZE, "batch_size")
-        self.at_most(MAX_STEP_SIZE // (self.batch_size or 1), "gradient_accumulation_steps")
+        key, most = "gradient_accumulation_steps", MAX_STEP_SIZE // (self.batch_size or 1)
+        self.expect(key, self.gradient_accumulation_steps <= most, f"at most {most:,}")
 
     @property
     def passes(self) -> Passes:
@@ -167,17 +153,6 @@ class TrainConfig(RunConfig, AdapterConfig, DataConfig):
         for step in steps:
             yield step_rows(rows, sizes.step, self.order_seed, step)
 
-    def cautions(self, sizes: Sizes) -> list[str]:
-        """Returns a sentence for each size with which a run is unlikely to learn."""
-        return []
-
-    def advice(self, sizes: Sizes) -> list[Advice]:
-        same = "The maths stays the same."
-        return [
-            Advice("kernels", "auto", same),
-            Advice("cuda_graphs", True, same),
-            Advice("share_prefixes", True, same),
-            Advice("micro_batch_tokens", None, same),
-            Advice("bf16", True, "It then computes in 16 bits."),
-            Advice("use_4bit", True, "The base is then rounded to NF4."),
-        ]
+    def caution(self, sizes: Sizes) -> str | None:
+        """Returns a warning if a run of these sizes is unlikely to learn."""
+        return None

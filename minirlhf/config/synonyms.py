@@ -36,6 +36,7 @@ VALUES: dict[str, tuple[tuple[object, object], ...]] = {
     "lora_target_modules": (("all", ["all-linear"]),),
     "gradient_checkpointing": (("unsloth", True),),
     "top_k": ((-1, 0),),
+    "max_steps": ((-1, None),),
     **dict.fromkeys(("save_strategy", "eval_strategy", "logging_strategy"), ((False, "no"),)),  # YAML 1.1's
 }
 NESTED = ("generation_kwargs", "vllm_sampling_params", "lr_scheduler_kwargs", "model_init_kwargs")  # of keys

@@ -28,12 +28,8 @@ def read_entries(path: str) -> list[tuple[str, Any, int]]:
     if as_json.lstrip().startswith("{"):
         text = as_json.replace("\t", " ")  # but for its tabs, JSON is YAML
     root, values = parse(text, path)
-    if values is None:
-        raise UserError(f"{path} holds no settings. Write one 'key: value' a line.")
     if not isinstance(values, dict):
-        raise UserError(
-            f"{path} is not a config: write one 'key: value' a line, with a space after the colon."
-        )
+        raise UserError(f"{path} holds no settings. Each line needs a key, a colon, a space and a value.")
     for key, node in root.value:
         for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
             is_unquoted = isinstance(item, yaml.ScalarNode) and not item.style

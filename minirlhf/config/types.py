@@ -1,4 +1,4 @@
-"""Gives each of a config's values the type that its field asks for, through pydantic.
+"""Gives each of a config's values the type and the range that its field asks for, through pydantic.
 
 Files and command lines hand over text, so only the field decides whether `007` is a name or a number.
 """
@@ -10,9 +10,10 @@ import os
 import re
 import reprlib
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from pydantic import TypeAdapter, ValidationError
 
 from minirlhf.errors import UserError, suggest
 from minirlhf.files import check_value
@@ -31,7 +32,8 @@ INPUT_PATHS = (
 )
 PATHS = (*INPUT_PATHS, "model_name", "adapters", "output_dir", "output_path")
 _NAMES = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
-_hints: Callable[[Any], dict[str, Any]] = functools.cache(get_type_hints)
+_BOUNDS = {"gt": "above {:,.9g}", "ge": "{:,.9g} or more", "lt": "below {:,.9g}", "le": "at most {:,.9g}"}
+_hints = functools.cache(functools.partial(get_type_hints, include_extras=True))
 
 
 def field_types(cls: type) -> dict[str, Any]:
@@ -40,8 +42,9 @@ def field_types(cls: type) -> dict[str, Any]:
 
 
 def alternatives(annotation: Any) -> tuple[Any, ...]:
-    """The members of a union, or the annotation alone."""
-    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    """The members of a union, or the annotation alone, without their ranges."""
+    members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    return tuple(get_args(member)[0] if get_origin(member) is Annotated else member for member in members)
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
@@ -92,27 +95,29 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
     """Returns `value` as the annotation's type, or raises a message that starts with `key`."""
     options = alternatives(annotation)
     check_value(value, key)
-    with suppress(ValueError):  # pydantic's ValidationError is one
+    try:
         return _adapter(annotation).validate_python(_respelled(value, options))
+    except ValidationError as error:
+        broken = error.errors()[0].get("ctx", {})
+    for name in broken.keys() & _BOUNDS.keys():
+        raise UserError(f"{key} must be {_BOUNDS[name].format(broken[name])}, but is {value}.")
     wanted = " or ".join(describe(option) for option in options if option is not NoneType)
     raise UserError(f"{key} must be {wanted}, but is {reprlib.repr(value)}.{_hint(value, options)}")
 
 
 @functools.cache
 def _adapter(annotation: Any) -> Any:
-    import pydantic  # takes a tenth of a second, which --help need not wait for
-
-    return pydantic.TypeAdapter(annotation, config={"allow_inf_nan": False, "arbitrary_types_allowed": True})
+    return TypeAdapter(annotation, config={"allow_inf_nan": False, "arbitrary_types_allowed": True})
 
 
 def _respelled(value: Any, options: tuple[Any, ...]) -> Any:
     """Returns what people write and pydantic does not take, in a form that it does."""
     if isinstance(value, bool) and {int, float} & set(options) and bool not in options:
-        raise ValueError("a switch is no number")
+        return str(value)  # or it would pass for 0 or 1
     if not isinstance(value, str):
         return mapped(lambda item: os.fspath(item) if isinstance(item, os.PathLike) else item, value)
     word = value.strip().lower().replace("\N{MINUS SIGN}", "-")
-    if int in options and re.fullmatch(r"[\d.]+e\+?\d+|\d{20,}", word):
+    if int in options and re.fullmatch(r"(\d+\.?\d*|\.\d+)e\+?\d+|\d{20,}", word):
         return float(word)  # 1e3 is a whole number, and 10^20 is too large for one
     choices = {str(choice).lower(): choice for choice in _choices(options)}
     return choices.get(word, word if {int, float, bool} & set(options) and str not in options else str(value))

@@ -10,6 +10,7 @@ from typing import Any
 
 from minirlhf.config import METHODS, SFTConfig, TrainConfig, parse_bytes
 from minirlhf.config.arguments import split_files
+from minirlhf.config.defaults import FAR_OFF
 from minirlhf.config.loading import make_config, read_settings
 from minirlhf.data import summary
 from minirlhf.data.beside import shares_weights
@@ -20,7 +21,6 @@ from minirlhf.data.hub import model_folder
 from minirlhf.data.rows import read_rows
 from minirlhf.data.source import Source, find_source, portable_name
 from minirlhf.errors import UserError, muted, warn
-from minirlhf.jobs.defaults import cautions
 from minirlhf.jobs.estimate import Estimate
 from minirlhf.jobs.job import Job, load_job
 from minirlhf.jobs.lengths import fitted
@@ -136,6 +136,17 @@ def describe(job: Job[Any], processes: int) -> str:
     )
 
 
+def warn_of_far_off_values(job: Job[Any], processes: int) -> None:
+    config = job.config
+    rate, usual = config.learning_rate or 0.0, job.source.usual_rate(config)
+    if type(config).learning_rate is None and not usual / FAR_OFF < rate < usual * FAR_OFF:
+        outcome = "The policy will hardly change" if rate < usual else "Training may well diverge"
+        far_off = f"learning_rate is {rate:g}, where {usual:g} suits this model and adapter."
+        warn(f"{far_off} {outcome}. Leave it unset.")
+    if caution := config.caution(job.sizes(processes)):
+        warn(caution)
+
+
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="minirlhf check", usage=USAGE, allow_abbrev=False)
     add = parser.add_argument
@@ -167,14 +178,14 @@ def main(argv: Sequence[str]) -> None:
         if paths[1:]:
             print("\n" * bool(jobs) + f"== {command[0]}", flush=True)
         config = config_of(command, stage)
-        jobs.append(load_job(config, source=_stand_in(config, jobs)))
-        if len({os.path.abspath(job.config.output_dir) for job in jobs}) < len(jobs):
+        job = load_job(config, source=_stand_in(config, jobs))
+        jobs.append(job)
+        if len({os.path.abspath(each.config.output_dir) for each in jobs}) < len(jobs):
             raise UserError(f"{command[0]} has an earlier config's output_dir. Give each its own.")
-        print(describe(jobs[-1], options.gpus), flush=True)
-        for caution in cautions(jobs[-1].config, jobs[-1].source, jobs[-1].sizes(options.gpus)):
-            warn(caution)
+        print(describe(job, options.gpus), flush=True)
+        warn_of_far_off_values(job, options.gpus)
         if memory:
-            plans = planner(jobs[-1], gpu_hardware(config, memory), options.gpus)
+            plans = planner(job, gpu_hardware(config, memory), options.gpus)
             print(plans.describe(plans.choose()))
         if gpu:
-            print("\n" + Estimate(jobs[-1], gpu, options.gpus, options.mean_completion).describe())
+            print("\n" + Estimate(job, gpu, options.gpus, options.mean_completion).describe())

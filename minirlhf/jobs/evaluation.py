@@ -10,10 +10,10 @@ from minirlhf.data.source import stage_settings
 from minirlhf.errors import UserError, muted, notice, warn
 from minirlhf.evaluation.candidates import named_adapters
 from minirlhf.evaluation.runs import run_settings
-from minirlhf.jobs.defaults import is_of_first_release
 from minirlhf.jobs.rewards import Function
 from minirlhf.jobs.seen import as_prompted, seen_by, unseen
 from minirlhf.jobs.tasks import LoadedTask, choose_task, load_task, rereadable
+from minirlhf.jobs.upgrade import is_of_first_release
 
 
 def load_evaluation(

@@ -1,12 +1,15 @@
-"""A training job, read and checked up to the point where it needs weights. No torch.
+"""A training job, given its folder, read and checked up to the point where it needs weights. No torch.
 
 The loops start here, and so do `minirlhf check` and the launchers, so all find the same mistakes.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from minirlhf.config import DistillConfig, PolicyConfig, SamplingConfig, TaskConfig, ToolConfig, TrainConfig
@@ -19,19 +22,18 @@ from minirlhf.data.image_tokens import largest_image
 from minirlhf.data.prompts import PromptFormat, choose_format
 from minirlhf.data.row import Row
 from minirlhf.data.source import Source, find_source, stage_settings
-from minirlhf.errors import UserError, notice, warn
+from minirlhf.errors import UserError, muted, notice, warn
 from minirlhf.jobs import upgrade
 from minirlhf.jobs.checksums import fingerprint_rows, rows_checksum
-from minirlhf.jobs.defaults import with_defaults, with_earlier_defaults
 from minirlhf.jobs.hooks import Hooks, load_hooks
 from minirlhf.jobs.lengths import fitted, shortened, within_context
-from minirlhf.jobs.placing import placed_job
 from minirlhf.jobs.seen import as_prompted, seen_by, unseen
 from minirlhf.jobs.tasks import choose_task, load_task, rereadable
 from minirlhf.jobs.teacher import Teacher, find_teacher
 from minirlhf.plan.memory import Hardware, Workload, lora_parameters
-from minirlhf.records.folder import stored_settings
-from minirlhf.records.unnamed import weights_stamp
+from minirlhf.records.folder import stand_in_start, stored_settings
+from minirlhf.records.identity import STAMP, identity
+from minirlhf.records.unnamed import holds_job, is_unnamed, own_folder, unnamed_runs, weights_stamp
 from minirlhf.rewards.by_model import ModelReward, find_models
 from minirlhf.rewards.combined import Rewards
 from minirlhf.spec import Spec, shared_keys
@@ -41,6 +43,7 @@ from minirlhf.turns.episodes import Turns, load_turns
 Rows = Iterable[Any]  # of dicts, or of GUI episodes
 Item = TypeVar("Item", Prompt, Example, Pair)
 ENCODERS: dict[str, Any] = {"examples": encode_sft, "pairs": encode_dpo, "prompts": encode_prompts}
+STEP_KEYS = ("batch_size", "gradient_accumulation_steps")  # which change with the number of GPUs
 
 
 @dataclass(frozen=True)
@@ -237,22 +240,28 @@ def load_job(
     for the `hardware` are left out. A `restart` keeps nothing of the folder's run.
     """
     rows, eval_rows = rereadable(rows), rereadable(eval_rows)
-    inputs = rows, rewards, eval_rows, source, hardware, restart
-    return placed_job(config, lambda placed: _read_job(placed, *inputs))
+    given = [rewards] if callable(rewards) else list(rewards or ())
+
+    def read(placed: TrainConfig) -> Job[Any]:
+        stored = {} if restart else stored_settings(placed.output_dir)
+        job = _read_job(placed, stored, rows, given, eval_rows, source)
+        if stored:  # a run keeps its rows on any machine
+            return shortened(job, stored.get("fitted_length"))
+        return fitted(job, hardware) if hardware else job
+
+    return _in_own_folder(config, read) if is_unnamed(config.output_dir) else read(_with_kept_start(config))
 
 
 def _read_job(
     config: TrainConfig,
+    stored: Mapping[str, Any],
     rows: Rows | None,
-    rewards: Sequence[Callable[..., Any]] | None,
+    rewards: Sequence[Callable[..., Any]],
     eval_rows: Rows | None,
     source: Source | None,
-    hardware: Hardware | None,
-    restart: bool,
 ) -> Job[Any]:
-    stored = {} if restart else stored_settings(config.output_dir)
     task = choose_task(config, rows)
-    config = task.settle(with_earlier_defaults(config, stored), source)
+    config = task.settle(upgrade.with_earlier_defaults(config, stored), source)
     encode, turns, scorer = ENCODERS[config.row_form], None, None
     start = config.sft_model_path or config.model_name
     reading = as_prompted(config, [source.inherited] if source else map(stage_settings, [start]))
@@ -273,26 +282,63 @@ def _read_job(
 
     hooks = load_hooks(config)
     source = source or find_source(config.model_name, config.sft_model_path, config.use_4bit)
-    config = with_defaults(config, source, stored)
+    if config.learning_rate is None:  # a stored run keeps the rate of the step that it began with
+        began = replace(config, **{key: stored[key] for key in STEP_KEYS if key in stored})
+        config = replace(config, learning_rate=type(config).learning_rate or source.usual_rate(began))
     format = choose_format(source.tokenizer, config, source.inherited, train, config.prompt_column)
     format = task.prompt_format(format, config)
     seen = shown_in(train, reading) | _seen_before(source, config, rows)
     held_out = unseen(held_out, train, seen, reading)
     limited = within_context(config, source.shape.max_positions)
     items = encode(train, format, limited), encode(held_out, format, limited) if held_out else []
-    given = [rewards] if callable(rewards) else list(rewards or ())
     checksum = rows_checksum([item.row for item in items[0]])
-    job = Job(config, source, format, *items, task, hooks, turns, scorer, given, train, checksum)
+    job = Job(config, source, format, *items, task, hooks, turns, scorer, rewards, train, checksum)
     job = replace(job, seen=frozenset(seen))
     if isinstance(config, DistillConfig):
         job = replace(job, teacher=find_teacher(config, source, format, task, turns, items[0] + items[1]))
     job.check()
-    if stored:  # a run keeps its rows on any machine
-        return shortened(job, stored.get("fitted_length"))
-    return fitted(job, hardware) if hardware else job
+    return job
 
 
 def _seen_before(source: Source, config: TrainConfig, rows: Rows | None) -> set[bytes]:
     if SEEN_KEY in source.inherited or not source.adapter:
         return recorded_in(source.inherited)
     return seen_by(source.adapter, config, rows) or set()
+
+
+def _in_own_folder(config: TrainConfig, read: Callable[[TrainConfig], Job[Any]]) -> Job[Any]:
+    """Returns the job of a config that names no output_dir: in the folder that has its run, or a new one."""
+    for key in ("teacher_model_name_or_path", "judge_model"):
+        if is_unnamed(model := getattr(config, key, None) or "."):
+            raise UserError(
+                f"{key}: {model} would lead to this run, which could then not be resumed. "
+                f"Write {os.path.relpath(os.path.realpath(model))}, or set output_dir."
+            )
+
+    def is_there(placed: TrainConfig) -> bool:
+        with suppress(UserError), muted():
+            trial = read(placed)
+            return holds_job(Path(placed.output_dir), trial, identity(trial))
+        return False
+
+    runs = [(replace(config, output_dir=str(run)), stored_settings(run)) for run in unnamed_runs()]
+    runs = [(named, stored) for named, stored in runs if stored.get("stage") == config.stage]
+    # A job is read otherwise in a folder that keeps its start, or that an earlier release began.
+    for named, stored in runs:
+        there = _with_kept_start(named)
+        if (there is not named or STAMP not in stored) and is_there(there):
+            return read(there)
+    job = read(replace(config, output_dir=os.devnull))  # which holds no run
+    for named, stored in runs:  # or whose machine had room for other rows
+        is_refitted = stored.get("fitted_length") != job.fitted_length
+        if is_refitted and stored["dataset_path"] == job.checksum and is_there(named):
+            return read(named)
+    return replace(job, config=replace(job.config, output_dir=str(own_folder(job))))
+
+
+def _with_kept_start(config: TrainConfig) -> TrainConfig:
+    """Returns the config with the run's copy of its starting adapter, if that is no longer where it was."""
+    key = "sft_model_path" if config.sft_model_path else "model_name"
+    kept = stand_in_start(Path(config.output_dir), getattr(config, key))
+    changes: dict[str, Any] = {key: str(kept)}
+    return replace(config, **changes) if kept else config

@@ -2,7 +2,7 @@
 
 import bisect
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from minirlhf.config import TrainConfig
 from minirlhf.data.examples import token_count
@@ -13,7 +13,6 @@ from minirlhf.plan.memory import Hardware, Planner, size_text
 if TYPE_CHECKING:
     from minirlhf.jobs.job import Job
 
-Config = TypeVar("Config", bound=TrainConfig)
 UNIT = 1024  # tokens. A little more or less free memory then seldom changes which rows a run has
 
 
@@ -21,7 +20,7 @@ def _limit_key(config: TrainConfig) -> str:
     return "max_length" if hasattr(config, "max_length") else "max_prompt_length"
 
 
-def within_context(config: Config, context: int) -> Config:
+def within_context(config: TrainConfig, context: int) -> TrainConfig:
     """Returns the config under which rows are encoded. A prompt must leave room for one token."""
     key = _limit_key(config)
     is_set = getattr(config, key) or config.data_version == 1

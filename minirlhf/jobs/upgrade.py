@@ -1,4 +1,4 @@
-"""Lets a run that release 0.1.0 stopped go on, although some of its rows are now read otherwise.
+"""Lets a run that release 0.1.0 stopped go on, although defaults and the reading of rows have changed.
 
 That release passed over `system`, `history`, turn weights and KTO's labels, and rendered some tool calls
 and think blocks wrongly. Its checksum of the rows counts a row once for each example that it gave, so a
@@ -7,22 +7,36 @@ correction can change the checksum of rows that are the same.
 
 import itertools
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from minirlhf.config import TrainConfig
 from minirlhf.data.marks import MARKS, WEIGHTS, unwanted_rows
 from minirlhf.data.messages import END_THINK, THINK, messages_in
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.row import Row, places
 from minirlhf.errors import UserError, notice
 from minirlhf.jobs.checksums import rows_checksum
-from minirlhf.jobs.defaults import is_of_first_release
 
 if TYPE_CHECKING:
     from minirlhf.jobs.job import Job
 
 _NEWLY_READ = ("system", "system_prompt", "history", "tools", "functions", "enable_thinking")
 _CHAT_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
+
+
+def is_of_first_release(stored: Mapping[str, Any]) -> bool:
+    return "stage" in stored and "continue_adapter" not in stored  # every later run has that key
+
+
+def with_earlier_defaults(config: TrainConfig, stored: Mapping[str, Any]) -> TrainConfig:
+    """Returns the config with which a run of these `stored` settings goes on, if release 0.1.0 began it."""
+    if not is_of_first_release(stored):
+        return config
+    kept = {key: value for key, value in config.earlier_defaults.items() if stored.get(key) == value}
+    kept["data_version"] = 1
+    return replace(config, **{key: value for key, value in kept.items() if getattr(config, key) is None})
 
 
 def carried_over(job: "Job[Any]", before: dict[str, Any]) -> dict[str, Any]:

@@ -36,6 +36,7 @@ def test_values_take_their_fields_type(monkeypatch, key, given, expected):
         ("beta", "inf", "beta must be a finite number"),
         ("beta", "0,02", "decimal point"),
         ("lora_r", 1.5, "lora_r must be a whole number, but is 1.5"),
+        ("lora_r", "1.2.3e4", "whole number"),
         ("lora_r", True, "whole number"),
         ("seed", "9" * 30, "whole number"),
         ("use_4bit", "maybe", "true or false"),

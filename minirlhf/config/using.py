@@ -1,11 +1,38 @@
-"""The keys of `minirlhf export`."""
+"""The keys of the commands that use a trained model: `eval`, `generate` and `export`."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
 
+from pydantic import Field, NonNegativeFloat
+
+from minirlhf.config.data import TaskConfig
+from minirlhf.config.model import SamplingConfig
 from minirlhf.config.peers import takes_peer_keys
 from minirlhf.config.types import check_types, parse_bytes
 from minirlhf.errors import UserError
+
+
+@takes_peer_keys
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(TaskConfig):
+    output_dir: str = "runs/eval"
+    temperature: NonNegativeFloat = 0.0
+    adapters: list[str] | dict[str, str] = field(default_factory=list)  # folders, or name: folder
+    include_base: bool = True
+    include_trained: bool = False  # also score the prompts that an adapter was trained on
+    correct_threshold: float | None = None  # where no reward says what is correct: a reward above this is
+    bootstrap_samples: Annotated[int, Field(ge=100)] = 2000
+    swap_control: bool = True  # ask again with evidence, images or tool results swapped between rows
+
+
+@takes_peer_keys
+@dataclass(frozen=True, kw_only=True)
+class GenerateConfig(SamplingConfig):
+    prompt: str | None = None
+    dataset_path: str | None = None
+    dataset_config: str | None = None
+    dataset_train_split: str = "train"  # the split to answer
+    output_path: str | None = None  # JSON Lines; unset: standard output
 
 
 @takes_peer_keys

@@ -45,6 +45,22 @@ class _Interrupted(BaseException):
         __del__ = staticmethod(partial(_thread.interrupt_main, _TICK))
 
 
+class _Ticker:
+    """Signals the main thread while that has a call to check."""
+
+    check: Callable[[], None] | None = None
+
+    def run(self, main_thread: int) -> None:
+        while True:
+            time.sleep(TICK_SECONDS)
+            if self.check:
+                signal.pthread_kill(main_thread, _TICK)
+
+    def on_tick(self, *_: object) -> None:
+        if self.check:
+            self.check()
+
+
 @dataclass
 class Guard:
     key: str  # of the config, which sets `seconds`
@@ -54,22 +70,22 @@ class Guard:
     def call(self, function: Callable[[], Any]) -> Any:
         """Returns the result of a sync or async function, or raises a Failure."""
         try:
-            result = self._watch(function) if _TICK and _is_main() else self._wait(in_a_thread(function))
+            can_signal = _TICK and on_main_thread()
+            result = self._watch(function) if can_signal else self._wait(in_a_thread(function))
             return self._await(result) if inspect.isawaitable(result) else result
         except _Interrupted as interrupted:
             late = f"was still running{user_line(interrupted)} after {self.key}={self.seconds:g} seconds"
             reason: Exception = interrupted.args[0] if interrupted.args else Failure(late, None)
         except BaseException as error:
-            if isinstance(error, Stopped | UserError) or (
-                isinstance(error, KeyboardInterrupt) and _is_main()
-            ):
+            is_ctrl_c = isinstance(error, KeyboardInterrupt) and on_main_thread()
+            if is_ctrl_c or isinstance(error, Stopped | UserError):
                 raise
             raise Failure(f"raised {describe(error)}{user_line(error)}", error) from error
         raise reason  # out here, so that the interruption is dropped now and not as Python exits
 
     def _check(self, deadline: float) -> None:
         try:
-            if _is_main():
+            if on_main_thread():
                 self.poll()
         except Exception as error:
             raise _Interrupted(error) from None
@@ -78,22 +94,16 @@ class Guard:
 
     def _watch(self, function: Callable[[], Any]) -> Any:
         """A thread ticks for code that waits, and the CPU-time timer for code that holds the GIL."""
-        deadline, is_running, ticking = time.monotonic() + self.seconds, False, _ticking()
-        outer = signal.signal(_TICK, lambda *_: self._check(deadline) if is_running else None)
+        ticker = _ticker()
+        outer = ticker.check  # calls nest: a reward calls each environment's
+        signal.signal(_TICK, ticker.on_tick)  # it stays, since by default a late tick would kill the process
         timer = signal.setitimer(signal.ITIMER_VIRTUAL, TICK_SECONDS, TICK_SECONDS)
-        was_ticking = ticking.is_set()  # calls nest: a reward calls each environment's
-        ticking.set()
         try:
-            is_running = True
+            ticker.check = partial(self._check, time.monotonic() + self.seconds)
             return function()
         finally:
-            is_running = False
+            ticker.check = outer
             signal.setitimer(signal.ITIMER_VIRTUAL, *timer)
-            if not was_ticking:
-                ticking.clear()
-            # By default the signal kills, and a last tick may be on its way. Our handler would keep `poll`
-            # alive, and with it a finished run's model.
-            signal.signal(_TICK, outer if callable(outer) else lambda *_: None)
 
     def _wait(self, future: Future[Any]) -> Any:
         deadline = time.monotonic() + self.seconds
@@ -151,23 +161,15 @@ def user_line(error: BaseException) -> str:
     return f" at {frames[-1].filename} line {frames[-1].lineno}" if frames else ""
 
 
-def _is_main() -> bool:
+def on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
 @cache
-def _ticking() -> threading.Event:
-    """Returns the switch of the thread that signals the main thread."""
-    switch, main_thread = threading.Event(), threading.get_ident()
-
-    def tick() -> None:
-        while switch.wait():
-            time.sleep(TICK_SECONDS)
-            if switch.is_set():
-                signal.pthread_kill(main_thread, _TICK)
-
-    in_a_thread(tick)
-    return switch
+def _ticker() -> _Ticker:
+    ticker = _Ticker()
+    in_a_thread(partial(ticker.run, threading.get_ident()))
+    return ticker
 
 
 @cache

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from minirlhf.errors import STOP_SIGNALS
+from minirlhf.rewards.guard import on_main_thread
 
 MODULE_ATTRIBUTE = "__isolation__"  # where a user's file keeps the isolation that it was loaded in
 EXIT_SECONDS = 5.0  # for leftover threads and processes to end by themselves
@@ -51,10 +52,8 @@ class Isolation:
         return getattr(inspect.getmodule(function), MODULE_ATTRIBUTE, None) or Isolation()
 
     def __enter__(self) -> None:
-        is_main = threading.current_thread() is threading.main_thread()
-        self._ours.append(
-            {setting: _read(setting) for setting in _settings(is_main, sys.modules.get("torch"))}
-        )
+        settings = _settings(on_main_thread(), sys.modules.get("torch"))
+        self._ours.append({setting: _read(setting) for setting in settings})
         for setting, value in self._theirs.items():
             _write(setting, value)
 
@@ -135,11 +134,8 @@ def exit_despite_leftovers(code: int, is_exiting: bool = False) -> None:
     Python waits for them when it exits, so a judge's client that hangs in a pool would hold the GPU for
     ever. Nothing happens before then. If they do hold up the exit, the process ends with `code`.
     """
-    threads = [t for t in threading.enumerate() if not t.daemon and t is not threading.main_thread()]
-    leftovers: list[Any] = [
-        *threads,
-        *(child for child in multiprocessing.active_children() if not child.daemon),
-    ]
+    running: list[Any] = [*threading.enumerate(), *multiprocessing.active_children()]
+    leftovers = [one for one in running if not one.daemon and one is not threading.main_thread()]
 
     def end() -> None:
         if not is_exiting:  # as Python begins to exit, it dismisses each pool's idle workers

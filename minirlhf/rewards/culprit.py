@@ -25,10 +25,8 @@ def explain(name: str, call: Call, batch: Batch, failure: Failure, guard: Guard)
 
 def _culprit(call: Call, batch: Batch, failure: Failure, guard: Guard) -> str:
     """Calls the function on one completion at a time, until it fails in the same way."""
-    guard, deadline = (
-        replace(guard, seconds=min(guard.seconds, SEARCH_SECONDS)),
-        time.monotonic() + SEARCH_SECONDS,
-    )
+    guard = replace(guard, seconds=min(guard.seconds, SEARCH_SECONDS))
+    deadline = time.monotonic() + SEARCH_SECONDS
     for prompt, text, ids in batch:
         is_culprit = len(batch) == 1
         try:

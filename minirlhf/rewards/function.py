@@ -1,9 +1,10 @@
-"""The user's functions: loading one from a file, and finding out which arguments a reward takes."""
+"""The user's functions: loading one from a file, which arguments a reward takes, and what it logs."""
 
 import functools
 import hashlib
 import importlib.util
 import inspect
+import math
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from minirlhf.errors import UserError, suggest, warn
 from minirlhf.files import read_text
 from minirlhf.rewards.guard import describe, user_line
 from minirlhf.rewards.isolation import MODULE_ATTRIBUTE, Isolation
+from minirlhf.rewards.score import Score
 from minirlhf.rewards.trainer_state import TrainerState
 
 _ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
@@ -38,11 +40,7 @@ def load_function(
     path = Path(file).expanduser().absolute()
     if path not in modules:
         modules[path] = _run_file(path, key)
-    function = getattr(modules[path], name, None)
-    if not callable(function):
-        names = [word for word, value in vars(modules[path]).items() if callable(value) and word[0] != "_"]
-        raise UserError(f"{key}: {file} has no function '{name}'.{suggest(name, names)}")
-    return function
+    return _function_in(modules[path], name, f"{key}: {file}")
 
 
 def import_function(entry: str) -> Callable[..., Any]:
@@ -58,9 +56,13 @@ def import_function(entry: str) -> Callable[..., Any]:
             f"reward_funcs: importing {module_name} raised {describe(error)}{user_line(error)}. "
             f"A file elsewhere is named as path/to/file.py:{name}."
         ) from error
+    return _function_in(module, name, f"reward_funcs: {module_name}")
+
+
+def _function_in(module: ModuleType, name: str, where: str) -> Callable[..., Any]:
     function = getattr(module, name, None)
     if not callable(function):
-        raise UserError(f"reward_funcs: {module_name} has no function '{name}'.{suggest(name, dir(module))}")
+        raise UserError(f"{where} has no function '{name}'.{suggest(name, dir(module))}")
     return function
 
 
@@ -83,8 +85,6 @@ def _run_file(path: Path, key: str) -> ModuleType:
     try:
         with isolation:
             exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
-    except SyntaxError as error:
-        raise UserError(f"{key}: {error.filename or path} line {error.lineno}: {error.msg}.") from error
     except (Exception, SystemExit) as error:
         raise UserError(f"{key}: loading {path} raised {describe(error)}{user_line(error)}.") from error
     return module
@@ -128,11 +128,8 @@ class Signature:
             wanted += [*for_all, *present]
         bound = function.keywords if isinstance(function, functools.partial) else {}
         self.arguments = [key for key in self.offered if key in wanted]
-        self.columns = [
-            key
-            for key in dict.fromkeys(wanted)
-            if key in present and key not in (*self.offered, *_WITHHELD, *bound)
-        ]
+        taken = (*self.offered, *_WITHHELD, *bound)
+        self.columns = [key for key in dict.fromkeys(wanted) if key in present and key not in taken]
         if hidden := [key for key in self.arguments if key in present]:
             warn(f"reward '{name}' cannot see the column '{hidden[0]}', as an argument has that name.")
 
@@ -146,3 +143,27 @@ class Signature:
                     column(rows[0], parameter.name)
                 except UserError as error:
                     raise UserError(f"Reward '{self.name}' takes '{parameter.name}', but {error}") from None
+
+
+def with_logs(
+    rewards: list[float | None], extras: dict[str, list[Any]], metrics: dict[str, list[float]]
+) -> list[Score]:
+    """Returns the rewards as scores, with what their function gave to `log_extra` and `log_metric`."""
+    for key, logged in extras.items():
+        if len(logged) != len(rewards):
+            raise BadResult(f"gave log_extra {len(logged)} values of '{key}' for {len(rewards)} completions")
+    means = {key: mean for key, seen in metrics.items() if math.isfinite(mean := sum(seen) / len(seen))}
+    scores = []
+    for index, reward in enumerate(rewards):
+        extra = {key: as_python(logged[index]) for key, logged in extras.items()}
+        reasons = {key: str(value) for key, value in extra.items() if value is not None}
+        stated, verdict = extra.get("confidence"), extra.get("correct")  # these two feed the statistics
+        confidence = float(stated) if isinstance(stated, int | float) and 0 <= stated <= 1 else None
+        correct = bool(verdict) if verdict in (0, 1) else None
+        scores.append(Score(reward, reasons=reasons, confidence=confidence, correct=correct, metrics=means))
+    return scores
+
+
+def as_python(value: Any) -> Any:
+    """Returns a numpy, torch or pandas value as plain Python."""
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,12 +1,14 @@
 """What the rewards and the logs see of an episode of several turns."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from minirlhf.data.chat import Message
 from minirlhf.data.examples import Prompt
 from minirlhf.data.turn import Turn, as_turn
+from minirlhf.rewards.score import Score
 
 
 @dataclass
@@ -50,6 +52,14 @@ class Played(Prompt):
 def is_lost(prompt: Prompt) -> bool:
     """Whether it is an episode whose environment failed, so that no reward may ask it."""
     return isinstance(prompt, Played) and prompt.playing is not None and prompt.playing.is_lost
+
+
+def with_lost_episodes(prompts: Sequence[Prompt], scores: dict[int, Score]) -> list[Score]:
+    """A lost episode counts as failed, or a model that hangs its environment would escape every penalty."""
+    kept = {at: score for at, score in scores.items() if not is_lost(prompts[at])}  # get_reward may fail too
+    lowest = min([0.0, *(score.reward or 0.0 for score in kept.values())])
+    lost = Score(lowest, correct=False if any(s.correct is not None for s in kept.values()) else None)
+    return [kept.get(at, lost) for at in range(len(prompts))]
 
 
 def completion_of(prompt: Prompt, text: str) -> str | list[Message]:

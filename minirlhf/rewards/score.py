@@ -19,6 +19,6 @@ class Score:
     @property
     def brier(self) -> float | None:
         """The squared error of the confidence, where there is one and a verdict."""
-        return (
-            None if self.confidence is None or self.correct is None else (self.confidence - self.correct) ** 2
-        )
+        if self.confidence is None or self.correct is None:
+            return None
+        return (self.confidence - self.correct) ** 2

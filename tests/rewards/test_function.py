@@ -120,7 +120,7 @@ def test_a_file_runs_once_and_may_import_its_neighbours(tmp_path, capsys):
     ("source", "message"),
     [
         ("def rewards(completions): pass", "no function 'reward'. Did you mean 'rewards'"),
-        ("\ndef reward(:", r"r\.py line 2"),
+        ("\ndef reward(:", r"SyntaxError.*r\.py, line 2"),
         ("\n\nimport absent_module", r"ModuleNotFoundError.* at .*r\.py line 3"),
         ("raise SystemExit(1)", "raised SystemExit"),
         ("class reward: pass", "is a class"),

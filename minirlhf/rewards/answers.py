@@ -1,16 +1,19 @@
-"""What the rewards that compare a completion with a row's answer share."""
+"""The one judge of the rewards that compare a reply with a row's answer."""
 
 import unicodedata
 from collections.abc import Callable, Sequence
 
 from minirlhf.config import TaskConfig
-from minirlhf.data.row import Row, column, places
+from minirlhf.data.row import Row, few, places
+from minirlhf.data.turn import as_turn
 from minirlhf.errors import UserError, warn
 from minirlhf.rewards.score import Score
 
 Judge = Callable[[Row, str, Sequence[int]], Score]  # of a row, a completion's text and its ids
 Splits = Sequence[Sequence[Row]]  # the training rows and the held-out ones
 MakeJudge = Callable[[TaskConfig, Splits], Judge]
+# Takes a row's labels and a reply. Returns the reply's answer, the label to show, and whether it is right.
+Compare = Callable[[list[str], str], tuple[str | None, str, bool]]
 
 
 def plain(text: str) -> str:
@@ -32,39 +35,32 @@ def accepted_answers(row: Row, name: str) -> list[str]:
     return [text for text in filled if text]
 
 
-def check_answers(
-    reward: str, rows: Sequence[Row], name: str, is_readable: Callable[[Row], bool], needs: str = ""
-) -> None:
-    """Counts the rows that a reward cannot score, and refuses a file in which it can score none."""
-    blank, unreadable = [], []
-    for row in rows:
-        if not accepted_answers(row, name):
-            blank.append(row)
-        elif not is_readable(row):
-            unreadable.append(row)
-    if len(blank) == len(rows):
-        try:
-            column(rows[0], name)
-        except UserError as error:
-            raise UserError(f"{error} {reward} reads the answer there; answer_column renames it.") from None
-        raise UserError(f"{rows[0].where}: '{name}' is empty, as in every row, and {reward} needs it.")
-    remedy = " math_answer reads LaTeX, sets and intervals." if reward == "final_number" else ""
-    if len(blank) + len(unreadable) == len(rows):
-        raise UserError(
-            f"{unreadable[0].where}: {reward} needs {needs} in '{name}', which holds "
-            f"{unreadable[0][name]!r:.80}, and none of the {len(rows)} rows has that. Fix the rows, or set "
-            f"answer_column.{remedy}"
-        )
-    if blank:
-        warn(f"{reward} does not apply to {len(blank)} rows that have no '{name}': {places(blank)}.")
-    if unreadable:
-        warn(
-            f"{reward} does not apply to {len(unreadable)} rows whose '{name}' is not {needs}, such as "
-            f"{unreadable[0][name]!r:.80}: {places(unreadable)}.{remedy}"
-        )
+def answer_judge(
+    reward: str,
+    name: str,
+    splits: Splits,
+    compare: Compare,
+    labels_of: Callable[[Row, str], list[str]] = accepted_answers,
+    needs: str = "a value",
+) -> Judge:
+    """Returns a judge of a turn's reply alone, which so takes no answer from its thinking.
 
+    It does not apply to a row with no label in the column `name`. A file of only such rows is refused.
+    """
+    for rows in splits:
+        if unread := [row for row in rows if not labels_of(row, name)]:
+            problem = f"finds {unread[0].get(name)!r:.80} in '{name}', but needs {needs}"
+            if len(unread) == len(rows):
+                remedy = f"Fix the rows, or set answer_column to one of: {few(list(rows[0]), 30)}."
+                raise UserError(f"{rows[0].where}: {reward} {problem}. No row has that. {remedy}")
+            warn(f"{reward} does not apply to {len(unread)} rows: {places(unread)}. It {problem}.")
 
-def compared(reward: str, answer: str | None, label: str, correct: bool) -> Score:
-    given = "no answer" if answer is None else f"answered {answer!r:.80}"
-    reason = f"{given}; expected {label!r:.80}"
-    return Score(float(correct), reasons={reward: reason}, correct=correct, answer=answer, label=label)
+    def judge(row: Row, text: str, ids: Sequence[int]) -> Score:
+        if not (labels := labels_of(row, name)):
+            return Score(None)
+        answer, label, correct = compare(labels, as_turn(text).reply)
+        given = "no answer" if answer is None else f"answered {answer!r:.80}"
+        reason = f"{given}; expected {label!r:.80}"
+        return Score(float(correct), reasons={reward: reason}, correct=correct, answer=answer, label=label)
+
+    return judge

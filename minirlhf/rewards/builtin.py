@@ -8,21 +8,13 @@ from minirlhf.config import TaskConfig
 from minirlhf.data.rows import Row
 from minirlhf.data.turn import as_turn
 from minirlhf.errors import UserError, warn
-from minirlhf.rewards.answers import (
-    Judge,
-    MakeJudge,
-    Splits,
-    accepted_answers,
-    check_answers,
-    compared,
-    plain,
-)
+from minirlhf.rewards.answers import Judge, MakeJudge, Splits, accepted_answers, answer_judge, plain
 from minirlhf.rewards.maths import math_answer
 from minirlhf.rewards.numbers import read_final_number, read_label
-from minirlhf.rewards.recipes import OPEN_R1_REWARDS, TRL_REWARDS, of_reply
+from minirlhf.rewards.recipes import OPEN_R1_REWARDS, TRL_REWARDS
 from minirlhf.rewards.score import Score
 
-__all__ = ["BUILT_IN", "OURS", "Judge", "MakeJudge", "Splits", "read_final_number"]
+__all__ = ["BUILT_IN", "OURS", "Judge", "MakeJudge", "Splits"]
 
 _COMMA_NUMBER = re.compile(r"[-+−]?(?:\d{1,3}(?:\.\d{3})+|\d+)(?:,\d+)?")
 _THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2},\d{3}")
@@ -32,27 +24,24 @@ _IN_TABLE = re.compile(r"\.(csv|tsv|txt)(\.gz)? line$", re.IGNORECASE)  # of a r
 
 
 def final_number(config: TaskConfig, splits: Splits) -> Judge:
-    name = config.answer_column
-    comma_files = _decimal_comma_files(splits, name)
+    comma_files = _decimal_comma_files(splits, config.answer_column)
 
-    def label_of(row: Row) -> str | None:
+    def labels_of(row: Row, name: str) -> list[str]:
         answers = accepted_answers(row, name)
         if len(answers) != 1:
-            return None
+            return []
         [text] = answers
         if row.source in comma_files and isinstance(row[name], str) and _COMMA_NUMBER.fullmatch(text):
             text = text.replace(".", "").replace(",", ".")
-        return read_label(text)
+        label = read_label(text)
+        return [] if label is None else [label]
 
-    def judge(row: Row, text: str, ids: Sequence[int]) -> Score:
-        if (label := label_of(row)) is None:
-            return Score(None)
-        answer = read_final_number(text)
-        return compared("final_number", answer, label, answer == label)
+    def compare(labels: list[str], reply: str) -> tuple[str | None, str, bool]:
+        answer = read_final_number(reply)
+        return answer, labels[0], answer in labels
 
-    for rows in splits:
-        check_answers("final_number", rows, name, lambda row: label_of(row) is not None, "one number")
-    return judge
+    needs = "one number (math_answer reads LaTeX, sets and intervals)"
+    return answer_judge("final_number", config.answer_column, splits, compare, labels_of, needs)
 
 
 def _decimal_comma_files(splits: Splits, name: str) -> set[str]:
@@ -83,15 +72,11 @@ def _decimal_comma_files(splits: Splits, name: str) -> set[str]:
 
 
 def exact_match(config: TaskConfig, splits: Splits) -> Judge:
-    def judge(row: Row, text: str, ids: Sequence[int]) -> Score:
-        if not (accepted := accepted_answers(row, config.answer_column)):
-            return Score(None)
-        answer = plain(text)
-        return compared("exact_match", answer or None, accepted[0], answer in accepted)
+    def compare(labels: list[str], reply: str) -> tuple[str | None, str, bool]:
+        answer = plain(reply)
+        return answer or None, labels[0], answer in labels
 
-    for rows in splits:
-        check_answers("exact_match", rows, config.answer_column, lambda row: True)
-    return judge
+    return answer_judge("exact_match", config.answer_column, splits, compare)
 
 
 def regex(config: TaskConfig, splits: Splits) -> Judge:
@@ -128,6 +113,5 @@ def length(config: TaskConfig, splits: Splits) -> Judge:
     return judge
 
 
-OURS = {make.__name__: of_reply(make) for make in (final_number, math_answer, exact_match)}
-OURS |= {"regex": regex, "length": length}
+OURS = {make.__name__: make for make in (final_number, math_answer, exact_match, regex, length)}
 BUILT_IN: dict[str, MakeJudge] = {**OURS, **TRL_REWARDS, **OPEN_R1_REWARDS}

@@ -93,9 +93,8 @@ class RewardModel(ModelReward):
         except UserError as error:
             raise UserError(f"reward_funcs: {error}") from None
         nf4 = shape.stored_nf4 if config.reward_use_4bit is None else config.reward_use_4bit
-        self.beside = Beside(
-            f"reward_funcs[{position}]", Source(name, None, shape, tokenizer, folder, {}, 0, nf4)
-        )
+        source = Source(name, None, shape, tokenizer, folder, {}, 0, nf4)
+        self.beside = Beside(f"reward_funcs[{position}]", source)
         self.pad_id = read_json(folder / "config.json").get("pad_token_id")
         self.format = PromptFormat(tokenizer, None, config.use_chat_template is not False, None)
         self.markers = turn_markers(tokenizer)

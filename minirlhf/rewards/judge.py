@@ -16,10 +16,10 @@ from minirlhf.data.placeholders import as_text, cell_text, fill, names_in, requi
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.row import Row
 from minirlhf.data.source import Source
-from minirlhf.data.turn import open_thought
+from minirlhf.data.turn import as_turn, open_thought
 from minirlhf.errors import UserError
 from minirlhf.rewards.by_model import ModelReward, defused, turn_markers
-from minirlhf.rewards.played import Played, parts_of
+from minirlhf.rewards.played import Played
 from minirlhf.rewards.score import Score
 
 # The criterion comes last, so that all before it is computed once.
@@ -33,6 +33,7 @@ Response:
 
 Question: {criterion}
 Answer only Yes or No."""
+WHERE = "The judge's question"
 SPELLINGS = ("Yes", "yes", " Yes", " yes"), ("No", "no", " No", " no")
 
 
@@ -64,7 +65,7 @@ class Judge(ABC):
 
     def _questions(self, prompt: Prompt, text: str) -> list[str]:
         """The judge reads no thinking: an answer that stands only there was never given."""
-        said = prompt.transcript.messages if isinstance(prompt, Played) else parts_of(prompt, text)["reply"]
+        said = prompt.transcript.messages if isinstance(prompt, Played) else as_turn(text).reply
         quoted = {"request": _quoted(prompt.prompt), "response": _quoted(said)}
         return [QUESTION.format(**quoted, criterion=fill(each, prompt.row)) for each in self.weights]
 
@@ -88,14 +89,13 @@ class LocalJudge(Judge, ModelReward):
 
     def find(self, policy: Source) -> Beside:
         name = self.config.judge_model
-        source = find_beside(
-            "judge_model", name or policy.base, self.config.reward_use_4bit if name else None, policy
-        )
+        use_4bit = self.config.reward_use_4bit if name else None
+        source = find_beside("judge_model", name or policy.base, use_4bit, policy)
         tokenizer = source.tokenizer
         plain = None if tokenizer.chat_template else "{prompt}\nAnswer:"
         self.format = PromptFormat(tokenizer, plain, not plain, None, {"enable_thinking": False})
         self.markers = turn_markers(tokenizer)
-        opening = self.format.render(QUESTION, "The judge's question")
+        opening = self.format.render(QUESTION, WHERE)
         if open_thought(opening):
             raise UserError(f"judge_model: {source.base} always thinks first. Name one that answers at once.")
         yes, no = ({tokenizer.encode_after(opening, word)[0] for word in words} for words in SPELLINGS)
@@ -104,10 +104,7 @@ class LocalJudge(Judge, ModelReward):
         return Beside("judge_model", source, len(tokenizer.encode(opening + longest)))
 
     def chances(self, questions: list[str]) -> list[float]:
-        asked = [
-            self.format.encode(defused(text, self.markers), "The judge's question") for text in questions
-        ]
-        odds = [
-            [math.exp(logit - max(own)) for logit in own] for own in self.logits(asked, self.yes + self.no)
-        ]
+        asked = [self.format.encode(defused(text, self.markers), WHERE) for text in questions]
+        logits = self.logits(asked, self.yes + self.no)
+        odds = [[math.exp(logit - max(own)) for logit in own] for own in logits]
         return [sum(own[: len(self.yes)]) / sum(own) for own in odds]

@@ -12,9 +12,8 @@ _LONGEST_BOX = 2000
 _ANSWER_IS = re.compile(r"\banswer\W{0,3}(?:is\b:?|:)", re.IGNORECASE)
 _SET_APART = re.compile(r"(?<!\\)\$+([^$]+)\$+|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
 _BOLD = re.compile(r"(?<![\w)])\*\*(.+?)\*\*")  # and not the power in 2**3
-_WORD = re.compile(
-    r"(?<!\S)[^\W\d_]{2,}[.,:;]?(?!\S)|[\u3000-\ud7af，：]+|\n"
-)  # the range is East Asian scripts
+# The range is East Asian scripts.
+_WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}[.,:;]?(?!\S)|[\u3000-\ud7af，：]+|\n")
 
 
 def marked_answer(text: str) -> str | None:

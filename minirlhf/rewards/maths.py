@@ -2,18 +2,16 @@
 
 import functools
 import re
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
 from minirlhf.config import TaskConfig
-from minirlhf.data.row import Row
 from minirlhf.errors import require
-from minirlhf.rewards.answers import Judge, Splits, accepted_answers, check_answers, compared
+from minirlhf.rewards.answers import Judge, Splits, answer_judge
+from minirlhf.rewards.guard import on_main_thread
 from minirlhf.rewards.marks import final_formula
 from minirlhf.rewards.numbers import read_final_number, read_label, read_only_number
-from minirlhf.rewards.score import Score
 
 _SECONDS = 5  # for reading one text, and for one comparison
 _DECIMAL = re.compile(r"(?<![\w.])(?:\d*\.\d+(?:[eE][-+]?\d{1,3})?|\d+[eE][-+]?\d{1,3})(?![\d.])")
@@ -24,9 +22,7 @@ _WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*")
 _WORD_IN_A_LIST = re.compile(
     r"(?<![\\\w^])(?!pi\b|inf|oo\b)([a-zA-Z]{2,})(?= ?,)|(?<=,) ?([a-zA-Z]{3,})(?=\W*$)"
 )
-Compare = Callable[
-    [str, str], tuple[str | None, bool]
-]  # of a label and a text: its answer, and if it is right
+Check = Callable[[str, str], tuple[str | None, bool]]  # of a label and a text: its answer, and if it is right
 
 
 def math_answer(config: TaskConfig, splits: Splits) -> Judge:
@@ -35,26 +31,19 @@ def math_answer(config: TaskConfig, splits: Splits) -> Judge:
 
 def accuracy_reward(config: TaskConfig, splits: Splits) -> Judge:
     """TRL's and open-r1's: the answer must be in LaTeX, as in a box, and is compared to six decimals."""
-    return _judge("accuracy_reward", _solution_column(config, splits), splits, _compare_as_trl)
-
-
-def _solution_column(config: TaskConfig, splits: Splits) -> str:
     is_unset = config.answer_column == TaskConfig.answer_column
-    return "solution" if is_unset and "solution" in splits[0][0] else config.answer_column
+    column = "solution" if is_unset and "solution" in splits[0][0] else config.answer_column
+    return _judge("accuracy_reward", column, splits, _compare_as_trl)
 
 
-def _judge(reward: str, column: str, splits: Splits, compare: Compare) -> Judge:
+def _judge(reward: str, column: str, splits: Splits, check: Check) -> Judge:
     require("math_verify", "math", f"The reward {reward}")
-    for rows in splits:
-        check_answers(reward, rows, column, lambda row: True)
 
-    def judge(row: Row, text: str, ids: Sequence[int]) -> Score:
-        if not (labels := accepted_answers(row, column)):
-            return Score(None)
-        answers, verdicts = zip(*(compare(label, text) for label in labels))
-        return compared(reward, answers[0], _number(labels[0]) or final_formula(labels[0]), any(verdicts))
+    def compare(labels: list[str], reply: str) -> tuple[str | None, str, bool]:
+        answers, verdicts = zip(*(check(label, reply) for label in labels))
+        return answers[0], _number(labels[0]) or final_formula(labels[0]), any(verdicts)
 
-    return judge
+    return answer_judge(reward, column, splits, compare)
 
 
 def _compare_exactly(label: str, text: str) -> tuple[str | None, bool]:
@@ -134,4 +123,4 @@ def _read_latex(text: str, **repairs: bool) -> list[Any]:
 
 def _time_limit() -> Any:
     """The library's limit is an alarm signal, which only the main thread can set."""
-    return _SECONDS if threading.current_thread() is threading.main_thread() else None
+    return _SECONDS if on_main_thread() else None

@@ -73,6 +73,7 @@ _BOUND_AFTER = re.compile(
       | [KMB]\b | [ ]*(?i:hundred|thousand|[mb]illion|trillion|dozen|squared|cubed|factorial)""",
     re.VERBOSE,
 )
+_MORE_MATHS = re.compile(r"[<>≤≥∞π√^+×]|^!|\\[a-zA-Z]|\b[a-z] ?-|- ?[a-z]\b|[(\[].*,.*[)\]]")
 _NEXT_EQUATION = re.compile(r"(?:[,;]|\bor\b|\band\b|\\\\)[\s$]*[a-zA-Z](?:_\{?\w\}?)? *=")
 _IN_BRACKETS = re.compile(r"[(\[{][^()\[\]{}a-zA-Z]*\d *[,;] *-?[\d.]+ *[)\]}]")
 
@@ -92,11 +93,11 @@ def read_only_number(text: str) -> str | None:
         return None
     plain = _plain(re.split(r"=|\\approx|≈", re.sub(r"[<>!]=", "<", text))[-1])
     numbers = list(_NUMBER.finditer(plain))
-    if len(numbers) != 1 or re.search(
-        r"[<>≤≥∞π√^+×]|^!|\\[a-zA-Z]|\b[a-z] ?-|- ?[a-z]\b|[(\[].*,.*[)\]]", _around(numbers[0], plain)
-    ):
+    if len(numbers) != 1:
         return None
-    return _value(numbers[0], plain)
+    [number] = numbers
+    around = plain[: number.start()].strip().removeprefix("+") + plain[number.end() :]
+    return None if _MORE_MATHS.search(around) else _value(number, plain)
 
 
 def read_label(text: str) -> str | None:
@@ -105,10 +106,6 @@ def read_label(text: str) -> str | None:
         return whole[1]
     is_worked = marked_answer(text) is not None or is_prose(text)
     return read_final_number(text) if is_worked else read_only_number(text)
-
-
-def _around(number: re.Match[str], text: str) -> str:
-    return text[: number.start()].strip().removeprefix("+") + text[number.end() :]
 
 
 def _plain(text: str) -> str:
@@ -140,12 +137,9 @@ def _value(number: re.Match[str], text: str) -> str | None:
     is_digit_group = re.search(r"\d \Z", before) and re.match(r"\d{3}(?!\d)", number[0])  # 12 000
     is_fractional_part = re.search(r"\d and \Z", before) and number["divisor"]  # 2 and 1/2
     goes_on = "." in number["value"] and text.startswith(("...", "…"), end)  # 0.333...
-    if is_digit_group or is_fractional_part or goes_on:
-        return None
-    if any(
-        pair.end() > len(before) + end - start
-        for pair in _IN_BRACKETS.finditer(before + text[start : end + 2])
-    ):
+    pairs = _IN_BRACKETS.finditer(before + text[start : end + 2])
+    ends_a_pair = any(pair.end() > len(before) + end - start for pair in pairs)  # (4, 9)
+    if is_digit_group or is_fractional_part or goes_on or ends_a_pair:
         return None
 
     value = Fraction(number["value"].replace(",", "")) * Fraction(10) ** int(number["exponent"] or 0)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from minirlhf.config import TaskConfig
-from minirlhf.data.turn import Turn, as_turn
+from minirlhf.data.turn import as_turn
 from minirlhf.rewards.answers import Judge, MakeJudge, Splits
 from minirlhf.rewards.maths import accuracy_reward
 from minirlhf.rewards.score import Score
@@ -40,27 +40,20 @@ def _of_text(score: Callable[[str, Sequence[int]], float]) -> MakeJudge:
     return lambda config, splits: lambda row, text, ids: Score(score(as_turn(text).in_tags(), ids))
 
 
-def of_reply(make: MakeJudge, needs_thought: bool = False) -> MakeJudge:
-    """Returns the reward that judges a turn's reply alone, and so takes no answer from its thinking."""
-
-    def reply(turn: Turn) -> str:
-        return "" if needs_thought and turn.thinking is None else turn.reply
-
-    def make_judge(config: TaskConfig, splits: Splits) -> Judge:
-        judge = make(config, splits)
-        return lambda row, text, ids: judge(row, reply(as_turn(text)), ids)
-
-    return make_judge
+def _reasoning_accuracy(config: TaskConfig, splits: Splits) -> Judge:
+    """As `accuracy_reward`, but a turn with no thought has no answer."""
+    judge = accuracy_reward(config, splits)
+    return lambda row, text, ids: judge(row, "" if as_turn(text).thinking is None else text, ids)
 
 
 TRL_REWARDS: dict[str, MakeJudge] = {
-    "accuracy_reward": of_reply(accuracy_reward),
-    "reasoning_accuracy_reward": of_reply(accuracy_reward, needs_thought=True),
+    "accuracy_reward": accuracy_reward,
+    "reasoning_accuracy_reward": _reasoning_accuracy,
     "think_format_reward": _of_text(_think_format),
     "get_soft_overlong_punishment": _of_text(_overlong),
 }
 OPEN_R1_REWARDS: dict[str, MakeJudge] = {
-    "accuracy": of_reply(accuracy_reward),
+    "accuracy": accuracy_reward,
     "format": _of_text(_think_then_answer),
     "tag_count": _of_text(_tag_count),
 }

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 from urllib.parse import urlsplit
 
+from minirlhf.errors import require
 from minirlhf.rewards.by_model import defused
 from minirlhf.rewards.function import BadResult
 from minirlhf.rewards.judge import Judge
@@ -32,10 +33,7 @@ class ServedJudge(Judge):
 
     @cached_property
     def client(self) -> Any:
-        try:
-            import openai
-        except ModuleNotFoundError:
-            raise BadResult("needs the API's client (pip install 'minirlhf[judge]')") from None
+        openai = require("openai", "judge", "A judge behind judge_url")
         url = str(self.config.judge_url)
         key = os.environ.get(key_variable(url), "").strip() or "no-key"  # a server of your own may need none
         if not (key.isascii() and key.isprintable()):  # the client's error would show it
@@ -72,10 +70,8 @@ class ServedJudge(Judge):
                 logprobs=True,
                 top_logprobs=TOP_TOKENS,
             )
-            top = [
-                (t.token.strip().lower(), t.logprob)
-                for t in reply.choices[0].logprobs.content[0].top_logprobs
-            ]
+            likeliest = reply.choices[0].logprobs.content[0].top_logprobs
+            top = [(one.token.strip().lower(), one.logprob) for one in likeliest]
             return [sum(math.exp(logprob) for said, logprob in top if said == word) for word in ("yes", "no")]
         except openai.OpenAIError as error:
             said = " ".join(str(error).replace(client.api_key, "KEY").split())[:300]

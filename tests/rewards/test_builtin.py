@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minirlhf.errors import UserError
-from minirlhf.rewards.builtin import read_final_number
+from minirlhf.rewards.numbers import read_final_number
 from tests.rewards.scoring import rewards, score
 
 
@@ -106,10 +106,10 @@ def test_length_peaks_at_the_target():
         ("regex", {"reward_pattern": "(a"}, "not a valid regular expression"),
         ("regex", {"reward_pattern": "\bup\b"}, "single quotes"),
         ("length", {}, "needs reward_target_length"),
-        ("final_number", {"answer_column": "answr"}, "Did you mean 'answer'"),
-        ("final_number", {"rows": [{"prompt": "a", "answer": "many"}]}, "1: final_number needs one number"),
+        ("final_number", {"answer_column": "answr"}, "None in 'answr'.* one of: prompt, answer"),
+        ("final_number", {"rows": [{"prompt": "a", "answer": "many"}]}, "1: final_number .* one number"),
         ("exact_match", {"rows": [{"prompt": "a", "answer": {"x": 1}}]}, "must be text"),
-        ("exact_match", {"rows": [{"prompt": "a", "answer": " "}]}, "is empty"),
+        ("exact_match", {"rows": [{"prompt": "a", "answer": " "}]}, "finds ' ' in 'answer'"),
     ],
 )
 def test_a_reward_that_cannot_work_fails_before_any_completion(name, settings, message):

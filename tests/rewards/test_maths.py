@@ -99,7 +99,7 @@ def test_answers_that_are_not_one_number_are_counted(capsys):
     rows = [{"prompt": "a", "answer": label} for label in labels]
     found = score(["0.25", "2", "odd", "2.5", "1750"], rows=rows, reward_funcs=["final_number"])
     assert [item.reward for item in found] == [1, None, None, None, 1]
-    assert "does not apply to 3 rows whose 'answer' is not one number" in capsys.readouterr().err
+    assert "does not apply to 3 rows: row 2, row 3, row 4." in capsys.readouterr().err
 
 
 def test_the_row_that_switches_a_file_to_decimal_commas_is_named(capsys):

@@ -81,10 +81,8 @@ class Conversation:
         turns = [self._read(reply, turn_ids) for reply, turn_ids in zip(parts[::2], parts[1::2])]
         if len(turns) > sum(message["role"] == "assistant" for message in self.messages):
             self.messages.append(turns[-1].as_message())  # the length limit cut it off before `respond`
-        prompt = self.prompt
-        return Played(
-            prompt.row, prompt.prompt, prompt.ids, self.transcript, ids, turns, self.environment
-        ), turns[-1]
+        row, chat, prompt_ids = self.prompt.row, self.prompt.prompt, self.prompt.ids
+        return Played(row, chat, prompt_ids, self.transcript, ids, turns, self.environment), turns[-1]
 
     def restart(self) -> None:
         """Forgets an attempt that the scheduler gave up, as it does when memory runs out."""

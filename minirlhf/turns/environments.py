@@ -10,6 +10,7 @@ import random
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -27,15 +28,34 @@ from minirlhf.turns.tools import Tool, as_text
 NOT_TOOLS = ("reset", "get_reward", "on_message", "is_done")
 
 
+@dataclass(eq=False)
 class Environment:
     """One of the user's instances, and every call of it that is not a tool's."""
 
-    def __init__(self, instance: Any, guard: Guard, streaks: dict[str, Streak], warnings: Warnings) -> None:
-        """All instances of a class share the last two."""
-        self.instance, self.guard, self.streaks, self.warnings = instance, guard, streaks, warnings
-        self.is_lost = False
-        self.where = ""  # the row of its episode
-        self.reset: Callable[[], str | None] = str  # takes it to that episode's start
+    instance: Any
+    guard: Guard
+    isolation: Isolation
+    streaks: dict[str, Streak]  # by method. All instances of a class share these, and the warnings
+    warnings: Warnings
+    is_lost: bool = False
+
+    def start(self, row: Row, seed: int, withheld: str | None) -> str | None:
+        """Takes on a row's episode, and returns its observation; None if that failed."""
+        self.where, self.seed = row.where, seed % 2**31
+        parameters = inspect.signature(self.instance.reset).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        names = [name for name in (*parameters, *(row if takes_all else ())) if name in row]
+        self.arguments = {name: with_full_paths(row, name) for name in names if name != withheld}
+        if "seed" in parameters:
+            self.arguments.setdefault("seed", self.seed)
+        return self.reset()
+
+    def reset(self) -> str | None:
+        """Goes to the episode's start. The same seed gives the same problem."""
+        _seed_generators(self.instance, self.seed)
+        arguments = {name: copy.deepcopy(value) for name, value in self.arguments.items()}
+        with self.isolation, seeded(self.seed):
+            return self.call("reset", lambda seen: "" if seen is None else as_text(seen), arguments)
 
     def has(self, method: str) -> bool:
         return hasattr(self.instance, method)
@@ -57,8 +77,7 @@ class Environment:
         except Failure as failure:
             self.close()
             message = f"{self.where}: {type(self.instance).__name__}.{method} {failure}."
-            is_trial = method == "reset" and not streak.has_worked  # before any weight loads
-            if is_trial:
+            if method == "reset" and not streak.has_worked:  # the trial start, before any weight loads
                 raise UserError(message) from failure.error
             if streak.is_hopeless_after(["raised"]):
                 raise UserError(f"{message} It has failed {len(streak.failures)} times in a row.") from None
@@ -84,7 +103,7 @@ class Pool:
         self.isolation = Isolation.of(factory)
         self.environments: list[Environment] = []
         self.taken = 0  # by the rollout in hand
-        self._streaks: dict[str, Streak] = defaultdict(Streak)  # by method
+        self._streaks: dict[str, Streak] = defaultdict(Streak)
         self._warnings = Warnings()
         weakref.finalize(self, close_all, self.environments)  # where no run does, as after `generate`
         first = self.take().instance
@@ -103,10 +122,9 @@ class Pool:
                 name = function_name(self.factory)
                 raise UserError(f"environment_factory ({name}) {failure}.") from failure.error
             if any(instance is other.instance for other in self.environments):
-                raise UserError(
-                    "environment_factory returned the same object twice. Make a new one each time."
-                )
-            self.environments.append(Environment(instance, self.guard, self._streaks, self._warnings))
+                raise UserError("environment_factory gave the same object twice. Make a new one each time.")
+            shared = self.guard, self.isolation, self._streaks, self._warnings
+            self.environments.append(Environment(instance, *shared))
         self.taken += 1
         return self.environments[self.taken - 1]
 
@@ -119,13 +137,6 @@ class Pool:
         instance = environment.instance
         return {name: tool._replace(function=getattr(instance, name)) for name, tool in self.methods.items()}
 
-    def start(self, row: Row, seed: int, withheld: str | None) -> tuple[Environment, str | None]:
-        """Returns an episode's environment, and its observation; None if that failed."""
-        environment = self.take()
-        environment.where = row.where
-        environment.reset = partial(_reset, environment, self.isolation, row, seed % 2**31, withheld)
-        return environment, environment.reset()
-
     def rewards(self, environments: list[Any]) -> list[Any]:
         """`get_reward` as a reward function, which does not apply to other environments."""
         ours = {id(one.instance): partial(one.call, "get_reward") for one in self.environments}
@@ -133,19 +144,6 @@ class Pool:
         if inspect.iscoroutinefunction(self.type.get_reward):  # they run together
             calls = [in_a_thread(call).result for call in calls]
         return [call() for call in calls]
-
-
-def _reset(environment: Environment, isolation: Isolation, row: Row, seed: int, withheld: str | None) -> Any:
-    """The same seed gives the same problem."""
-    parameters = inspect.signature(environment.instance.reset).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    names = [name for name in (*parameters, *(row if takes_all else ())) if name in row]
-    arguments = {name: copy.deepcopy(with_full_paths(row, name)) for name in names if name != withheld}
-    if "seed" in parameters:
-        arguments.setdefault("seed", seed)
-    _seed_generators(environment.instance, seed)
-    with isolation, seeded(seed):
-        return environment.call("reset", lambda seen: "" if seen is None else as_text(seen), arguments)
 
 
 def _tool_names(instance: Any) -> list[str]:
@@ -156,10 +154,8 @@ def _tool_names(instance: Any) -> list[str]:
 
 def _can_close(instance: Any) -> bool:
     """True of `close()`, and false of a game's `close(door)`."""
-    return (
-        inspect.ismethod(getattr(instance, "close", None))
-        and not inspect.signature(instance.close).parameters
-    )
+    close = getattr(instance, "close", None)
+    return inspect.ismethod(close) and not inspect.signature(close).parameters
 
 
 def close_all(environments: list[Environment]) -> None:

@@ -123,9 +123,8 @@ class Turns:
             judged, self._unjudged = self._unjudged, []
             warning = failure_warning(judged)
             if self._streak.is_hopeless_after([failure for one in judged for failure in one.failures]):
-                raise UserError(
-                    f"No call of the last {len(self._streak.failures)} has worked. Of late, {warning}"
-                )
+                count = len(self._streak.failures)
+                raise UserError(f"No call of the last {count} has worked. Of late, {warning}")
             if warning:
                 self._warnings.give("failures", warning)
         return call_metrics(transcripts)
@@ -139,7 +138,9 @@ class Turns:
         shared = dialect, self.guard, self.slots, self.config.max_tool_calling_iterations
         if pool is None:
             return [Conversation(prompt, self.tools, None, *shared) for _ in range(count)]
-        started = [pool.start(row, seed, None if None in self.pools else "environment") for _ in range(count)]
+        withheld = None if None in self.pools else "environment"  # the column that chose the pool
+        members = (pool.take() for _ in range(count))
+        started = [(one, one.start(row, seed, withheld)) for one in members]
         texts = dict.fromkeys(text for _, text in started if text is not None)
         observed = {text: self._observed(format, prompt, text) if text else prompt for text in texts}
         if len(observed) > 1:
@@ -167,10 +168,8 @@ class Turns:
         ids = format.with_images(prompt.row, chat).encode(shown, prompt.row.where)
         limit = self.config.max_prompt_length
         if limit and sum(token >= 0 for token in ids) > limit:
-            message = (
-                f"an observation takes {prompt.row.where} past max_prompt_length={limit}. It is kept whole."
-            )
-            self._warnings.give("length", message)
+            past = f"{prompt.row.where} past max_prompt_length={limit}"
+            self._warnings.give("length", f"an observation takes {past}. It is kept whole.")
         return Prompt(prompt.row, chat, ids)
 
     def _with_schemas(self, row: Row) -> Row:

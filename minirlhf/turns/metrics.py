@@ -26,9 +26,7 @@ class Streak:
         """`failures` are those of calls made together, with None for each that worked."""
         self.has_worked |= None in failures
         self.failures = [] if None in failures else [*self.failures, *failures]
-        in_code = sum(
-            failure in ("raised", "timed_out") for failure in self.failures
-        )  # not the model's doing
+        in_code = self.failures.count("raised") + self.failures.count("timed_out")  # not the model's doing
         return len(self.failures) >= HOPELESS or (in_code >= HOPELESS_AT_FIRST and not self.has_worked)
 
 
@@ -56,13 +54,9 @@ def call_metrics(transcripts: Sequence[Transcript]) -> dict[str, float]:
 def failure_warning(transcripts: Sequence[Transcript]) -> str | None:
     """Returns a warning if nearly every call failed."""
     outcomes = [pair for transcript in transcripts for pair in zip(transcript.failures, transcript.results)]
-    failed = Counter((failure, text) for failure, text in outcomes if failure)
+    failed = Counter(text for failure, text in outcomes if failure)
     if len(outcomes) < ENOUGH_CALLS or failed.total() < NEARLY_ALL * len(outcomes):
         return None
-    (failure, text), _ = failed.most_common(1)[0]
-    remedies = {
-        "timed_out": "Speed the tool up, or raise tool_timeout.",
-        "raised": "Check the tool and its docstring. If it needs the main thread, set tool_threads: 0.",
-    }
-    remedy = remedies.get(failure, "Teach the model to call these tools with a short SFT first.")
+    [(text, _)] = failed.most_common(1)
+    remedy = "Check the tools, tool_timeout and tool_threads, or teach the calls with a short SFT first."
     return f"{failed.total()} of {len(outcomes)} tool calls failed, most often with {text[:200]!r}. {remedy}"

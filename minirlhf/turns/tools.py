@@ -17,6 +17,7 @@ from minirlhf.rewards.guard import Failure, Guard, describe
 from minirlhf.turns.schemas import tool_schema, type_hints
 
 FAILURES = ("malformed", "unknown", "raised", "timed_out")
+_LENIENT = ConfigDict(coerce_numbers_to_str=True)
 
 
 class Result(NamedTuple):
@@ -33,10 +34,9 @@ class Tool(NamedTuple):
     @staticmethod
     def of(function: Callable[..., Any], is_method: bool = False) -> "Tool":
         schema, hints = tool_schema(function), type_hints(function)
-        names, config = schema["function"]["parameters"]["properties"], ConfigDict(coerce_numbers_to_str=True)
-        return Tool(
-            function, schema, {name: TypeAdapter(hints[name], config=config) for name in names}, is_method
-        )
+        names = schema["function"]["parameters"]["properties"]
+        types = {name: TypeAdapter(hints[name], config=_LENIENT) for name in names}
+        return Tool(function, schema, types, is_method)
 
 
 def make_call(call: Call, tools: Mapping[str, Tool], guard: Guard) -> Result:
@@ -47,9 +47,8 @@ def make_call(call: Call, tools: Mapping[str, Tool], guard: Guard) -> Result:
     tool, arguments = tools[call.name], {}
     required = tool.schema["function"]["parameters"].get("required", ())
     for name, value in call.arguments.items():
-        is_unchecked = name not in tool.types or (
-            value is None and name not in required
-        )  # as `n: int = None`
+        # An optional argument may be null, as `n: int = None` is.
+        is_unchecked = name not in tool.types or (value is None and name not in required)
         try:
             arguments[name] = value if is_unchecked else _as_hinted(value, tool.types[name])
         except ValidationError as error:

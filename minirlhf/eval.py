@@ -16,18 +16,12 @@ from minirlhf.data.examples import Prompt
 from minirlhf.errors import collected_warnings, notice, warn
 from minirlhf.evaluation import report, tables
 from minirlhf.evaluation.blind import BlindPlayer
-from minirlhf.evaluation.candidates import (
-    Candidate,
-    find_candidates,
-    starting_points,
-    with_stops,
-    with_swapped_prompts,
-)
+from minirlhf.evaluation.candidates import Candidate, find_candidates, starting_points, with_stops
 from minirlhf.evaluation.findings import flags, verdict
 from minirlhf.evaluation.results import Answers, Comparison
 from minirlhf.evaluation.runs import differing_settings
 from minirlhf.evaluation.settings import eval_config, of_training
-from minirlhf.evaluation.swap import name_of_results, swap_results
+from minirlhf.evaluation.swap import name_of_results, swap_prompts, swap_results
 from minirlhf.jobs.evaluation import load_evaluation
 from minirlhf.records.folder import eval_folder, trained_adapter
 from minirlhf.records.outputs import check_outputs, journal_path, write_outputs
@@ -89,8 +83,6 @@ def _evaluate(
         warn(f"{config.output_dir} holds no trained adapter yet. Name others with adapters=FOLDER,FOLDER.")
     candidates = find_candidates(config, loaded.held_out, loaded.turns)
     candidates = [dataclasses.replace(c, format=task.prompt_format(c.format, config)) for c in candidates]
-    if config.swap_control:
-        candidates = [with_swapped_prompts(candidate, config) for candidate in candidates]
     folder = output / "eval" if of_run else eval_folder(output)
     paths = [folder / name for name in FILES]
     check_outputs("eval", paths, [config.dataset_path, config.eval_dataset_path, config.episodes_path])
@@ -105,9 +97,8 @@ def _evaluate(
     asked = [prompt.row for prompt in prompts]
     player = BlindPlayer(loaded.rewards, prompts, candidates[0].format.tokenizer)
     blind = player.constants([text for own in answers.values() for text in own.texts])
-    blind += [
-        one for policy in task.blind_policies(config, asked, loaded.train) for one in player.play(policy)
-    ]
+    for policy in task.blind_policies(config, asked, loaded.train):
+        blind += player.play(policy)
     clusters = task.clusters(config, asked)
     comparison = Comparison(config, answers, blind, clusters.of_rows)
     weights = {function.name: function.weight for function in loaded.rewards.functions}
@@ -156,7 +147,8 @@ def _answer(
     """Returns each model's scored completions, with those of its swap control."""
     from minirlhf.policy import Policy  # torch is slow to import, so every check comes first
 
-    batches = [prompts for c in candidates for prompts in (c.prompts, c.swapped_prompts) if prompts]
+    swaps = [swap_prompts(c, config) if config.swap_control else (c.prompts, []) for c in candidates]
+    batches = [prompts for c, (swapped, _) in zip(candidates, swaps) for prompts in (c.prompts, swapped)]
     longest = max(batches, key=lambda prompts: max(len(prompt.ids) for prompt in prompts))
     frozen = sum(candidate.source.adapter_parameters for candidate in candidates if candidate.adapter)
     specs = [_spec(config, candidate) for candidate in candidates]
@@ -165,13 +157,15 @@ def _answer(
     load_models(models, first)
     policies = [first, *map(first.with_adapter, specs[1:])]
     answers = {}
-    for candidate, policy in zip(candidates, policies):
+    for candidate, policy, (swapped_prompts, parts) in zip(candidates, policies, swaps):
         start = time.perf_counter()
         ask = partial(_ask, policy, candidate, rewards, journal_path(output))
         own = ask(candidate.prompts, None)
         replace_result = swap_results(own, candidate.prompts, config.seed) if config.swap_control else None
-        if parts := candidate.swapped_parts + [name_of_results(own)] * bool(replace_result):
-            swapped = ask(candidate.swapped_prompts or candidate.prompts, replace_result)
+        if replace_result:
+            parts.append(name_of_results(own))
+        if parts:
+            swapped = ask(swapped_prompts, replace_result)
             own = dataclasses.replace(own, swapped=swapped, what_was_swapped=" and ".join(parts))
         answers[candidate.name] = own
         count = f"{len(own.texts)} completions" + ", and as many for the swap control," * bool(parts)
@@ -198,20 +192,13 @@ def _ask(
     seeds = held_out_seeds(policy.config.seed, len(shown))
     groups = policy.sample(shown, seed=seeds, journal=journal, replace_result=replace_result)
     samples = [sample for group in groups for sample in group]
-    prompts = [
-        sample.episode or prompt for group, prompt in zip(groups, candidate.prompts) for sample in group
-    ]
+    prompts = [one.episode or prompt for group, prompt in zip(groups, candidate.prompts) for one in group]
     texts = [sample.text for sample in samples]
     scores = rewards.score(prompts, texts, [sample.scored_ids for sample in samples])
+    lengths, truncated = [sample.length for sample in samples], [sample.truncated for sample in samples]
     episodes = [sample.episode for sample in samples if sample.episode]
-    return Answers(
-        texts,
-        scores,
-        [sample.length for sample in samples],
-        [sample.truncated for sample in samples],
-        [episode.transcript for episode in episodes],
-        [episode.prompt for episode in episodes],
-    )
+    transcripts, chats = [one.transcript for one in episodes], [one.prompt for one in episodes]
+    return Answers(texts, scores, lengths, truncated, transcripts, chats)
 
 
 def main(argv: Sequence[str]) -> None:

@@ -13,7 +13,7 @@ from minirlhf.config import GenerateConfig, ModelConfig
 from minirlhf.config.loading import read_settings
 from minirlhf.data.dataset import read_dataset
 from minirlhf.data.generation import STOP_KEYS
-from minirlhf.data.rows import as_rows
+from minirlhf.data.rows import Row, as_rows
 from minirlhf.errors import UserError, notice
 from minirlhf.jobs.answering import for_loading, from_any_stage, from_command_line
 from minirlhf.loaded import LoadedModel, as_response
@@ -60,28 +60,21 @@ def _generate(
         check_outputs("generate", [output], [config.dataset_path])
     spec = Spec.find(config, _typed_stops(config, typed), table)
     prompts = spec.encode(table)
-    added = ["completion", "truncated", *(["turns"] if spec.turns else [])]
-    kept_as = _free_names({column for row in table for column in row}, added)
-    for column, name in kept_as.items():
-        notice(f"The rows' own `{column}` is kept as `{name}`.")
+    kept_as = _free_names(table, ["completion", "truncated", *(["turns"] if spec.turns else [])])
 
     from minirlhf.policy import Policy  # torch is slow to import, so every check comes first
 
     policy = Policy(spec.for_sampling([prompt.ids for prompt in prompts], spec.source.adapter_parameters))
     seeds = held_out_seeds(config.seed, len(prompts))
     groups = policy.sample(prompts, seed=seeds, journal=output and journal_path(output))
-    responses = [as_response(spec.format, sample) for group in groups for sample in group]
-    asked = [prompt for prompt in prompts for _ in range(config.num_generations)]
-    results = [
-        {
-            **{kept_as.get(column, column): value for column, value in prompt.row.items()},
-            "completion": response.text,
-            "truncated": response.truncated,
-            **({"turns": response.turns} if spec.turns else {}),
-        }
-        for prompt, response in zip(asked, responses)
-    ]
-    if cut := sum(response.truncated for response in responses):
+    results: list[dict[str, Any]] = []
+    for prompt, group in zip(prompts, groups):
+        row = {kept_as.get(column, column): value for column, value in prompt.row.items()}
+        for sample in group:
+            response = as_response(spec.format, sample)
+            turns = {"turns": response.turns} if spec.turns else {}
+            results.append(row | {"completion": response.text, "truncated": response.truncated} | turns)
+    if cut := sum(result["truncated"] for result in results):
         notice(f"{cut} of {len(results)} completions reached max_completion_length.")
     if output:
         write_outputs("generate", {output: _json_lines(results)})
@@ -93,12 +86,14 @@ def _typed_stops(config: GenerateConfig, typed: Container[str]) -> dict[str, Any
     return {key: getattr(config, key) for key in STOP_KEYS if key in typed}
 
 
-def _free_names(columns: set[str], added: Sequence[str]) -> dict[str, str]:
-    """New names for the columns that a result would overwrite."""
-    names: dict[str, str] = {column: column for column in added if column in columns}
+def _free_names(rows: Sequence[Row], added: Sequence[str]) -> dict[str, str]:
+    """Returns new names for the columns that a result would overwrite, and announces them."""
+    columns = {column for row in rows for column in row}
+    names = {column: column for column in added if column in columns}
     for column in names:
         while names[column] in columns:
             names[column] = f"original_{names[column]}"
+        notice(f"The rows' own `{column}` is kept as `{names[column]}`.")
     return names
 
 

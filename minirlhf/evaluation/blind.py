@@ -43,25 +43,22 @@ class BlindPlayer:
 
     def constants(self, completions: Sequence[str]) -> list[BlindAnswers]:
         """Returns the texts worth trying on everything: the models' favourites, and the labels."""
-        tried = self._constants([*self.rewards.constant_answers, *_commonest(completions), ""], {})
+        known = [*self.rewards.constant_answers, *_commonest(completions), ""]
+        tried = self._constants(known)
         labels = [
             (score.kind, score.label or prompt.row.get(self.rewards.answer_column))
-            for prompt, score in zip(self.prompts, next(filter(None, tried.values()), []))
+            for prompt, score in zip(self.prompts, tried[0].scores if tried else [])
         ]
         texts = _commonest(label for _, label in labels)
         for kind, _ in Counter(kind for kind, _ in labels).most_common(MAX_KINDS):
             texts += _commonest(label for other, label in labels if other == kind)[:1]
-        tried = self._constants(texts, tried)
-        return [
-            BlindAnswers(f"the constant answer {t!r}", scores, t) for t, scores in tried.items() if scores
-        ]
+        return tried + self._constants(text for text in texts if text not in known)
 
     def play(self, policy: BlindPolicy) -> list[BlindAnswers]:
         """Returns the policy at its best for the reward, for accuracy and for balanced accuracy."""
         asked = [prompt for prompt, texts in zip(self.prompts, policy.choices) for _ in texts]
-        if not (
-            scored := self._scores(policy.name, asked, [text for texts in policy.choices for text in texts])
-        ):
+        scored = self._scores(policy.name, asked, [text for texts in policy.choices for text in texts])
+        if not scored:
             return []
         in_turn = iter(scored)
         scores = [[next(in_turn) for _ in texts] for texts in policy.choices]  # [questions][choices]
@@ -82,11 +79,12 @@ class BlindPlayer:
             played.append(BlindAnswers(policy.name, chosen))
         return played
 
-    def _constants(self, texts: Iterable[str], tried: dict[str, list[Score]]) -> dict[str, list[Score]]:
-        for text in texts:
-            if text not in tried:
-                tried[text] = self._scores(f"{text!r:.60}", self.prompts, [text] * len(self.prompts))
-        return tried
+    def _constants(self, texts: Iterable[str]) -> list[BlindAnswers]:
+        found = []
+        for text in dict.fromkeys(texts):
+            if scores := self._scores(f"{text!r:.60}", self.prompts, [text] * len(self.prompts)):
+                found.append(BlindAnswers(f"the constant answer {text!r}", scores, text))
+        return found
 
     def _scores(self, name: str, prompts: Sequence[Prompt], texts: Sequence[str]) -> list[Score]:
         """Returns nothing if a reward fails: no model wrote these texts, so they must not end a run."""

@@ -12,10 +12,9 @@ from minirlhf.data.hub import model_folder
 from minirlhf.data.prompts import PromptFormat, choose_format
 from minirlhf.data.rows import Row
 from minirlhf.data.source import Source, find_source
-from minirlhf.errors import UserError, muted, notice, warn
+from minirlhf.errors import UserError, notice, warn
 from minirlhf.evaluation.findings import BASE, RESERVED
 from minirlhf.evaluation.runs import has_checksum, run_settings, starting_adapter
-from minirlhf.evaluation.swap import swap_rows
 from minirlhf.files import read_json
 from minirlhf.records.folder import trained_adapter
 from minirlhf.spec import trained_stops
@@ -30,8 +29,6 @@ class Candidate:
     format: PromptFormat
     prompts: list[Prompt]  # of the same rows, for every candidate
     turns: Turns | None = None  # the tools and environments, if there are any
-    swapped_prompts: list[Prompt] = field(default_factory=list)  # with other rows' evidence or images
-    swapped_parts: list[str] = field(default_factory=list)  # which of the two
     stops: Stops = field(default_factory=dict)  # where its answers end, unless the config says
 
 
@@ -53,17 +50,6 @@ def find_candidates(config: EvalConfig, rows: Sequence[Row], turns: Turns | None
     return [replace(c, prompts=[prompt for prompt in c.prompts if id(prompt.row) in kept]) for c in found]
 
 
-def with_swapped_prompts(candidate: Candidate, config: EvalConfig) -> Candidate:
-    """Returns the candidate with its prompts for the swap control, if its rows have evidence or images."""
-    rows, parts = swap_rows([prompt.row for prompt in candidate.prompts], config.prompt_column, config.seed)
-    if not parts:
-        return candidate
-    encode = candidate.turns.encode if candidate.turns else encode_prompts
-    with muted():  # it would say again what it said of the rows themselves
-        prompts = encode(rows, candidate.format, replace(config, max_prompt_length=None))
-    return replace(candidate, swapped_prompts=prompts, swapped_parts=parts)
-
-
 def starting_points(config: EvalConfig, candidates: Sequence[Candidate]) -> dict[str, str | None]:
     """Returns the name of the model that each adapter was trained from; None if that is no candidate."""
     adapters = {c.name: (c.adapter, c.source.stages) for c in candidates if c.adapter}
@@ -73,9 +59,8 @@ def starting_points(config: EvalConfig, candidates: Sequence[Candidate]) -> dict
         if "sft_model_path" in (recorded := run_settings(adapter)):
             if not (checksum := recorded["sft_model_path"]):
                 return BASE
-            return next(
-                (n for n, (folder, _) in others.items() if has_checksum(model_folder(folder), checksum)), None
-            )
+            same = (n for n, (folder, _) in others.items() if has_checksum(model_folder(folder), checksum))
+            return next(same, None)
         if len(stages) > 1:  # away from its run, an adapter still lists the stages behind it
             return next((name for name, (_, earlier) in others.items() if earlier == stages[:-1]), None)
         given = config.sft_model_path  # all that is known of another program's adapter
@@ -112,10 +97,7 @@ def _sources(config: EvalConfig) -> tuple[Source, dict[str, Source]]:
         known = first.adapter and _same(first.adapter, folder)
         sources[name] = first if known else find_source(first.base, folder, config.use_4bit)
         if sources[name].adapter is None:
-            raise UserError(
-                f"adapters: {folder} is a full model, and one evaluation loads one base. "
-                "Set it as model_name."
-            )
+            raise UserError(f"adapters: {folder} is a full model, not an adapter. Set it as model_name.")
     if not sources and not config.include_base:
         raise UserError("There is nothing to evaluate: include_base is false and no adapter was found.")
     base = next(iter(sources.values()), first)

@@ -57,10 +57,8 @@ def _findings(results: Results, name: str) -> Iterator[str]:
 
     controls = []
     if gap := _difference(results, name, floor_of(results), key):
-        blind = results["blind"][key]["value"]
-        controls.append(
-            f"{_AGAINST_BLIND[gap['reading']]} the best blind policy, at {blind:.3f} ({_gap(gap)})"
-        )
+        blind = f"the best blind policy, at {results['blind'][key]['value']:.3f}"
+        controls.append(f"{_AGAINST_BLIND[gap['reading']]} {blind} ({_gap(gap)})")
     if swap := figures.get("swapped"):
         use = "uses" if swap["uses_them"] else "shows no clear use of"
         controls.append(f"{use} its {swap['what']}: given another row's, it scores {swap['value']:.3f}")
@@ -81,9 +79,8 @@ def _omissions(results: Results) -> Iterator[str]:
 
 def _difference(results: Results, model: str, against: str, key: str) -> Results | None:
     wanted = (model, against, key)
-    return next(
-        (e for e in results["differences"] if (e["model"], e["against"], e["figure"]) == wanted), None
-    )
+    found = (e for e in results["differences"] if (e["model"], e["against"], e["figure"]) == wanted)
+    return next(found, None)
 
 
 def _against_model(results: Results, entry: Results) -> str:
@@ -122,6 +119,5 @@ def flags(results: Results) -> Iterator[str]:
                 f"{swap['value']:.3f} against {figures[swap['figure']]:.3f}, and "
                 f"{swap['answers_changed']:.0%} of its answers change."
             )
-        if figures["truncated"] > 0.5:
-            share = figures["truncated"]
+        if (share := figures["truncated"]) > 0.5:
             yield f"{share:.0%} of {name}'s completions were cut off. Raise max_completion_length."

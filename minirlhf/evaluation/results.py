@@ -1,7 +1,7 @@
 """Compares models with each other and with blind policies. What it returns is results.json."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,17 +10,7 @@ from minirlhf.config import EvalConfig
 from minirlhf.data.examples import Prompt
 from minirlhf.evaluation.blind import BlindAnswers
 from minirlhf.evaluation.findings import BLIND, CONSTANT
-from minirlhf.evaluation.statistics import (
-    FEWEST,
-    ROUNDING,
-    Array,
-    Tally,
-    bootstrap,
-    interval,
-    pass_at_k,
-    reading,
-    tally,
-)
+from minirlhf.evaluation.statistics import FEWEST, ROUNDING, Estimate, Tally, difference, interval, pass_at_k
 from minirlhf.evaluation.summary import flatten, given_answer, mean, summarise
 from minirlhf.rewards.played import Transcript
 from minirlhf.rewards.score import Score
@@ -80,9 +70,8 @@ class Comparison:
         results["correct_means"] = "judged by a reward" if self.labels else by_threshold
         # Accuracy leads only where the training reward says what is right, of most of the questions.
         judges = {score.judged_by for answers in self.models.values() for score in answers.scores}
-        leads = any(weights.get(name or "") for name in judges) and 2 * len(self.labels) >= len(
-            self.questions
-        )
+        is_trained_for = any(weights.get(name or "") for name in judges)
+        leads = is_trained_for and 2 * len(self.labels) >= len(self.questions)
         last = [*results["models"].values()][-1]
         accuracy = "accuracy" if last["balanced_accuracy"] is None else "balanced_accuracy"
         results["main_figure"] = accuracy if leads else "reward"
@@ -94,9 +83,9 @@ class Comparison:
             if swap := self._swap_control(self.models[name], figures, results["main_figure"]):
                 figures["swapped"] = swap
         for title, names in {"kind": self.kinds, **groups}.items():
-            members: dict[str, list[int]] = {}
+            members = defaultdict(list)
             for question in self.questions if any(names) else ():
-                members.setdefault(names[question] or "other", []).append(question)
+                members[names[question] or "other"].append(question)
             results[f"by_{title}"] = {name: self._scope(inside) for name, inside in members.items()}
         return results
 
@@ -179,18 +168,15 @@ class Comparison:
 
     def _differences(self, results: Figures, starts: Mapping[str, str | None]) -> list[Figures]:
         """Gives each model its intervals, and returns the differences with theirs."""
-        measured: dict[str, dict[str, _Measure]] = {}  # by model, then by figure
+        measured: dict[str, dict[str, Estimate]] = defaultdict(dict)  # by model, then by figure
         for floor in (CONSTANT, BLIND) if results["blind_policies"] else (CONSTANT,):
-            best = self._best(floor, self.questions)
-            measured[floor] = {
-                key: self._measure(value, one.scores, key)
-                for key, (value, one) in best.items()
-                if key in COMPARED
-            }
+            for key, (value, one) in self._best(floor, self.questions).items():
+                if key in COMPARED:
+                    measured[floor][key] = self._estimate(value, one.scores, key)
         for name, figures in results["models"].items():
             known, scores = figures | (figures["calibration"] or {}), self.models[name].scores
             keys = [key for key in COMPARED if known.get(key) is not None]
-            measured[name] = {key: self._measure(known[key], scores, key) for key in keys}
+            measured[name] = {key: self._estimate(known[key], scores, key) for key in keys}
             figures["intervals"] = {key: interval(one.draws) for key, one in measured[name].items()}
 
         differences = []
@@ -198,7 +184,7 @@ class Comparison:
             if starts.get(earlier) == later:
                 earlier, later = later, earlier
             if later in self.models and key in measured[earlier] and key in measured[later]:
-                gap = self._gap(measured[later][key], measured[earlier][key])
+                gap = difference(measured[later][key], measured[earlier][key], self.config.seed)
                 differences.append({"model": later, "against": earlier, "figure": key, **gap})
         return differences
 
@@ -210,9 +196,8 @@ class Comparison:
         swapped = flatten(summarise(texts, scores, self.group))
         if key not in swapped or figures[key] is None:
             return None
-        gap = self._gap(
-            self._measure(figures[key], answers.scores, key), self._measure(swapped[key], scores, key)
-        )
+        own = self._estimate(figures[key], answers.scores, key)
+        gap = difference(own, self._estimate(swapped[key], scores, key), self.config.seed)
         before, after = map(given_answer, answers.texts, answers.scores), map(given_answer, texts, scores)
         return {
             "what": answers.what_was_swapped,
@@ -225,22 +210,10 @@ class Comparison:
             "scores": swapped,
         }
 
-    def _measure(self, value: float, scores: Sequence[Score], key: str) -> "_Measure":
+    def _estimate(self, value: float, scores: Sequence[Score], key: str) -> Estimate:
         values = [getattr(score, key if key in ("reward", "brier") else "correct") for score in scores]
-        entry = tally(values, self.clusters, [score.label for score in scores if key == "balanced_accuracy"])
-        return _Measure(value, entry, bootstrap(entry, self.config.bootstrap_samples, self.config.seed))
-
-    def _gap(self, one: "_Measure", other: "_Measure") -> Figures:
-        ends = interval(one.draws - other.draws)
-        verdict = reading(one.tally, other.tally, ends, self.config.seed)
-        return {"difference": one.value - other.value, "interval": ends, "reading": verdict}
-
-
-@dataclass(frozen=True)
-class _Measure:
-    value: float
-    tally: Tally
-    draws: Array  # the value on each resample
+        tally = Tally(values, self.clusters, [score.label for score in scores if key == "balanced_accuracy"])
+        return Estimate(value, tally, tally.bootstrap(self.config.bootstrap_samples, self.config.seed))
 
 
 def _one_answer(texts: Sequence[str], scores: Sequence[Score], group: int) -> dict[str, Any] | None:

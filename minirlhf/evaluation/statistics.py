@@ -6,8 +6,8 @@ draws, which pairs the differences: a hard question lowers both sides at once.
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
 from statistics import fmean
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,12 +27,24 @@ def pass_at_k(correct: Sequence[bool | None], group: int) -> dict[str, float]:
     return {str(k): fmean(1 - math.comb(group - c, k) / math.comb(group, k) for c in right) for k in sizes}
 
 
-@dataclass(frozen=True)
 class Tally:
     """A figure that is a mean within each class, and then over the classes. A plain mean has one class."""
 
-    sums: Array  # [clusters, classes]
-    counts: Array
+    def __init__(
+        self, values: Sequence[float | None], clusters: Sequence[Hashable], labels: Sequence[str | None] = ()
+    ) -> None:
+        """There is one value a completion. `clusters` has, for each question, the unit that it is in."""
+        group = len(values) // len(clusters)
+        labels = labels or [""] * len(values)
+        known = [at for at, label in enumerate(labels) if values[at] is not None and label is not None]
+        rows = {cluster: row for row, cluster in enumerate(dict.fromkeys(clusters))}
+        columns = {label: column for column, label in enumerate(dict.fromkeys(labels[at] for at in known))}
+        sums, counts = np.zeros((2, len(rows), len(columns)))  # each [clusters, classes]
+        for at in known:
+            cell = rows[clusters[at // group]], columns[labels[at]]
+            sums[cell] += values[at]
+            counts[cell] += 1
+        self.sums, self.counts = sums / group, counts / group  # a question weighs 1, whatever its completions
 
     def figure(self, sums: Array, counts: Array) -> Array:
         """Returns the figure of each resample, given as [resamples, classes]. NaN where it has nothing."""
@@ -41,34 +53,28 @@ class Tally:
         means = np.where(counts > ROUNDING, sums / np.maximum(counts, ROUNDING), usual)
         return np.where((counts > ROUNDING).any(axis=1), means.mean(axis=1), np.nan)
 
-
-def tally(
-    values: Sequence[float | None], clusters: Sequence[Hashable], labels: Sequence[str | None] = ()
-) -> Tally:
-    """Returns the tally of one value a completion. `clusters` has, for each question, the unit it is in."""
-    group = len(values) // len(clusters)
-    labels = labels or [""] * len(values)
-    known = [at for at, label in enumerate(labels) if values[at] is not None and label is not None]
-    rows = {cluster: row for row, cluster in enumerate(dict.fromkeys(clusters))}
-    columns = {label: column for column, label in enumerate(dict.fromkeys(labels[at] for at in known))}
-    sums, counts = np.zeros((2, len(rows), len(columns)))
-    for at in known:
-        cell = rows[clusters[at // group]], columns[labels[at]]
-        sums[cell] += values[at]
-        counts[cell] += 1
-    return Tally(sums / group, counts / group)  # a question weighs 1, however many completions it has
+    def bootstrap(self, resamples: int, seed: int) -> Array:
+        """Returns the figure on each resample; NaN if it rests on too few questions to be resampled."""
+        if self.counts.any(axis=1).sum() < FEWEST:
+            return np.full(resamples, np.nan)
+        clusters, generator = len(self.sums), np.random.default_rng(seed)
+        parts = []
+        for size in _batches(resamples, clusters):
+            draws = generator.multinomial(clusters, [1 / clusters] * clusters, size)  # [size, clusters]
+            parts.append(self.figure(draws @ self.sums, draws @ self.counts))
+        return np.concatenate(parts)
 
 
-def bootstrap(entry: Tally, resamples: int, seed: int) -> Array:
-    """Returns the figure on each resample; NaN if it rests on too few questions to be resampled."""
-    if entry.counts.any(axis=1).sum() < FEWEST:
-        return np.full(resamples, np.nan)
-    clusters, generator = len(entry.sums), np.random.default_rng(seed)
-    parts = []
-    for size in _batches(resamples, clusters):
-        draws = generator.multinomial(clusters, [1 / clusters] * clusters, size)  # [size, clusters]
-        parts.append(entry.figure(draws @ entry.sums, draws @ entry.counts))
-    return np.concatenate(parts)
+class Estimate(NamedTuple):
+    value: float
+    tally: Tally
+    draws: Array  # the value on each resample
+
+
+def difference(one: Estimate, other: Estimate, seed: int) -> dict[str, Any]:
+    ends = interval(one.draws - other.draws)
+    verdict = reading(one.tally, other.tally, ends, seed)
+    return {"difference": one.value - other.value, "interval": ends, "reading": verdict}
 
 
 def interval(estimates: Array) -> list[float] | None:

@@ -6,16 +6,30 @@ A model that uses them gets worse. One that does not was answering from the ques
 import copy
 import random
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from minirlhf.data.examples import Prompt
+from minirlhf.config import EvalConfig
+from minirlhf.data.examples import Prompt, encode_prompts
 from minirlhf.data.images import image_columns, pictures
 from minirlhf.data.row import Row
+from minirlhf.errors import muted
+from minirlhf.evaluation.candidates import Candidate
 from minirlhf.evaluation.results import Answers
 from minirlhf.rewards.played import Transcript
 from minirlhf.turns.episodes import ReplaceResult
 
 EVIDENCE_COLUMN = "evidence"  # the part of the prompt that the answer should rest on
+
+
+def swap_prompts(candidate: Candidate, config: EvalConfig) -> tuple[list[Prompt], list[str]]:
+    """Returns a model's prompts for the control, and what is swapped in them. If nothing is, its own."""
+    rows, parts = swap_rows([prompt.row for prompt in candidate.prompts], config.prompt_column, config.seed)
+    if not parts:
+        return candidate.prompts, []
+    encode = candidate.turns.encode if candidate.turns else encode_prompts
+    with muted():  # it would say again what it said of the rows themselves
+        return encode(rows, candidate.format, replace(config, max_prompt_length=None)), parts
 
 
 def swap_rows(rows: Sequence[Row], prompt_column: str, seed: int) -> tuple[list[Row], list[str]]:
@@ -114,9 +128,8 @@ def _replaced(prompt: Any, old: str, new: str) -> Any:
     if isinstance(prompt, list):
         return [_replaced(part, old, new) for part in prompt]
     if isinstance(prompt, dict):
-        return prompt | {
-            key: _replaced(prompt[key], old, new) for key in ("content", "text") if key in prompt
-        }
+        texts = {key: _replaced(prompt[key], old, new) for key in ("content", "text") if key in prompt}
+        return prompt | texts
     return prompt.replace(old, new) if isinstance(prompt, str) else prompt
 
 

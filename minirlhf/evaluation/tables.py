@@ -47,7 +47,7 @@ def sections(results: Results, unit: str, of_task: Sequence[Section]) -> Iterato
     if len(table := _swap_control(models)) > 1:
         note = "Given another row's evidence, images or tool results, a model that uses them gets worse."
         yield Section("Swap control", note, [table])
-    if len(table := by_model(models, lambda figures: figures.get("tools", {}), str)) > 1:
+    if len(table := by_model(models, lambda figures: figures.get("tools", {}))) > 1:
         yield Section("Tools", "", [table])
     yield from of_task
     if len(results["by_kind"]) > 1:
@@ -71,16 +71,12 @@ def terminal(results: Results, shown: Sequence[Section]) -> str:
     return printable("\n\n".join(filter(None, blocks)))
 
 
-def by_model(
-    models: Results, part: Callable[[Results], Mapping[str, Any]], heading: Callable[[str], str] = title
-) -> Table:
+def by_model(models: Results, part: Callable[[Results], Mapping[str, Any]]) -> Table:
     """Returns a column for each model, and a row for each number in that `part` of its figures."""
     found = list(map(part, models.values()))
     keys = dict.fromkeys(key for numbers in found for key, value in numbers.items() if value is not None)
-    return [
-        ["", *models],
-        *([heading(key), *(number(numbers.get(key)) for numbers in found)] for key in keys),
-    ]
+    rows = [[title(key), *(number(numbers.get(key)) for numbers in found)] for key in keys]
+    return [["", *models], *rows]
 
 
 def by_group(results: Results, grouping: str) -> list[Table]:
@@ -112,12 +108,9 @@ def _scores(results: Results) -> Table:
         is_whole_reward = key == f"rewards/{next(iter(results['settings']['reward_weights']))}"
         if is_whole_reward and all(scores.get(key) == scores.get("reward") for scores in flat):
             continue
-        cells = [
-            number(scores.get(key)) + _span(own["intervals"].get(key)) for scores, own in zip(flat, models)
-        ]
-        blind = results["blind"].get(
-            "accuracy" if key.startswith("pass@") else key, {}
-        )  # its tries are alike
+        cells = [number(row.get(key)) + _span(own["intervals"].get(key)) for row, own in zip(flat, models)]
+        # A blind policy's tries are all alike, so its pass@k is its accuracy.
+        blind = results["blind"].get("accuracy" if key.startswith("pass@") else key, {})
         table.append([title(key), *cells, number(blind.get("value"))])
     return table
 
@@ -158,26 +151,15 @@ def _swap_control(models: Results) -> Table:
 
 
 def _calibration(models: Results) -> Section:
-    counts = {name: (figures["calibration"] or {}).get("count", 0) for name, figures in models.items()}
-    enough: Results = {
-        name: models[name]["calibration"] if count >= FEWEST else {} for name, count in counts.items()
-    }
-    errors = by_model(
-        enough, lambda own: {key: own.get(key) for key in _CALIBRATION}, _CALIBRATION.__getitem__
-    )
-    errors.insert(1, ["answers with a confidence", *map(str, counts.values())])
-    bins = [["model", "bin", "answers", "mean confidence", "accuracy"]]
+    stated = {name: figures["calibration"] or {"count": 0} for name, figures in models.items()}
+    enough = {name: own if own["count"] >= FEWEST else {} for name, own in stated.items()}
+    errors = by_model(enough, lambda own: {label: own.get(key) for key, label in _CALIBRATION.items()})
+    errors.insert(1, ["answers with a confidence", *(str(own["count"]) for own in stated.values())])
     lines = []
     for name, own in enough.items():
         points = [(one["confidence"], one["accuracy"]) for one in own.get("bins", [])]
         radii = [2 + 7 * (one["count"] / own["count"]) ** 0.5 for one in own.get("bins", [])]
         lines.append(Line(name, points, dots=radii))
-        for one, point in zip(own.get("bins", []), points):
-            bins.append(
-                [name, f"{one['from']:.1f} to {one['to']:.1f}", str(one["count"]), *map(number, point)]
-            )
     lines.append(Line("perfectly calibrated", [(0, 0), (1, 1)]))
     note = "Of the answers that state a confidence. Lower errors are better."
-    return Section(
-        "Calibration", note, [errors, bins], charts=[line_chart("accuracy", lines, "stated confidence")]
-    )
+    return Section("Calibration", note, [errors], charts=[line_chart("accuracy", lines, "stated confidence")])

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -26,8 +25,7 @@ class Drawn(NamedTuple):
     dots: list[tuple[float, float, float]]  # x, y and radius
 
 
-@dataclass(frozen=True)
-class Chart:
+class Chart(NamedTuple):
     title: str
     x_label: str
     lines: list[Drawn]

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Callable, Sequence
 
 from minirlhf.config import TaskConfig
-from minirlhf.data.row import Row, few, places
+from minirlhf.data.row import Row, column, places
 from minirlhf.data.turn import as_turn
 from minirlhf.errors import UserError, warn
 from minirlhf.rewards.score import Score
@@ -51,7 +51,11 @@ def answer_judge(
         if unread := [row for row in rows if not labels_of(row, name)]:
             problem = f"finds {unread[0].get(name)!r:.80} in '{name}', but needs {needs}"
             if len(unread) == len(rows):
-                remedy = f"Fix the rows, or set answer_column to one of: {few(list(rows[0]), 30)}."
+                try:
+                    column(rows[0], name)
+                except UserError as error:
+                    raise UserError(f"{error} {reward} reads the answer there; set answer_column.") from None
+                remedy = "Fix the rows, or set answer_column."
                 raise UserError(f"{rows[0].where}: {reward} {problem}. No row has that. {remedy}")
             warn(f"{reward} does not apply to {len(unread)} rows: {places(unread)}. It {problem}.")
 

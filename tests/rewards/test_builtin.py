@@ -106,7 +106,7 @@ def test_length_peaks_at_the_target():
         ("regex", {"reward_pattern": "(a"}, "not a valid regular expression"),
         ("regex", {"reward_pattern": "\bup\b"}, "single quotes"),
         ("length", {}, "needs reward_target_length"),
-        ("final_number", {"answer_column": "answr"}, "None in 'answr'.* one of: prompt, answer"),
+        ("final_number", {"answer_column": "answr"}, "Did you mean 'answer'"),
         ("final_number", {"rows": [{"prompt": "a", "answer": "many"}]}, "1: final_number .* one number"),
         ("exact_match", {"rows": [{"prompt": "a", "answer": {"x": 1}}]}, "must be text"),
         ("exact_match", {"rows": [{"prompt": "a", "answer": " "}]}, "finds ' ' in 'answer'"),

@@ -32,6 +32,7 @@ _NOT_TEXT = {
     b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
     b"version https://git-lfs": "a Git LFS pointer, not the file itself. Run: git lfs pull",
 }
+_JSON_RULES = 'JSON has no comments and no trailing commas, and its text needs plain "double quotes".'
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
@@ -43,7 +44,7 @@ def read_bytes(path: AnyPath, limit: int = MAX_FILE_BYTES) -> bytes:
             too_big = os.fstat(file.fileno()).st_size > limit
             data = None if too_big else _read_up_to(file, limit)
     except FileNotFoundError:
-        raise UserError(f"{path}: no such file.{_suggest_file(Path(path))}") from None
+        raise UserError(f"{path}: no such file.{suggest_neighbour(path)}") from None
     except IsADirectoryError:
         raise UserError(f"{path} is a folder. Name a file in it.") from None
     except (OSError, ValueError) as error:  # ValueError: a NUL in the name
@@ -72,11 +73,9 @@ def _read_up_to(file: io.BufferedIOBase, limit: int) -> bytes | None:
     return buffer.getvalue()
 
 
-def _suggest_file(path: Path) -> str:
-    try:
-        return suggest(path.name, os.listdir(path.parent))
-    except (OSError, ValueError):
-        return ""
+def suggest_neighbour(path: AnyPath) -> str:
+    """A sentence that names the likeliest match in a mistyped path's folder; empty if nothing is near."""
+    return suggest(Path(path).name, (other.name for other in Path(path).parent.glob("*")))
 
 
 def decode_text(data: bytes, path: AnyPath) -> str:
@@ -147,7 +146,9 @@ def scan_json(text: str, start: int, path: AnyPath, line: int) -> tuple[Any, int
     except json.JSONDecodeError as error:
         stop = line + text.count("\n", start, error.pos)
         began = f", in the value that starts on line {line}" if stop != line else ""
-        cause = _json_fault(text, error)
+        cause = f"{error.msg.removesuffix(' at')}. {_JSON_RULES}"
+        if error.pos >= len(text.rstrip()):
+            cause = "the file ends early. Was it cut off?"
         raise UserError(
             f"{path} line {stop}: not valid JSON at column {error.colno}{began}: {cause}"
         ) from None
@@ -165,25 +166,9 @@ def scan_json(text: str, start: int, path: AnyPath, line: int) -> tuple[Any, int
     return value, end
 
 
-def _json_fault(text: str, error: json.JSONDecodeError) -> str:
-    rest = text[error.pos : error.pos + 2]
-    if error.pos >= len(text.rstrip()):
-        return "the file ends early. Was it cut off?"
-    if rest.startswith(("#", "//")):
-        return "JSON has no comments. Remove it."
-    if rest.startswith(("]", "}")) and text[: error.pos].rstrip().endswith(","):
-        return "a trailing comma comes before the bracket. Remove it."
-    if rest.startswith(("'", "\u201c")):
-        return 'text needs plain "double quotes".'
-    return error.msg.removesuffix(" at") + "."
-
-
 def read_json(path: AnyPath) -> dict[str, Any]:
     """A file that holds one JSON object, such as config.json."""
-    return parse_json(read_text(path), path)
-
-
-def parse_json(text: str, path: AnyPath) -> dict[str, Any]:
+    text = read_text(path)
     start = len(text) - len(text.lstrip())
     if start == len(text):
         raise UserError(f"{path} is empty, but should hold a JSON object.")
@@ -194,6 +179,11 @@ def parse_json(text: str, path: AnyPath) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path} must hold a JSON object, {{...}}, not a {type(value).__name__}.")
     return value
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The JSON object in a file that may be absent; then it is empty."""
+    return read_json(path) if path.is_file() else {}
 
 
 def file_digest(path: AnyPath) -> str:

@@ -9,8 +9,8 @@ from typing import Literal
 
 from minirlhf.data.image_tokens import PROCESSOR_FILES
 from minirlhf.data.tokenizer import TOKENIZER_FILES
-from minirlhf.errors import UserError, notice, suggest
-from minirlhf.files import read_json, write_atomically
+from minirlhf.errors import UserError, notice
+from minirlhf.files import read_json, read_settings, suggest_neighbour, write_atomically
 
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = ("adapter_model.safetensors", "model.safetensors")
@@ -33,7 +33,7 @@ class Repository:
         self.home = Path(constants.HF_HUB_CACHE) / f"{kind}s--{name.replace('/', '--')}"
         self.record, self.main = self.home / "minirlhf.json", self.home / "refs" / "main"
         cached = [path.name for path in self.home.glob("snapshots/*")]
-        recorded = read_json(self.record) if self.record.is_file() else {}
+        recorded = read_settings(self.record)
         revisions = [recorded.get("revision"), self.main.read_text().strip() if self.main.is_file() else None]
         if kind == "dataset" and len(cached) == 1 and not self.main.parent.exists():  # as 0.1.0 left it
             revisions += cached
@@ -49,9 +49,8 @@ class Repository:
         is_disk = isinstance(error, OSError) and error.filename
         # The HTTP library, and so the error classes, differ between versions.
         if isinstance(error, Exception) and not (is_ours or is_disk):
-            noun = self.kind.replace("dataset", "data set")
             found = f" Of what is cached: {error}" if isinstance(error, UserError) else ""
-            raise UserError(explain_failure(self.name, self.failure or error, noun) + found) from error
+            raise UserError(self._explain(self.failure or error) + found) from error
 
     @property
     def folder(self) -> Path:
@@ -96,6 +95,32 @@ class Repository:
             return self.folder / name
         return Path(hub.hf_hub_download(self.name, name, repo_type=self.kind, revision=self.revision))
 
+    def _explain(self, error: Exception) -> str:
+        """Returns the message for a failed request."""
+        from huggingface_hub.errors import GatedRepoError
+
+        # The client wraps a refusal in its error for a missing cache entry.
+        refusal = error if _status(error) else error.__cause__
+        status, name = _status(refusal), self.name
+        if status == 403 or isinstance(refusal, GatedRepoError):
+            page = name if self.kind == "model" else f"datasets/{name}"
+            return (
+                f"{name} is gated or private. Accept its terms at https://huggingface.co/{page}, then set "
+                "HF_TOKEN to a token of that account. A fine-grained token needs the permission to read it."
+            )
+        if status in (401, 404):
+            return (
+                f"{name} is not found here, and the hub has no such {self.kind} for you (HTTP {status}). "
+                f"Check the spelling; if it is private or gated, set HF_TOKEN.{suggest_neighbour(name)}"
+            )
+        # Only the class is shown: the text can hold a signed address or a proxy's password.
+        cause = f"HTTP {status}" if status else type(error).__name__
+        return (
+            f"{name} is not found here, the cache has no complete copy, and the hub cannot be reached "
+            f"({cause}). Download it once where there is a network and HF_HUB_OFFLINE is unset, "
+            f"or give a folder.{suggest_neighbour(name)}"
+        )
+
 
 def model_folder(name: str, weights: bool = True) -> Path:
     """The folder of a model or an adapter. A complete cached copy is used without asking the hub."""
@@ -112,7 +137,7 @@ def model_folder(name: str, weights: bool = True) -> Path:
     try:
         validate_repo_id(name)
     except ValueError:
-        raise UserError(f"{name}: no such folder.{_near_folder(path)}") from None
+        raise UserError(f"{name}: no such folder.{suggest_neighbour(path)}") from None
     with Repository(name, "model") as repository:
         folder = repository.folder
         if repository.offered is None and is_usable(folder, weights) and _has_settings(folder):
@@ -184,45 +209,5 @@ def _shards(index: Path) -> list[str]:
     return shards
 
 
-def _near_folder(path: Path) -> str:
-    if not path.parent.is_dir():
-        return ""
-    return suggest(str(path), (str(other) for other in path.parent.iterdir() if other.is_dir()))
-
-
-def explain_failure(name: str, error: Exception, kind: str) -> str:
-    """Returns the message for a failed download. `kind` is "model" or "data set"."""
-    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
-
-    if _status(error) is None and isinstance(error.__cause__, Exception) and _status(error.__cause__):
-        error = error.__cause__  # the client wraps a refusal in its error for a missing cache entry
-    status = _status(error)
-    local = "a folder" if kind == "model" else "a file or folder"
-    if isinstance(error, GatedRepoError):
-        page = name if kind == "model" else f"datasets/{name}"
-        return (
-            f"{name} is gated. Accept its terms at https://huggingface.co/{page}, "
-            "then set HF_TOKEN to a token of that account."
-        )
-    if status == 403 and not isinstance(error, RepositoryNotFoundError):
-        return (
-            f"The hub refused your token for {name} (HTTP 403). A fine-grained token needs the permission to "
-            "read public gated repositories, or this private one. Add it at "
-            "https://huggingface.co/settings/tokens, or set HF_TOKEN to a read token."
-        )
-    if isinstance(error, RepositoryNotFoundError) or status in (401, 404):
-        return (
-            f"{name} is not {local} here, and the hub has no such {kind} for you (HTTP {status}). "
-            f"Check the spelling; for a private or gated {kind}, set HF_TOKEN.{_near_folder(Path(name))}"
-        )
-    # Only the class is shown: the text can hold a signed address or a proxy's password.
-    cause = f"HTTP {status}" if status else type(error).__name__
-    return (
-        f"{name} is not {local} here, the cache has no complete copy, and the hub cannot be reached "
-        f"({cause}). Download it once where there is a network and HF_HUB_OFFLINE is unset, "
-        f"or give a folder.{_near_folder(Path(name))}"
-    )
-
-
-def _status(error: Exception) -> int | None:
+def _status(error: BaseException | None) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)

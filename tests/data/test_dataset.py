@@ -272,7 +272,7 @@ def test_a_hub_data_set_is_fetched_once_and_only_its_split(tmp_path):
         )
         assert (easy, hard) == (SHARDS, ["hard/more/all.parquet"])
         assert not [path for path in server.requests if "test-" in path]
-        assert "no such data set" in typo and "fine-grained token needs the permission" in closed
+        assert "no such dataset" in typo and "fine-grained token needs the permission" in closed
         cached, other = read(["lab/sums", "easy"], ["lab/sums", "easy", "test"], HF_HUB_OFFLINE="1")
         assert cached == SHARDS and "hub cannot be reached" in other
         next(

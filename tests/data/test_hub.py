@@ -132,8 +132,8 @@ def test_a_model_keeps_its_revision_when_the_hub_or_the_cache_gets_a_newer(hub, 
 
 def test_refusals_give_their_cause(hub):
     gated, missing, pickled, escaping = hub.fetch("lab/gated", "lab/typo", "lab/pickled", "lab/escaping")
-    assert "is gated. Accept its terms" in gated
-    assert "not a folder here, and the hub has no such model" in missing
+    assert "is gated or private. Accept its terms" in gated
+    assert "not found here, and the hub has no such model" in missing
     assert "has no model.safetensors" in pickled
     assert "not a safetensors file in its own folder" in escaping
 

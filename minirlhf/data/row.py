@@ -90,7 +90,7 @@ def column(row: Row, name: str) -> Any:
     try:
         return row[name]
     except KeyError:
-        names = ", ".join(list(row)[:30]) + (", ..." if len(row) > 30 else "")
+        names = few(list(row), 30)
         raise UserError(
             f"{row.where} has no column '{name}'. Its columns are: {names or 'none'}.{suggest(name, row)}"
         ) from None

@@ -1,6 +1,5 @@
 """Reads rows from JSON, JSON Lines, CSV, TSV, Parquet or plain text, or takes them from Python."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,6 +7,7 @@ from typing import Any
 
 from minirlhf.data.row import MAX_ROW_CHARACTERS, Row, column
 from minirlhf.data.tables import looks_like_table, parse_table
+from minirlhf.data.tool_calls import from_json
 from minirlhf.errors import UserError, notice, require
 from minirlhf.files import AnyPath, check_value, decode_text, read_bytes, scan_json, without_fence
 
@@ -135,14 +135,7 @@ def _parse_messages(row: Row) -> None:
     """A table's cells are text, except a JSON list of chat messages."""
     for name, cell in row.items():
         if _MESSAGES.match(cell):
-            try:
-                row[name] = json.loads(cell, strict=False)
-            except (ValueError, RecursionError):
-                raise UserError(
-                    f"{row.where}: {name} looks like chat messages but is not valid JSON. Write the cell "
-                    "with json.dumps, or save the rows as JSON Lines."
-                ) from None
-            check_value(row[name], row.where)
+            row[name] = from_json(cell, f"{row.where}: the chat in '{name}'")
 
 
 def _parquet_rows(data: bytes, path: AnyPath) -> list[Row]:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, pairwise
+from typing import Any
 
 from minirlhf.data.row import MAX_ROW_CHARACTERS, Row, column
 from minirlhf.errors import UserError, notice
@@ -48,10 +49,10 @@ def parse_table(
             raise UserError(f"{path} line 1: part the columns with commas, semicolons, tabs or bars.")
     delimiter, (header_line, header) = _find_header(text, path, delimiters, expect, needed or expect)
     padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # a, b, c
-    records = _records(text, path, delimiter, padded, header_line)
+    records = _records(text, path, header_line, delimiter=delimiter, skipinitialspace=padded, strict=True)
     if delimiter == "\t" and len(header) > 1 and '"' in text:
         records = _tab_records(text, path, records, header_line)
-    elif delimiter == "|" and _MARKDOWN_RULE.match(next(islice(_lines(text), header_line, None), "")):
+    elif delimiter == "|" and _MARKDOWN_RULE.match(next(_lines(text, header_line + 1), "")):
         records = _markdown_records(text, header_line)
     names = _column_names(next(records), path)
     if title := [line for line in islice(_lines(text), header_line - 1) if line.strip(',;|"\t\n ')]:
@@ -73,17 +74,15 @@ def parse_table(
     return rows
 
 
-def _lines(text: str) -> Iterator[str]:
+def _lines(text: str, first_line: int = 1) -> Iterator[str]:
     """Lazily, and parted at newlines only: splitlines() would also cut at U+2028 inside a cell."""
-    return (match[0] for match in re.finditer(r".*\n|.+", text))
+    lines = (match[0] for match in re.finditer(r".*\n|.+", text))
+    return islice(lines, first_line - 1, None)
 
 
-def _records(
-    text: str, path: AnyPath, delimiter: str, padded: bool = False, first_line: int = 1, strict: bool = True
-) -> Iterator[Record]:
-    """The rows that are not blank."""
-    lines = islice(_lines(text), first_line - 1, None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=strict)
+def _records(text: str, path: AnyPath, first_line: int, **dialect: Any) -> Iterator[Record]:
+    """The rows that are not blank. `dialect` holds the options of `csv.reader`."""
+    reader = csv.reader(_lines(text, first_line), **dialect)
     line = first_line
     try:
         for cells in reader:
@@ -105,12 +104,10 @@ def _records(
 
 def _tab_records(text: str, path: AnyPath, quoted: Iterator[Record], first_line: int) -> Iterator[Record]:
     """Many programs write tab-separated files with no quoting, in which a quote is just a character."""
-    lines = enumerate(islice(_lines(text), first_line - 1, None), first_line)
-    unquoted = ((line, row.removesuffix("\n").split("\t")) for line, row in lines if row.strip())
     try:
         records = list(quoted)
     except UserError:
-        records = list(unquoted)
+        records = list(_records(text, path, first_line, delimiter="\t", quoting=csv.QUOTE_NONE))
         is_cut_off = any(cell.startswith('"') and cell.count('"') == 1 for cell in records[-1][1])
         if is_cut_off or len({len(cells) for _, cells in records}) > 1:
             raise
@@ -133,7 +130,7 @@ def _ran_together(cells: list[str]) -> bool:
 
 def _markdown_records(text: str, first_line: int) -> Iterator[Record]:
     """A Markdown table has a rule under its header, bars at its edges, padded cells and no quoting."""
-    for line, row in enumerate(islice(_lines(text), first_line - 1, None), first_line):
+    for line, row in enumerate(_lines(text, first_line), first_line):
         is_rule = line == first_line + 1 or ("---" in row and _MARKDOWN_RULE.match(row))
         if row.strip() and not is_rule:
             inner = re.sub(r"^\||(?<!\\)\|$", "", row.strip())
@@ -149,14 +146,14 @@ def _find_header(
     for delimiter in delimiters:
         records: list[Record] = []
         with suppress(UserError):  # a wrong delimiter may open a quote that never ends
-            records += islice(_records(text, path, delimiter, strict=False), HEADER_SEARCH_ROWS)
+            records += islice(_records(text, path, 1, delimiter=delimiter), HEADER_SEARCH_ROWS)
         if records:
             line, cells = _header_among(records, expected, wanted)
             is_table = len(cells) > 1 and len(cells) in (len(row) for _, row in records[-2:])
             rank = (len(_names(cells) & expected), is_table, -line, len(cells))
             candidates.append((rank, delimiter, cells))
     if not candidates:
-        next(_records(text, path, delimiters[0]), None)  # raises if the first row is the trouble
+        next(_records(text, path, 1, strict=True), None)  # raises if the first row is the trouble
         raise UserError(f"{path} is empty.")
     rank, delimiter, cells = max(candidates, key=lambda candidate: candidate[0])
     if len(cells) == 1:  # with one column, a bare comma is part of the text

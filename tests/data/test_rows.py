@@ -83,7 +83,7 @@ def test_only_chat_messages_are_parsed_in_a_table(tmp_path):
     messages = [{"role": "user", "content": "hi"}]
     cells = {"prompt": json.dumps(messages), "answer": "[1, 2]", "truth": '[{"gene": "Trp53"}]'}
     assert read_rows(save(tmp_path, "a.csv", as_table([cells]))) == [{**cells, "prompt": messages}]
-    with pytest.raises(UserError, match="line 2: prompt looks like chat messages"):
+    with pytest.raises(UserError, match=r"line 2: the chat in 'prompt' is not valid JSON.*json.dumps"):
         read_rows(save(tmp_path, "a.csv", as_table([{"prompt": repr(messages)}])))
 
 

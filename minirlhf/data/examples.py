@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from minirlhf.config import DPOConfig, SamplingConfig, SFTConfig
-from minirlhf.data import whole_texts
 from minirlhf.data.forms import Chat, WholeTexts, as_turns, common_length, content
 from minirlhf.data.limits import LeftOut
 from minirlhf.data.marks import FAILURE, MARKS, WEIGHTS, wanted_rows
@@ -86,7 +85,7 @@ def encode_sft(rows: Sequence[Row], format: PromptFormat, config: SFTConfig) -> 
                 continue
             answers_only = config.completion_only_loss
             if isinstance(chat, WholeTexts):
-                start = whole_texts.answer_start(row, chat.texts[0], format, config)
+                start = _answer_start(row, chat.texts[0], format, config)
                 unmarked += [row] * (start is None)
                 turns = [_text_turn(row, chat.texts[0], start, format)]
                 is_empty = _is_blank(turns[0][1], format) and start is not None
@@ -145,6 +144,30 @@ def _chat_turns(row: Row, chat: Chat, format: PromptFormat) -> list[Turn]:
     if turns:
         format.require_shown(chat.prompt, messages, row.where)
     return turns
+
+
+def _answer_start(row: Row, text: str, format: PromptFormat, config: SFTConfig) -> int | None:
+    """Returns where the trained part of a whole text starts, or None if nothing marks it."""
+    _refuse_images(row, format)
+    if marker := config.response_template:
+        start = text.rfind(marker) + len(marker) if marker in text else None
+    else:
+        marker = (format.template or "").partition("{prompt}")[2]
+        start = format.answer_start(text)
+    if start is None and marker and config.completion_only_loss:
+        raise UserError(
+            f"{row.where}: the text lacks {marker!r}, after which the answer starts. Fix the row, set "
+            "response_template to the marker that the rows use, or set completion_only_loss to false."
+        )
+    return start
+
+
+def _refuse_images(row: Row, format: PromptFormat) -> None:
+    if format.with_images(row).images:
+        raise UserError(
+            f"{row.where}: a whole text, which holds both prompt and answer, leaves no place for the images. "
+            "Give the prompt a column of its own, or use messages."
+        )
 
 
 def _text_turn(row: Row, text: str, start: int | None, format: PromptFormat) -> Turn:
@@ -211,10 +234,27 @@ def encode_dpo(rows: Sequence[Row], format: PromptFormat, config: DPOConfig) -> 
 
 
 def _text_pair(row: Row, texts: list[str], format: PromptFormat, config: DPOConfig) -> Pair:
-    prompt = whole_texts.shared_prompt(row, texts[0], texts[1], format, config.prompt_column)
+    """Returns two whole texts as a pair. Its prompt is what both start with, and is not wrapped again."""
+    _refuse_images(row, format)
+    start = format.answer_start(texts[0])
+    if start is None or not texts[1].startswith(texts[0][:start]):
+        start = _shared_words(*texts)
+    prompt = texts[0][:start]
+    if not prompt.strip():
+        raise UserError(
+            f"{row.where}: there is no '{config.prompt_column}', and 'chosen' and 'rejected' do not start "
+            "with the same text. Add the prompt, or name its column with prompt_column."
+        )
     prompt_ids = format.encode_text(prompt, row.where)
-    chosen, rejected = (format.encode_answer(prompt, text[len(prompt) :], row.where) for text in texts)
+    chosen, rejected = (format.encode_answer(prompt, text[start:], row.where) for text in texts)
     return Pair(row, prompt_ids, chosen, rejected)
+
+
+def _shared_words(chosen: str, rejected: str) -> int:
+    """Returns the length of the whole words that two texts start with. A space goes with the next word."""
+    common = chosen[: common_length(chosen, rejected)]
+    end = max(common.rfind(" "), common.rfind("\n") + 1, 0)
+    return end or len(common)  # Chinese has no spaces
 
 
 def _chat_pair(row: Row, chat: Chat, format: PromptFormat) -> Pair:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from minirlhf.config import DPOConfig, SFTConfig
 from minirlhf.data.cells import Cells
 from minirlhf.data.images import image_columns
 from minirlhf.data.marks import good_marks
@@ -89,7 +88,7 @@ class Forms:
         cells, config = Cells(row), self.config
         cells.mark(*good_marks(row))
         named = config.dataset_text_field  # no other column takes its place
-        columns = (named,) if named else _sft_columns(cells, config.prompt_column, config.completion_column)
+        columns = (named,) if named else sft_columns(row, config.prompt_column, config.completion_column)
         if not columns:
             raise UserError(
                 f"{row.where}: SFT needs 'text', '{config.prompt_column}' and '{config.completion_column}', "
@@ -98,7 +97,8 @@ class Forms:
             )
         is_text = not isinstance(cells.take(named), list) if named else columns == ("text",)
         if is_text and messages_in(cells.text(columns[0])) is None:
-            return self._whole_texts(cells, [cells.text(columns[0])])
+            self._note_unused(cells)
+            return WholeTexts([cells.text(columns[0])])
         if len(columns) == 1:
             prompt, answer = _split_at_first_answer(cells.messages(columns[0]))
             return self._chat(cells, prompt, [answer])
@@ -108,7 +108,7 @@ class Forms:
     def pair(self, row: Row) -> Chat | WholeTexts:
         """Returns a row for DPO."""
         cells, prompt_column = Cells(row), self.config.prompt_column
-        names = _dpo_columns(cells, self.config.chosen_column, self.config.rejected_column)
+        names = dpo_columns(cells, self.config.chosen_column, self.config.rejected_column)
         chosen, rejected = (cells.content(name) for name in names)
         source = prompt_source(cells, prompt_column)
         has_prompt = cells.get(source) is not None and source not in names
@@ -117,7 +117,8 @@ class Forms:
             rejected = chosen[:-1] + as_turns(rejected, "assistant")
         if isinstance(chosen, str) and isinstance(rejected, str) and not has_prompt:
             _refuse_other_question(cells, chosen, rejected, prompt_column)
-            return self._whole_texts(cells, [chosen, rejected])
+            self._note_unused(cells)
+            return WholeTexts([chosen, rejected])
 
         history, answers = _split_pair(chosen, rejected, names, row.where)
         prompt_leads = has_prompt and cells.filled(source) and _leads_into(cells.get(source), history)
@@ -180,10 +181,6 @@ class Forms:
         self._note_unused(cells)
         return chat
 
-    def _whole_texts(self, cells: Cells, texts: list[str]) -> WholeTexts:
-        self._note_unused(cells)
-        return WholeTexts(texts)
-
     def _note_unused(self, cells: Cells) -> None:
         if cells.row.position:  # any other row was built by a task, for its own use
             self.unused_columns.update(cells.unused())
@@ -215,10 +212,7 @@ def prompt_source(cells: Cells, prompt_column: str) -> str:
 
 def sft_columns(row: Row, prompt_column: str, completion_column: str = "completion") -> tuple[str, ...]:
     """Returns the columns that SFT reads from this row; none if it is in no known form."""
-    return _sft_columns(Cells(row), prompt_column, completion_column)
-
-
-def _sft_columns(cells: Cells, prompt_column: str, completion_column: str) -> tuple[str, ...]:
+    cells = Cells(row)
     forms: list[tuple[str, ...]] = [(prompt_column, completion_column)]
     if completion_column != "completion":  # a column that the user named is never passed over
         forms.append((prompt_source(cells, prompt_column), completion_column))
@@ -238,10 +232,11 @@ def _sft_columns(cells: Cells, prompt_column: str, completion_column: str) -> tu
 def is_pair(row: Row) -> bool:
     """Whether the row has a chosen and a rejected answer under any of their usual names."""
     cells = Cells(row)
-    return cells.get(_dpo_columns(cells, "chosen", "rejected")[0]) is not None
+    return cells.get(dpo_columns(cells, "chosen", "rejected")[0]) is not None
 
 
-def _dpo_columns(cells: Cells, chosen_column: str, rejected_column: str) -> tuple[str, str]:
+def dpo_columns(cells: Cells, chosen_column: str, rejected_column: str) -> tuple[str, str]:
+    """Returns the columns that hold a pair's two sides."""
     named = (chosen_column, rejected_column)
     if named != ("chosen", "rejected") or cells.get("chosen") is not None:
         return named
@@ -373,15 +368,3 @@ def shared_variables(rows: Sequence[Row]) -> dict[str, Any]:
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     differences = (position for position, (a, b) in enumerate(zip(first, second)) if a != b)
     return next(differences, min(len(first), len(second)))
-
-
-def columns_read(row: Row, config: Any) -> tuple[str, ...]:
-    """Returns the columns that hold a row's prompt and answers; none where an environment reads it all."""
-    cells = Cells(row)
-    prompt = prompt_source(cells, config.prompt_column)
-    if isinstance(config, SFTConfig):
-        names = _sft_columns(cells, config.prompt_column, config.completion_column)
-        return (*names, "input") if names[:1] == ("instruction",) and names[1] != "completion" else names
-    if isinstance(config, DPOConfig):
-        return (prompt, *_dpo_columns(cells, config.chosen_column, config.rejected_column))
-    return () if getattr(config, "environment_factory", None) else (prompt,)

@@ -5,8 +5,10 @@ import json
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from minirlhf.config import DPOConfig, SFTConfig
+from minirlhf.data.cells import Cells
 from minirlhf.data.digests import DIGEST_BYTES, digest_of, prompt_digests
-from minirlhf.data.forms import columns_read
+from minirlhf.data.forms import dpo_columns, prompt_source, sft_columns
 from minirlhf.data.images import pictures, with_digests
 from minirlhf.data.row import Row
 from minirlhf.errors import UserError
@@ -65,9 +67,21 @@ def split_by_position(rows: Sequence[Row], share: float, seed: int, key: Callabl
 
 def _row_key(row: Row, config: Any) -> str:
     """Release 0.1.0's: equal for rows with the same prompt and answers."""
-    values = [row.get(name) for name in columns_read(row, config)]
+    values = [row.get(name) for name in _columns_read(row, config)]
     filled = [
         value.strip() if isinstance(value, str) else value for value in values if value not in (None, "")
     ]
     digests = [picture.digest for picture in pictures(row)]
     return json.dumps([filled or with_digests(row), digests], sort_keys=True, default=str)
+
+
+def _columns_read(row: Row, config: Any) -> tuple[str, ...]:
+    """Returns the columns that hold a row's prompt and answers; none where an environment reads it all."""
+    cells = Cells(row)
+    prompt = prompt_source(cells, config.prompt_column)
+    if isinstance(config, SFTConfig):
+        names = sft_columns(row, config.prompt_column, config.completion_column)
+        return (*names, "input") if names[:1] == ("instruction",) and names[1] != "completion" else names
+    if isinstance(config, DPOConfig):
+        return (prompt, *dpo_columns(cells, config.chosen_column, config.rejected_column))
+    return () if getattr(config, "environment_factory", None) else (prompt,)

@@ -23,7 +23,7 @@ class Cells:
         return None if _is_nan(value) else value
 
     def filled(self, name: str) -> bool:
-        return not _is_blank(self.get(name))
+        return not is_blank(self.get(name))
 
     def take(self, name: str) -> Any:
         """Reads a cell that must be there."""
@@ -36,18 +36,18 @@ class Cells:
     def content(self, name: str) -> str | list[Message]:
         """Reads a cell as text or as messages."""
         value = self.take(name)
-        messages = messages_in(value) if isinstance(value, str) else None
-        if isinstance(value, str) and messages is None and not is_broken_chat(value):
-            return value
+        if isinstance(value, str):
+            if (messages := messages_in(value)) is not None:
+                check_value(messages, self.row.where)
+                value = messages
+            elif is_broken_chat(value):
+                raise UserError(
+                    f"{self.row.where}: '{name}' looks like chat messages but is not valid JSON. "
+                    "Store the list itself, or write it with json.dumps."
+                )
+            else:
+                return value
         where = self.row.where
-        if isinstance(value, str) and messages is None:
-            raise UserError(
-                f"{where}: '{name}' looks like chat messages but is not valid JSON. "
-                "Store the list itself, or write it with json.dumps."
-            )
-        if messages is not None:
-            check_value(messages, where)
-            value = messages
         if type(value) in (int, float) and not _is_nan(value):
             return str(value)
         if isinstance(value, list | dict):
@@ -88,7 +88,7 @@ class Cells:
             return names
         cells = list(self._values.items())
         for name, value in cells:
-            if name in self._read or _is_blank(value):
+            if name in self._read or is_blank(value):
                 continue
             if isinstance(value, dict) and any(read.startswith(f"{name}.") for read in self._read):
                 cells += [(f"{name}.{str(key).lower()}", item) for key, item in value.items()]
@@ -97,8 +97,8 @@ class Cells:
         return names
 
 
-def _is_blank(value: Any) -> bool:
-    return value is None or _is_nan(value) or (isinstance(value, str | list | dict) and not value)
+def is_blank(value: Any) -> bool:
+    return value is None or _is_nan(value) or (isinstance(value, str | list | tuple | dict) and not value)
 
 
 def _is_nan(value: Any) -> bool:

@@ -82,18 +82,11 @@ class Dataset:
         return [file for path in paths for file in Dataset(path, split=self.split).files()]
 
 
-def training_set(config: Any) -> Dataset:
-    """Returns what `dataset_path` names, for any config that has that key."""
-    version = getattr(config, "data_version", None)
-    return Dataset(
-        config.dataset_path, config.dataset_config, config.dataset_train_split, config.prompt_column, version
-    )
-
-
 def training_sets(config: Any) -> list[Dataset]:
-    """Returns that, or else each of `datasets`."""
-    if config.dataset_path:
-        return [training_set(config)]
+    """Returns what `dataset_path` names, or else each of `datasets`."""
+    if name := config.dataset_path:
+        split, version = config.dataset_train_split, getattr(config, "data_version", None)
+        return [Dataset(name, config.dataset_config, split, config.prompt_column, version)]
     datasets = []
     for part in getattr(config, "datasets", ()):
         files = {"data_dir": part.get("data_dir"), "data_files": part.get("data_files")}

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from minirlhf.data.cells import is_blank
 from minirlhf.data.row import Row
 from minirlhf.errors import UserError, require
 
@@ -112,11 +113,7 @@ def with_full_paths(row: Row, column: str) -> Any:
 
 
 def _is_empty(value: Any) -> bool:
-    if isinstance(value, float):
-        return value != value  # pandas' empty cell
-    if isinstance(value, str):
-        return value.strip() in ("", "[]")
-    return value is None or (isinstance(value, list | tuple) and not value)
+    return value.strip() in ("", "[]") if isinstance(value, str) else is_blank(value)
 
 
 def _is_pil(value: Any) -> bool:

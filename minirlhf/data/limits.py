@@ -56,13 +56,12 @@ class LeftOut:
             if not str(error).startswith(row.where):
                 raise
             if len(self.faults) > few or len(self.faults) == self.total:
-                raise error if self.faults[0] is error else self._too_many() from None
+                if len(self.faults) == 1:
+                    raise
+                raise UserError(
+                    f"{self.faults[0]} Too many rows have faults to leave them out; the last: {error}"
+                ) from None
             self.add(row, "as they are malformed", f"The first is {self.faults[0]}")
-
-    def _too_many(self) -> UserError:
-        return UserError(
-            f"{self.faults[0]} Too many rows have faults to leave them out; the last: {self.faults[-1]}"
-        )
 
     def report(self, kept: Sequence[object]) -> None:
         reports = []

@@ -40,9 +40,9 @@ class ChatReader:
     def announce(self) -> None:
         if columns := list(self.forms.unused_columns):
             use = "the prompts" if isinstance(self.config, SamplingConfig) else "training"
-            notice(f"Columns not used in {use}: {_listed(columns)}.")
-        if keys := [key for key in self.other_keys if not self._template_reads(key)]:
-            notice(f"Message keys not used by the chat template: {_listed(keys)}.")
+            notice(f"Columns not used in {use}: {few(columns, _MOST_NAMES)}.")
+        if keys := [str(key) for key in self.other_keys if not self._template_reads(key)]:
+            notice(f"Message keys not used by the chat template: {few(keys, _MOST_NAMES)}.")
         if rows := self.forms.with_references:
             notice(f"The last assistant turn is not part of the prompt in {len(rows)} chats: {places(rows)}.")
 
@@ -50,7 +50,3 @@ class ChatReader:
         source, message = self.format.tokenizer.chat_template or "", self.other_keys[key]
         without = {name: value for name, value in message.items() if name != key}
         return probe(source, message) != probe(source, without)
-
-
-def _listed(names: list[str]) -> str:
-    return few([name if name.isprintable() else repr(name) for name in map(str, names)], _MOST_NAMES)

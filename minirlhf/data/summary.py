@@ -2,13 +2,13 @@
 
 import itertools
 import math
-import re
 from collections.abc import Hashable, Iterable, Sequence
 
 from minirlhf.data.examples import Example, Pair, Prompt, places
 from minirlhf.data.image_tokens import grid_of
 from minirlhf.data.prompts import PromptFormat
 from minirlhf.data.rows import Row
+from minirlhf.errors import printable
 
 OPEN, CLOSE = "[[[", "]]]"
 
@@ -60,8 +60,6 @@ def describe_pairs(items: Sequence[Pair], format: PromptFormat) -> str:
         f"The chosen answer is the longer one in {longer} of {len(items)} pairs ({longer / len(items):.0%}), "
         f"and the shorter one in {shorter}.",
     ]
-    if max(longer, shorter) > 0.75 * len(items):
-        lines.append("Length alone separates most pairs, so the model may learn length in place of content.")
     return "\n".join(lines)
 
 
@@ -73,8 +71,7 @@ def _show(ids: Sequence[int], trained: Sequence[bool], format: PromptFormat) -> 
         if image:
             piece = "<image of {} rows by {} columns of tokens>".format(*grid_of(image))
         text += OPEN + piece + CLOSE if marked else piece
-    # Control characters in a row would steer the terminal, and a stray \r is worth seeing.
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+    return printable(text)
 
 
 def _lengths(name: str, lengths: Iterable[int]) -> str:

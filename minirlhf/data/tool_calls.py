@@ -37,7 +37,9 @@ def as_schemas(value: Any, where: str) -> list[Schema]:
     """Returns the tools that a column offers: one or a list, each an object or JSON text."""
     schemas = []
     for tool in _objects(value, where):
-        function = from_json(tool.get("function"), where) or _unwrapped(tool)
+        # OpenAI's Responses form keeps the wrapper's `type` beside the function's own keys.
+        unwrapped = {key: item for key, item in tool.items() if (key, item) != ("type", "function")}
+        function = from_json(tool.get("function"), where) or unwrapped
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise UserError(
                 f"{where}: a tool needs a name, and may have a description and parameters, but this is "
@@ -107,8 +109,3 @@ def _objects(value: Any, where: str) -> list[dict[str, Any]]:
         if not isinstance(item, dict):
             raise UserError(f"{where}: expected objects that have a name, but found {item!r:.80}.")
     return objects
-
-
-def _unwrapped(tool: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's Responses form keeps the wrapper's `type` beside the function's own keys."""
-    return {key: item for key, item in tool.items() if (key, item) != ("type", "function")}

@@ -181,7 +181,7 @@ def read_json(path: AnyPath) -> dict[str, Any]:
     return value
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def read_optional_json(path: Path) -> dict[str, Any]:
     """The JSON object in a file that may be absent; then it is empty."""
     return read_json(path) if path.is_file() else {}
 

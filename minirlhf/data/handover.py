@@ -14,7 +14,7 @@ from minirlhf.data.tokenizer import BASE_TEMPLATE_MARK, read_chat_template, read
 from minirlhf.data.tool_format import with_tools
 from minirlhf.data.vocabulary import tokenizer_json
 from minirlhf.errors import UserError, warn
-from minirlhf.files import read_settings
+from minirlhf.files import read_optional_json
 
 QUESTION = "Why is the sky blue?"
 _PARTS_AS_TEXT = (
@@ -32,7 +32,7 @@ def tokenizer_files(folder: Path, format: PromptFormat) -> dict[str, bytes]:
     template = chat_template(format)
     if template == read_chat_template(folder):
         return files
-    settings = read_settings(folder / "tokenizer_config.json")
+    settings = read_optional_json(folder / "tokenizer_config.json")
     for name in ("chat_template.jinja", "chat_template.json"):
         files.pop(name, None)
     settings.pop("chat_template", None)

@@ -10,7 +10,7 @@ from typing import Literal
 from minirlhf.data.image_tokens import PROCESSOR_FILES
 from minirlhf.data.tokenizer import TOKENIZER_FILES
 from minirlhf.errors import UserError, notice
-from minirlhf.files import read_json, read_settings, suggest_neighbour, write_atomically
+from minirlhf.files import read_json, read_optional_json, suggest_neighbour, write_atomically
 
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = ("adapter_model.safetensors", "model.safetensors")
@@ -33,7 +33,7 @@ class Repository:
         self.home = Path(constants.HF_HUB_CACHE) / f"{kind}s--{name.replace('/', '--')}"
         self.record, self.main = self.home / "minirlhf.json", self.home / "refs" / "main"
         cached = [path.name for path in self.home.glob("snapshots/*")]
-        recorded = read_settings(self.record)
+        recorded = read_optional_json(self.record)
         revisions = [recorded.get("revision"), self.main.read_text().strip() if self.main.is_file() else None]
         if kind == "dataset" and len(cached) == 1 and not self.main.parent.exists():  # as 0.1.0 left it
             revisions += cached

@@ -13,7 +13,7 @@ from minirlhf.data.hub import model_folder
 from minirlhf.data.imaging import read_imaging
 from minirlhf.data.tokenizer import GENERATION_FILE, Tokenizer, load_tokenizer
 from minirlhf.errors import UserError, notice, warn
-from minirlhf.files import read_json, read_settings
+from minirlhf.files import read_json, read_optional_json
 from minirlhf.plan.architecture import Architecture, read_architecture
 from minirlhf.plan.memory import lora_parameters
 
@@ -121,7 +121,7 @@ def find_source(model_name: str, earlier: str | None, use_4bit: bool | None = No
     if shape.vision:
         tokenizer = replace(tokenizer, imaging=read_imaging([stage, folder], shape.vision))
 
-    inherited = read_settings(stage / STAGE_FILE)
+    inherited = read_optional_json(stage / STAGE_FILE)
     if inherited.get("format_version", STAGE_VERSION) != STAGE_VERSION:
         raise UserError(f"{stage / STAGE_FILE} was written by a newer minirlhf. Upgrade to read it.")
     # A run's own end tokens are in its generation config for other programs. Here they stay ordinary text.
@@ -143,7 +143,7 @@ def find_source(model_name: str, earlier: str | None, use_4bit: bool | None = No
             f"use_4bit quantises {base} after its adapter was merged in, which can round the fine-tune away. "
             "Start from the adapter instead, or set use_4bit: false."
         )
-    generation = read_settings(folder / GENERATION_FILE)
+    generation = read_optional_json(folder / GENERATION_FILE)
     on_experts = bool(adapter and settings.get("target_parameters"))
     return Source(
         base, adapter, shape, tokenizer, tokenizer_folder, inherited, rank, nf4, alpha, generation, on_experts
@@ -154,7 +154,7 @@ def stage_settings(name: str) -> dict[str, Any]:
     """Returns what an adapter or an exported model recorded of its training."""
     if name == EPISODE_MODEL:  # so that a mistake in the episodes shows before any download
         return {}
-    return read_settings(model_folder(name, weights=False) / STAGE_FILE)
+    return read_optional_json(model_folder(name, weights=False) / STAGE_FILE)
 
 
 def portable_name(name: str) -> str:

@@ -60,6 +60,8 @@ def describe_pairs(items: Sequence[Pair], format: PromptFormat) -> str:
         f"The chosen answer is the longer one in {longer} of {len(items)} pairs ({longer / len(items):.0%}), "
         f"and the shorter one in {shorter}.",
     ]
+    if max(longer, shorter) > 0.75 * len(items):
+        lines.append("Length alone separates most pairs, so the model may learn length in place of content.")
     return "\n".join(lines)
 
 

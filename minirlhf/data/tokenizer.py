@@ -12,7 +12,7 @@ from typing import Any
 from minirlhf.data.image_tokens import Imaging
 from minirlhf.data.vocabulary import JsonVocabulary, SentencePieceVocabulary
 from minirlhf.errors import UserError
-from minirlhf.files import read_settings, read_text
+from minirlhf.files import read_optional_json, read_text
 
 GENERATION_FILE = "generation_config.json"  # it lists end tokens too
 TOKENIZER_FILES = (
@@ -112,9 +112,9 @@ def _encoded(vocabulary: JsonVocabulary | SentencePieceVocabulary, text: str) ->
 
 def load_tokenizer(folder: str | Path) -> Tokenizer:
     folder = Path(folder)
-    config = read_settings(folder / "tokenizer_config.json")
+    config = read_optional_json(folder / "tokenizer_config.json")
     vocabulary = _vocabulary(folder, config)
-    named = _named_tokens(read_settings(folder / "special_tokens_map.json")) | _named_tokens(config)
+    named = _named_tokens(read_optional_json(folder / "special_tokens_map.json")) | _named_tokens(config)
     ids = {key: vocabulary.find(token) for key, token in named.items()}
 
     bos_id = vocabulary.bos_id
@@ -145,7 +145,9 @@ def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
 
 def _vocabulary(folder: Path, config: Mapping[str, Any]) -> JsonVocabulary | SentencePieceVocabulary:
     try:
-        added = {int(i): {"content": name} for name, i in read_settings(folder / "added_tokens.json").items()}
+        added = {
+            int(i): {"content": name} for name, i in read_optional_json(folder / "added_tokens.json").items()
+        }
         for index, token in (config.get("added_tokens_decoder") or {}).items():
             added[int(index)] = {**token, "content": str(token["content"])}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -170,7 +172,7 @@ def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _eos_ids(path: Path) -> list[int]:
-    value = read_settings(path).get("eos_token_id")
+    value = read_optional_json(path).get("eos_token_id")
     ids = [] if value is None else value if isinstance(value, list) else [value]
     if any(type(index) is not int for index in ids):
         raise UserError(f"{path}: eos_token_id must be a token id or a list of them, but is {value!r}.")
@@ -195,8 +197,8 @@ def read_chat_template(folder: Path) -> str | None:
             raise UserError(f"{path} links to {target}, outside the model's folder. Replace it with a copy.")
         return read_text(path) or None
     # A processor's own file comes first: beside it, the tokenizer's template may know nothing of images.
-    template = read_settings(folder / "chat_template.json").get("chat_template")
-    template = template or read_settings(folder / "tokenizer_config.json").get("chat_template")
+    template = read_optional_json(folder / "chat_template.json").get("chat_template")
+    template = template or read_optional_json(folder / "tokenizer_config.json").get("chat_template")
     if isinstance(template, list):
         template = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
     if isinstance(template, dict):

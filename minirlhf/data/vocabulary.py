@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from minirlhf.errors import UserError
-from minirlhf.files import read_settings, read_text
+from minirlhf.files import read_optional_json, read_text
 
 SPACE = "▁"  # SentencePiece's stand-in for a space
 # A model is a protobuf message, in which later fields override earlier ones. These bytes are
@@ -28,7 +28,7 @@ TEKKEN = (
 def tokenizer_json(path: Path) -> str:
     """Returns the text of a tokenizer.json, with Mistral's own pattern where it has the wrong one."""
     text = read_text(path)
-    is_mistral3 = read_settings(path.with_name("config.json")).get("model_type") == "mistral3"
+    is_mistral3 = read_optional_json(path.with_name("config.json")).get("model_type") == "mistral3"
     if not (is_mistral3 or '"[INST]"' in text):
         return text
     return text.replace(json.dumps(_NOT_MISTRALS)[:-1], json.dumps(TEKKEN)[:-1])

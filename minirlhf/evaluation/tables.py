@@ -155,11 +155,16 @@ def _calibration(models: Results) -> Section:
     enough = {name: own if own["count"] >= FEWEST else {} for name, own in stated.items()}
     errors = by_model(enough, lambda own: {label: own.get(key) for key, label in _CALIBRATION.items()})
     errors.insert(1, ["answers with a confidence", *(str(own["count"]) for own in stated.values())])
+    bins = [["model", "bin", "answers", "mean confidence", "accuracy"]]
     lines = []
     for name, own in enough.items():
         points = [(one["confidence"], one["accuracy"]) for one in own.get("bins", [])]
         radii = [2 + 7 * (one["count"] / own["count"]) ** 0.5 for one in own.get("bins", [])]
         lines.append(Line(name, points, dots=radii))
+        for one, point in zip(own.get("bins", []), points):
+            span = f"{one['from']:.1f} to {one['to']:.1f}"
+            bins.append([name, span, str(one["count"]), *map(number, point)])
     lines.append(Line("perfectly calibrated", [(0, 0), (1, 1)]))
     note = "Of the answers that state a confidence. Lower errors are better."
-    return Section("Calibration", note, [errors], charts=[line_chart("accuracy", lines, "stated confidence")])
+    chart = line_chart("accuracy", lines, "stated confidence")
+    return Section("Calibration", note, [errors, bins], charts=[chart])

@@ -1,15 +1,12 @@
-"""A training job, given its folder, read and checked up to the point where it needs weights. No torch.
+"""A training job, read and checked up to the point where it needs weights. No torch.
 
 The loops start here, and so do `minirlhf check` and the launchers, so all find the same mistakes.
 """
 
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from minirlhf.config import DistillConfig, PolicyConfig, SamplingConfig, TaskConfig, ToolConfig, TrainConfig
@@ -22,18 +19,18 @@ from minirlhf.data.image_tokens import largest_image
 from minirlhf.data.prompts import PromptFormat, choose_format
 from minirlhf.data.row import Row
 from minirlhf.data.source import Source, find_source, stage_settings
-from minirlhf.errors import UserError, muted, notice, warn
+from minirlhf.errors import UserError, notice, warn
 from minirlhf.jobs import upgrade
 from minirlhf.jobs.checksums import fingerprint_rows, rows_checksum
 from minirlhf.jobs.hooks import Hooks, load_hooks
 from minirlhf.jobs.lengths import fitted, shortened, within_context
+from minirlhf.jobs.placing import placed_job
 from minirlhf.jobs.seen import as_prompted, seen_by, unseen
 from minirlhf.jobs.tasks import choose_task, load_task, rereadable
 from minirlhf.jobs.teacher import Teacher, find_teacher
 from minirlhf.plan.memory import Hardware, Workload, lora_parameters
-from minirlhf.records.folder import stand_in_start, stored_settings
-from minirlhf.records.identity import STAMP, identity
-from minirlhf.records.unnamed import holds_job, is_unnamed, own_folder, unnamed_runs, weights_stamp
+from minirlhf.records.folder import stored_settings
+from minirlhf.records.unnamed import weights_stamp
 from minirlhf.rewards.by_model import ModelReward, find_models
 from minirlhf.rewards.combined import Rewards
 from minirlhf.spec import Spec, shared_keys
@@ -249,7 +246,7 @@ def load_job(
             return shortened(job, stored.get("fitted_length"))
         return fitted(job, hardware) if hardware else job
 
-    return _in_own_folder(config, read) if is_unnamed(config.output_dir) else read(_with_kept_start(config))
+    return placed_job(config, read)
 
 
 def _read_job(
@@ -304,41 +301,3 @@ def _seen_before(source: Source, config: TrainConfig, rows: Rows | None) -> set[
     if SEEN_KEY in source.inherited or not source.adapter:
         return recorded_in(source.inherited)
     return seen_by(source.adapter, config, rows) or set()
-
-
-def _in_own_folder(config: TrainConfig, read: Callable[[TrainConfig], Job[Any]]) -> Job[Any]:
-    """Returns the job of a config that names no output_dir: in the folder that has its run, or a new one."""
-    for key in ("teacher_model_name_or_path", "judge_model"):
-        if is_unnamed(model := getattr(config, key, None) or "."):
-            raise UserError(
-                f"{key}: {model} would lead to this run, which could then not be resumed. "
-                f"Write {os.path.relpath(os.path.realpath(model))}, or set output_dir."
-            )
-
-    def is_there(placed: TrainConfig) -> bool:
-        with suppress(UserError), muted():
-            trial = read(placed)
-            return holds_job(Path(placed.output_dir), trial, identity(trial))
-        return False
-
-    runs = [(replace(config, output_dir=str(run)), stored_settings(run)) for run in unnamed_runs()]
-    runs = [(named, stored) for named, stored in runs if stored.get("stage") == config.stage]
-    # A job is read otherwise in a folder that keeps its start, or that an earlier release began.
-    for named, stored in runs:
-        there = _with_kept_start(named)
-        if (there is not named or STAMP not in stored) and is_there(there):
-            return read(there)
-    job = read(replace(config, output_dir=os.devnull))  # which holds no run
-    for named, stored in runs:  # or whose machine had room for other rows
-        is_refitted = stored.get("fitted_length") != job.fitted_length
-        if is_refitted and stored["dataset_path"] == job.checksum and is_there(named):
-            return read(named)
-    return replace(job, config=replace(job.config, output_dir=str(own_folder(job))))
-
-
-def _with_kept_start(config: TrainConfig) -> TrainConfig:
-    """Returns the config with the run's copy of its starting adapter, if that is no longer where it was."""
-    key = "sft_model_path" if config.sft_model_path else "model_name"
-    kept = stand_in_start(Path(config.output_dir), getattr(config, key))
-    changes: dict[str, Any] = {key: str(kept)}
-    return replace(config, **changes) if kept else config

@@ -42,7 +42,7 @@ def load_rewards(
             "the biology verifiers take verifier_weights."
         )
     if unknown := [entry for entry in entries if not _may_be_reward(entry, task)]:
-        problems = [f"{entry!r:.80} is not a reward.{suggest(str(entry), BUILT_IN)}" for entry in unknown]
+        problems = [f"{entry!r:.80} is not a reward.{_hint(str(entry))}" for entry in unknown]
         raise UserError(f"reward_funcs: {' '.join(problems)} Use {_CHOICES}.")
     state = TrainerState()
     has_environments = bool(turns and turns.pools)
@@ -107,3 +107,8 @@ def _may_be_reward(entry: object, task: Task) -> bool:
     if not isinstance(entry, str):
         return callable(entry)
     return entry in (*task.built_in_rewards, "action", "judge") or "." in entry or is_model_name(entry)
+
+
+def _hint(entry: str) -> str:
+    is_verifier = entry.upper() in ("V1", "V2", "V3", "V4")
+    return " Biology verifiers go in active_verifiers." if is_verifier else suggest(entry, BUILT_IN)

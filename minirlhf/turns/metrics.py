@@ -54,9 +54,13 @@ def call_metrics(transcripts: Sequence[Transcript]) -> dict[str, float]:
 def failure_warning(transcripts: Sequence[Transcript]) -> str | None:
     """Returns a warning if nearly every call failed."""
     outcomes = [pair for transcript in transcripts for pair in zip(transcript.failures, transcript.results)]
-    failed = Counter(text for failure, text in outcomes if failure)
+    failed = Counter((failure, text) for failure, text in outcomes if failure)
     if len(outcomes) < ENOUGH_CALLS or failed.total() < NEARLY_ALL * len(outcomes):
         return None
-    [(text, _)] = failed.most_common(1)
-    remedy = "Check the tools, tool_timeout and tool_threads, or teach the calls with a short SFT first."
+    (failure, text), _ = failed.most_common(1)[0]
+    remedies = {
+        "timed_out": "Speed the tool up, or raise tool_timeout.",
+        "raised": "Check the tool and its docstring. If it needs the main thread, set tool_threads: 0.",
+    }
+    remedy = remedies.get(failure, "Teach the model to call these tools with a short SFT first.")
     return f"{failed.total()} of {len(outcomes)} tool calls failed, most often with {text[:200]!r}. {remedy}"

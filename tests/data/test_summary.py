@@ -30,3 +30,4 @@ def test_pairs():
     summary = describe_pairs(pairs, format)
     assert "Chosen:\n<s>q[[[xxx</s>]]]" in summary and "Rejected:\n<s>q[[[yy</s>]]]" in summary
     assert "longer one in 2 of 4 pairs (50%), and the shorter one in 1" in summary
+    assert "Length alone" not in summary and "Length alone" in describe_pairs(pairs[:2], format)

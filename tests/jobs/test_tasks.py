@@ -93,7 +93,7 @@ def test_questions_are_built_from_tables(tmp_path):
         ({"reward_funcs": ["final_numbr"]}, "Did you mean 'final_number'"),
         ({"reward_funcs": ["r.py"]}, "names no function. Write path/to/file.py:function"),
         ({"reward_funcs": ["absent.py:f"]}, "absent.py: no such file"),
-        ({"reward_funcs": ["V1"]}, "'V1' is not a reward"),
+        ({"reward_funcs": ["V1"]}, "active_verifiers"),
         ({"reward_funcs": ["final_number"], "reward_weights": [1, 2]}, "2 numbers for 1"),
         ({"reward_funcs": ["final_number"], "reward_weights": [0]}, "all 0"),
         ({"reward_funcs": ["final_number"], "prompt_column": "question"}, "no column 'question'"),

@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -219,22 +219,23 @@ def may_write_card(path: Path) -> bool:
     return not path.exists() or (path.is_file() and MARK.encode() in path.read_bytes())
 
 
-class RunFolder:
-    """An output_dir, locked until `close`. A folder with another program's results is refused."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        require_nothing_to_lose(path)
-        self._holds_a_run = holds_a_run(path)
-        self._stack = ExitStack()
-        self._stack.enter_context(locked(path))
+@contextmanager
+def open_folder(path: Path) -> Iterator["RunFolder"]:
+    """Locks an output_dir for a run. A folder with another program's results is refused."""
+    require_nothing_to_lose(path)
+    with locked(path):
         checkpoints.sweep(path)
         keep_users_config(path)
+        yield RunFolder(path)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self.status = read_status(path)
         if (path / STATUS_FILE).exists() and not self.status:
             warn(f"{path / STATUS_FILE} is damaged. The checkpoints are used instead.")
         if self.status.get("format_version", STATUS_VERSION) != STATUS_VERSION:
-            self.close()
             raise UserError(f"{path / STATUS_FILE} was written by a newer minirlhf. Upgrade to resume it.")
 
     @property
@@ -306,31 +307,24 @@ class RunFolder:
             else:
                 warn(f"{path} is missing or damaged, and there is no copy to restore it from.")
 
-    def run_files(self) -> list[Path]:
-        """Returns what the folder's run has written, without the user's own files. run.json comes last."""
-        if not self._holds_a_run:
-            return []
+    def move_run_aside(self, start: str | None) -> None:
+        """Moves what a run has written into a new `earlier-N`, unless that holds the adapter `start`."""
+        if not holds_a_run(self.path):
+            return
         result = [*ADAPTER_FILES, *TOKENIZER_FILES, *self.status.get("sha256", {})]
         if may_write_card(self.path / CARD):  # else it is the user's own
             result.append(CARD)
         patterns = (*result, BEST, START, *OTHER_OUTPUT, *LOG_FILES, CONFIG_FILE, STATUS_FILE)
-        found = (path for pattern in patterns for path in sorted(self.path.glob(Path(pattern).name)))
-        return list(dict.fromkeys(found))
-
-    def move_run_aside(self) -> Path | None:
-        """Moves the folder's run into a new `earlier-N` inside it, and returns that. None if it had none."""
-        files = self.run_files()
-        if not files:
-            return None
+        files = [path for pattern in patterns for path in self.path.glob(Path(pattern).name)]
+        adapter = start and Path(start).expanduser().resolve()
+        if any(adapter in (path, path.parent) for path in map(Path.resolve, files)):
+            raise UserError(f"restart would move {adapter}, which this run starts from. Change output_dir.")
         aside = next(path for n in count(1) if not (path := self.path / f"earlier-{n}").exists())
         aside.mkdir()
-        for path in files:
+        for path in dict.fromkeys(files):  # run.json goes last
             path.rename(aside / path.name)
         self.status = {}
-        return aside
-
-    def close(self) -> None:
-        self._stack.close()
+        notice(f"Starting afresh. The earlier run is now in {aside}")
 
 
 def _is_damaged(path: Path, checksum: str) -> bool:

@@ -26,14 +26,14 @@ Metrics = Mapping[str, Any]
 
 
 class Logs:
-    """A run's log files, charts and progress bar. `sizes` holds the files' lengths, for the checkpoints."""
+    """A run's log files, charts and progress bar. It keeps `progress.log_sizes` up to date."""
 
     def __init__(self, folder: Path, config: RunConfig, progress: Progress, total: int) -> None:
         """Lines that came after the checkpoint are cut off, since their steps come again."""
         self.folder, self.total = folder, total
-        self.sizes: dict[str, int] = {}
+        self.sizes = progress.log_sizes
         for name in LOG_FILES:
-            size = progress.log_sizes.get(name, 0)
+            size = self.sizes.pop(name, 0)
             if (folder / name).exists():
                 self.sizes[name] = _cut_back(folder / name, size)
             if self.sizes.get(name, 0) < size:

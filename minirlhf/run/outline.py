@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from minirlhf.config import RunConfig
 from minirlhf.config.loading import make_config
@@ -14,14 +14,12 @@ from minirlhf.config.run import Intervals, Sizes
 from minirlhf.config.types import FUNCTION_KEYS, as_settings
 from minirlhf.data.source import Source
 from minirlhf.errors import UserError
+from minirlhf.jobs.job import Job
 from minirlhf.model.sample import Sample
 from minirlhf.records import checkpoints
 from minirlhf.records.progress import Progress
 from minirlhf.saving import OWN_LOOP
 from minirlhf.spec import Spec
-
-if TYPE_CHECKING:
-    from minirlhf.jobs.job import Job
 
 Outline: TypeAlias = "Job[Any] | OwnLoop"
 SAMPLE = "minirlhf.Sample"  # the key that marks one in JSON

@@ -56,18 +56,12 @@ OnLog = Callable[[dict[str, Any]], object]  # the caller's, which gets each line
 
 class Recorder:
     def __init__(
-        self,
-        job: Outline,
-        policy: Policy,
-        progress: Progress,
-        folder: RunFolder,
-        total: int,
-        on_log: OnLog | None,
+        self, job: Outline, policy: Policy, progress: Progress, folder: RunFolder, on_log: OnLog | None
     ) -> None:
         self.job = job
         self.policy = policy
         self.folder = folder
-        self.total = total  # steps
+        self.total = job.total_steps(progress.step_size)
         self.on_log = on_log
         self._source = dataclasses.replace(job.source, base=portable_name(job.source.base))
         self._served = Served(self._source, policy.format, stops_of(policy.config))
@@ -81,10 +75,10 @@ class Recorder:
 
         checkpoints.try_writing(folder.path, self._checkpoint_files(progress))
         self._report(progress, "running")
-        folder.set_result_aside(total)
+        folder.set_result_aside(self.total)
         settings = as_settings(self._config) | as_settings(job.config) | {"use_4bit": job.source.nf4}
         folder.write({CONFIG_FILE: dump_config(settings).encode()})
-        self.logs = Logs(folder.path, job.config, progress, total)
+        self.logs = Logs(folder.path, job.config, progress, self.total)
         self._first_step = progress.step  # where this process began, for the pace
         self._first_seconds = progress.seconds
         self._saved_at = time.monotonic()

@@ -3,7 +3,12 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from minirlhf.data.hub import model_folder
 from minirlhf.errors import UserError, muted, notice, warn
+from minirlhf.jobs.job import Job
+from minirlhf.model.device import choose_device
+from minirlhf.model.distributed import ProcessGroup
+from minirlhf.policy import Policy
 from minirlhf.records import checkpoints
 from minirlhf.records.folder import RunFolder, has_adapter, stored_run
 from minirlhf.records.identity import FUNCTIONS, STAMP, changed_functions, identity, require_same
@@ -21,8 +26,19 @@ class Start(NamedTuple):
     checkpoint: Path | None  # holds the tensors; None for a new run
 
 
-def find_start(job: Outline, folder: RunFolder, processes: int) -> Start | None:
+def join_processes(job: Job[Any]) -> ProcessGroup:
+    """Downloads every model of the job, and then meets the other processes."""
+    on_gpu = choose_device(job.config).type == "cuda"
+    for source in (job.source, *(model.source for model in job.beside)):
+        for name in filter(None, (source.base, source.adapter)):
+            model_folder(name)
+    return ProcessGroup(on_gpu, job.config.ddp_timeout)
+
+
+def find_start(job: Outline, folder: RunFolder, processes: int, restart: bool) -> Start | None:
     """Returns where the run starts, or None if it has finished."""
+    if restart:
+        folder.move_run_aside(job.source.adapter)
     now: dict[str, Any] = identity(job) | weights_identity(job.source) | {STAMP: weights_stamp(job.source)}
     stored, status = stored_run(folder.path), folder.status
     step_size, rollout_size = job.sizes(processes)
@@ -75,11 +91,19 @@ def find_start(job: Outline, folder: RunFolder, processes: int) -> Start | None:
     return Start(progress, checkpoint)
 
 
-def start_afresh(job: Outline, folder: RunFolder) -> None:
-    """Moves the folder's earlier run aside, unless the new run starts from its adapter."""
-    adapter = job.source.adapter and Path(job.source.adapter).expanduser().resolve()
-    moved = [path.resolve() for path in folder.run_files()]
-    if adapter and any(adapter in (path, path.parent) for path in moved):
-        raise UserError(f"restart would move {adapter}, which this run starts from. Use another output_dir.")
-    if aside := folder.move_run_aside():
-        notice(f"Starting afresh. The earlier run is now in {aside}")
+def record_start(job: Outline, folder: RunFolder, progress: Progress) -> None:
+    """Writes what cannot wait for the model, which takes minutes to load."""
+    if not folder.finished:  # launchers read the status meanwhile
+        total = job.total_steps(progress.step_size)
+        known = {"stage": job.stage, "identity": progress.identity, "total_steps": total}
+        folder.report(status="running", message="", step=progress.step, **known)
+    if job.source.adapter and Path(job.source.adapter).is_dir():
+        folder.keep_start(Path(job.source.adapter))
+
+
+def load_result(policy: Policy, run: Path) -> None:
+    """Gives the caller's policy the weights of a run that has finished earlier."""
+    saved = checkpoints.checkpoints(run)
+    if not saved:
+        raise UserError(f"{run} has finished. Its checkpoints are gone, so use Policy.load on it.")
+    policy.load_state(saved[-1])

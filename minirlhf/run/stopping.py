@@ -8,32 +8,31 @@ import os
 import signal
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
-from minirlhf.errors import STOP_SIGNALS, Stopped
+from minirlhf.errors import STOP_SIGNALS
 
 STOP_FILE = "STOP"
 FILE_SECONDS = 0.2  # between two looks at a folder that may be on a network
 
 
 class StopRequest:
-    """Listens for signals inside its `with` block. `poll` raises Stopped once there has been one."""
-
     def __init__(self, folder: Path) -> None:
         self.file = folder / STOP_FILE
         self.reason: str | None = None
         self._looked = 0.0
         self._torchrun = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        self._handlers: dict[int, Any] = {}  # the earlier ones, by signal
 
-    def __enter__(self) -> None:
+    def listen(self, stack: ExitStack) -> None:
+        """Takes the signals over until the stack is closed."""
         if threading.current_thread() is threading.main_thread():
             numbers = list(STOP_SIGNALS)
             if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # nohup has it ignored
                 numbers.append(signal.SIGHUP)
-            self._handlers = {number: signal.signal(number, self._note) for number in numbers}
+            for number in numbers:
+                earlier = signal.signal(number, self._note)
+                stack.callback(signal.signal, number, earlier or signal.SIG_DFL)
             os.register_at_fork(after_in_child=self._forked)
 
     def _forked(self) -> None:
@@ -44,15 +43,14 @@ class StopRequest:
     def _note(self, number: int, _: object) -> None:
         self.reason = signal.Signals(number).name
 
-    def poll(self) -> None:
+    def is_asked(self) -> bool:
         if self.reason is None and time.monotonic() > self._looked + FILE_SECONDS:
             self._looked = time.monotonic()
             if self.file.exists():
                 self.reason = f"the file {self.file}"
             elif self._torchrun not in (None, os.getppid()):  # an orphan gets a new parent
                 self.reason = "the end of torchrun"
-        if self.reason:
-            raise Stopped(self.reason)
+        return self.reason is not None
 
     def pass_on(self) -> None:
         """Tells the other processes, which may be minutes from their next exchange."""
@@ -64,10 +62,6 @@ class StopRequest:
         with suppress(OSError):
             if not only_stale or self.file.stat().st_mtime < _process_start():
                 self.file.unlink()
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def _process_start() -> float:

@@ -13,7 +13,7 @@ from benchmarks.tiny_runs import STAGES, arguments, finish, outcome, read_lines,
 from minirlhf.errors import UserError
 from minirlhf.policy import Policy
 from minirlhf.records import checkpoints
-from minirlhf.records.folder import RunFolder
+from minirlhf.records.folder import is_live, open_folder
 from minirlhf.run.recorder import Recorder
 from tests.run import faults
 from tests.run.faults import before, contents, saved, status, stopped_after
@@ -195,18 +195,18 @@ def test_two_live_runs_cannot_share_a_folder(train, jobs, out, tmp_path):
         train()
     assert codes == [2] and "is in use by another live run" in log.read_text()
     assert status(out)["status"] == "finished"
-    RunFolder(out).close()  # and the lock is free again
+    assert not is_live(out)  # the lock is free again
 
 
 def test_a_forked_worker_that_outlives_its_run_holds_no_lock(out):
-    context, folder = multiprocessing.get_context("fork"), RunFolder(out)
+    context = multiprocessing.get_context("fork")
     meeting = context.Barrier(2, timeout=60)
     worker = context.Process(target=lambda: (meeting.wait(), meeting.wait()))
-    worker.start()
-    meeting.wait()
-    folder.close()
+    with open_folder(out):
+        worker.start()
+        meeting.wait()
     try:
-        RunFolder(out).close()
+        assert not is_live(out)
     finally:
         meeting.wait()
     assert finish(worker) == 0

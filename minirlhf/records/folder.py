@@ -8,7 +8,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -256,10 +256,6 @@ class RunFolder:
             compact = json.dumps(self.status | {"message": message[:200]}, separators=(",", ":")).encode()
             with suppress(OSError), open(self.path / STATUS_FILE, "r+b") as file:
                 file.write(compact.ljust((self.path / STATUS_FILE).stat().st_size))
-
-    def write(self, files: Mapping[str, bytes], inside: str = "") -> None:
-        for name, content in files.items():
-            write_atomically(self.path / inside / name, content)
 
     def keep_start(self, adapter: Path) -> None:
         """Copies the adapter that the run starts from, which its own run may prune or replace."""

@@ -26,9 +26,8 @@ from minirlhf.data.tokenizer import GENERATION_FILE, read_tokenizer_files
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.exporting import card
 from minirlhf.exporting.serving import Served
-from minirlhf.files import file_digest, read_json
+from minirlhf.files import file_digest, read_json, write_atomically
 from minirlhf.model.device import device_name, peak_memory
-from minirlhf.model.lora import rows_of
 from minirlhf.policy import Policy
 from minirlhf.records import checkpoints
 from minirlhf.records.folder import (
@@ -77,7 +76,7 @@ class Recorder:
         self._report(progress, "running")
         folder.set_result_aside(self.total)
         settings = as_settings(self._config) | as_settings(job.config) | {"use_4bit": job.source.nf4}
-        folder.write({CONFIG_FILE: dump_config(settings).encode()})
+        write_atomically(folder.path / CONFIG_FILE, dump_config(settings))
         self.logs = Logs(folder.path, job.config, progress, self.total)
         self._first_step = progress.step  # where this process began, for the pace
         self._first_seconds = progress.seconds
@@ -86,8 +85,8 @@ class Recorder:
     def record(self, progress: Progress, scores: dict[str, float], logged: bool) -> None:
         """Logs the step that just ended, and its evaluation if it had one."""
         if scores:
-            self._keep_if_best(progress.step, scores)
             self.logs.evaluation(progress.step, scores)
+            self._keep_if_best(progress.step, scores)
         if progress.step:
             metrics = self._metrics(progress) | scores
             self.logs.show(metrics, as_line=logged or progress.step == self._first_step + 1)
@@ -132,16 +131,13 @@ class Recorder:
         else:
             self.save(progress)  # so that the run can be given more steps
         files = self._best_files(progress.step) if self.job.config.keeps_best else {}
-        step = progress.step
-        files = files or self._policy_files(step, {"stages": self._stages(step)}, final=True)
-        self._write_card(json.loads(files[STAGE_FILE])["stages"])
-        self.folder.write(files)
+        files = self._served_tokenizer | (files or self._policy_files(progress.step))
+        self._write_adapter(files)
         digests = {name: file_digest(self.folder.path / name) for name in files}
         self._report(progress, "finished", sha256=digests, ended_early=progress.step < self.total)
-        source, path = self._source, str(self.folder.path)
-        if verdict := reward_verdict(read_curves(self.folder.path), source.usual_rate(self._config)):
+        if verdict := reward_verdict(read_curves(self.folder.path), self._source.usual_rate(self._config)):
             notice(verdict)
-        command = self._served.adapter_command(source.base, path, self._rank(), self._has_token_rows())
+        command = self._served.adapter_command(self._source.base, str(self.folder.path), *_serving(files))
         notice(f"To serve it: {command}")
 
     def _metrics(self, progress: Progress) -> dict[str, Any]:
@@ -173,11 +169,9 @@ class Recorder:
             return
         key = "eval_reward" if "eval_reward" in scores else "eval_loss"
         self._best_step = step
-        stages = self._stages(step, scores)
-        self._write_card(stages, inside=BEST)
-        files = self._policy_files(step, {key: scores[key], "held_out": self._held_out, "stages": stages})
+        files = self._policy_files(step, {key: scores[key], "held_out": self._held_out})
         files[STAGE_FILE] = files.pop(STAGE_FILE)  # the score last: it must not outrun the weights
-        self.folder.write(files, inside=BEST)
+        self._write_adapter(files, inside=BEST)
 
     def _best_files(self, step: int) -> dict[str, bytes]:
         """Returns best/ as the run's result, and says why."""
@@ -191,8 +185,7 @@ class Recorder:
             warn("no evaluation beat the model from before training, so the result changes nothing.")
         # With its settings, an adapter counts as whole.
         names = sorted((GENERATION_FILE, *ADAPTER_FILES), key=SETTINGS.__eq__)
-        files = {name: (best / name).read_bytes() for name in names if (best / name).exists()}
-        return self._served_tokenizer | files
+        return {name: (best / name).read_bytes() for name in names if (best / name).exists()}
 
     def _forget_state(self) -> None:
         """What the user's functions have changed as they ran, such as a cache, is no part of the identity."""
@@ -200,44 +193,29 @@ class Recorder:
         checksums |= dict.fromkeys(changed_parts(self.job.functions(), checksums))
 
     def _checkpoint_files(self, progress: Progress) -> checkpoints.Files:
-        yield from self._policy_files(progress.step, {"stages": self._stages(progress.step)}).items()
+        yield from self._policy_files(progress.step).items()
         yield saving.optimizer_file(self.policy)
         yield checkpoints.STATE, progress_json(progress)
 
-    def _policy_files(self, step: int, notes: dict[str, Any], final: bool = False) -> dict[str, bytes]:
-        """Returns a PEFT adapter's files. The tokenizer's join them if final, or if not the base's."""
-        notes = {"stage": self.job.stage, "step": step, **notes}
-        files = saving.policy_files(self.policy, self._source.base, notes)
-        if final or self._served_tokenizer != self._base_tokenizer:
-            return self._served_tokenizer | files
-        return files
-
-    def _stages(self, step: int, scores: dict[str, float] | None = None) -> list[card.Stage]:
-        """Returns the record of each stage up to this step. `scores` are its own, if not yet logged."""
+    def _policy_files(self, step: int, score: dict[str, Any] | None = None) -> dict[str, bytes]:
+        """Returns a PEFT adapter's files, with the tokenizer's if those are not the base's."""
         evaluations = read_lines(self.folder.path / "eval.jsonl")
-        if scores:
-            evaluations.append({"step": step, **scores})
         record = card.stage_record(self.job.facts(), self._config, self._source.nf4, step, evaluations)
-        return [*self._source.stages, record]
+        stages = [*self._source.stages, record]
+        notes = {"stage": self.job.stage, "step": step, **(score or {}), "stages": stages}
+        files = saving.policy_files(self.policy, self._source.base, notes)
+        return files if self._served_tokenizer == self._base_tokenizer else self._served_tokenizer | files
 
-    def _write_card(self, stages: list[card.Stage], inside: str = "") -> None:
+    def _write_adapter(self, files: dict[str, bytes], inside: str = "") -> None:
+        """Writes an adapter's files in their order, after its model card."""
         path = self.folder.path / inside / CARD
-        if not may_write_card(path):
+        if may_write_card(path):
+            title, stages = self.folder.path.resolve().name, json.loads(files[STAGE_FILE])["stages"]
+            write_atomically(path, card.adapter_card(title, self._served, stages, *_serving(files)))
+        else:
             notice(f"{path} is your own, so no model card is written over it.")
-            return
-        title = self.folder.path.resolve().name
-        text = card.adapter_card(title, self._served, stages, self._rank(), self._has_token_rows())
-        self.folder.write({CARD: text.encode()}, inside)
-
-    def _rank(self) -> int:
-        """Returns the rank of the saved adapter, in which the frozen and the trained one lie side by side."""
-        adapters = self.policy.adapters
-        modules = {name for adapter in adapters for name in adapter}
-        return max(sum(len(adapter[name].a) for adapter in adapters if name in adapter) for name in modules)
-
-    def _has_token_rows(self) -> bool:
-        """True if this stage or an earlier one has trained the embeddings of some tokens."""
-        return bool(rows_of(self.policy.adapters))
+        for name, content in files.items():
+            write_atomically(path.with_name(name), content)
 
     def _report(self, progress: Progress, status: str, **more: Any) -> None:
         self.folder.report(
@@ -253,3 +231,9 @@ class Recorder:
             usual_rate=self._source.usual_rate(self._config),
             **{"sha256": {}, "ended_early": False} | more,
         )
+
+
+def _serving(files: dict[str, bytes]) -> tuple[int, bool]:
+    """Returns what a server must allow for: an adapter's rank, and whether it has trained embeddings."""
+    settings = json.loads(files[SETTINGS])
+    return settings["r"], "trainable_token_indices" in settings

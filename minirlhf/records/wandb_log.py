@@ -5,7 +5,6 @@ The process reads JSON Lines: the arguments of `wandb.init`, then each step's me
 """
 
 import json
-import netrc
 import os
 import queue
 import signal
@@ -95,29 +94,14 @@ def _serve(lines: Iterator[dict[str, Any]]) -> None:
 def _start(arguments: dict[str, Any]) -> Any:
     import wandb
 
-    def start(mode: Any) -> Any:
-        seconds = float(os.environ.get("WANDB_INIT_TIMEOUT") or CONNECT_SECONDS)
-        settings = wandb.Settings(init_timeout=seconds, console="off", quiet=True)
-        return wandb.init(**arguments, mode=mode, settings=settings)
-
-    mode, reason = os.environ.get("WANDB_MODE") or "online", "there is no login"
-    if mode != "online":
-        return start(mode)
-    if _has_login():
-        try:
-            return start(mode)
-        except Exception as error:
-            reason = f"it cannot connect ({type(error).__name__})"
-    notice(f"Weights & Biases logs offline, because {reason}. Upload later with: wandb sync")
-    return start("offline")
-
-
-def _has_login() -> bool:
-    with suppress(OSError, netrc.NetrcParseError):
-        server = os.environ.get("WANDB_BASE_URL", "api.wandb.ai")
-        if any(host in server for host in netrc.netrc(os.environ.get("NETRC")).hosts):
-            return True
-    return bool(os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"))
+    seconds = float(os.environ.get("WANDB_INIT_TIMEOUT") or CONNECT_SECONDS)
+    settings = wandb.Settings(init_timeout=seconds, console="off", quiet=True)
+    try:
+        return wandb.init(**arguments, settings=settings)
+    except Exception as error:  # with no terminal to ask at, a missing login is one too
+        reason = f"it cannot log in or connect ({type(error).__name__})"
+        notice(f"Weights & Biases logs offline, because {reason}. Upload later with: wandb sync")
+        return wandb.init(**arguments, mode="offline", settings=settings)
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def real(monkeypatch):
 
 def test_without_a_login_every_step_is_logged_offline(real, train, out, capfd):
     train(max_steps=3, use_wandb=True, wandb_project="liver", wandb_run_name="12:00:00")
-    assert "logs offline, because there is no login" in capfd.readouterr().err
+    assert "logs offline, because it cannot log in" in capfd.readouterr().err
     run = next(record.run for record in offline_records(out) if record.HasField("run"))
     assert (run.project, run.display_name) == ("liver", "12:00:00")
     assert {item.key: item.value_json for item in run.config.update}["lora_r"] == "4"
@@ -74,7 +74,7 @@ def test_without_a_network_it_falls_back_to_offline(real, train, out, capfd, mon
     monkeypatch.setenv("WANDB_INIT_TIMEOUT", "1")
     train(max_steps=2, use_wandb=True)
     said = capfd.readouterr().err
-    assert "logs offline, because it cannot connect" in said and KEY not in said
+    assert "logs offline, because it cannot log in or connect" in said and KEY not in said
     assert [row["_step"] for row in history(out)] == [1, 2]
     assert not any(KEY.encode() in path.read_bytes() for path in out.rglob("*") if path.is_file())
 

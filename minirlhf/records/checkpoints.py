@@ -29,15 +29,14 @@ def write_folder(target: Path, files: Files) -> None:
     """Writes the files and a manifest of their checksums. A failure leaves nothing behind."""
     partial = target.with_name(f".partial-{target.name}")
     try:
-        partial.mkdir()
-        digests = {name: _write(partial / name, content) for name, content in files}
-        manifest = {"format_version": FORMAT_VERSION, "sha256": digests}
-        _write(partial / MANIFEST, json.dumps(manifest, indent=2).encode())
-        _sync(partial)
-        partial.rename(target)
-        _sync(target.parent)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(target)) from error
+        with naming(target):
+            partial.mkdir()
+            digests = {name: _write(partial / name, content) for name, content in files}
+            manifest = {"format_version": FORMAT_VERSION, "sha256": digests}
+            _write(partial / MANIFEST, json.dumps(manifest, indent=2).encode())
+            _sync(partial)
+            partial.rename(target)
+            _sync(target.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

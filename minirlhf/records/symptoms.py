@@ -4,41 +4,6 @@ from collections.abc import Iterator
 
 from minirlhf.records.history import Curves, Trend, trend
 
-# A key, when its trend is a symptom, and what to say of its first and its last value.
-_SYMPTOMS = (
-    (
-        "truncated",
-        lambda first, last: last > 0.25,
-        "{1:.0%} of the late answers are cut off. Raise max_completion_length, or reward an ending.",
-    ),
-    (
-        "equal_groups",
-        lambda first, last: last > 0.8,
-        "In {1:.0%} of the late groups all rewards are equal, which teaches nothing. If the answers are "
-        "right, use harder prompts; if not, give partial credit or run SFT first.",
-    ),
-    (
-        "entropy",
-        lambda first, last: last < first / 5,
-        "Entropy collapsed from {:.3g} to {:.3g}, so little is explored. If unsolved, lower learning_rate.",
-    ),
-    (
-        "entropy",
-        lambda first, last: last > max(2 * first, 2),
-        "Entropy grew from {:.3g} to {:.3g}, so the text may be falling apart. Lower learning_rate.",
-    ),
-    (
-        "kl",
-        lambda first, last: last > 1,
-        "The KL to the reference is {1:.3g} a token. Lower learning_rate, or raise beta.",
-    ),
-    (
-        "completion_length",
-        lambda first, last: not first / 3 < last < first * 3,
-        "Answers went from {:.0f} to {:.0f} tokens. Check that the reward does not pay for length alone.",
-    ),
-)
-
 
 def symptoms(curves: Curves) -> Iterator[str]:
     trends = {key: trend([*curve.values()]) for key, curve in curves.items()}
@@ -46,9 +11,8 @@ def symptoms(curves: Curves) -> Iterator[str]:
         yield from _of_rewards(curves, trends)
     elif "loss" in trends and trends["loss"].direction > 0:
         yield "The loss rose from {:.3g} to {:.3g}. Lower learning_rate.".format(*trends["loss"])
-    for key, is_symptom, message in _SYMPTOMS:
-        if key in trends and is_symptom(*trends[key][:2]):
-            yield message.format(*trends[key])
+    for key, (first, last, _) in trends.items():
+        yield from _of_answers(key, first, last)
     for key, sign in (("eval_reward", 1), ("eval_loss", -1)):
         if curve := curves.get(key):
             step, best = max(curve.items(), key=lambda point: sign * point[1])
@@ -61,6 +25,25 @@ def symptoms(curves: Curves) -> Iterator[str]:
         yield f"{skipped:.0f} step(s) were skipped, as their loss or gradient was not finite."
     for step in curves.get("code_changed", ()):
         yield f"A function was changed before step {step}, so the figures on its two sides may not compare."
+
+
+def _of_answers(key: str, first: float, last: float) -> Iterator[str]:
+    span = f"from {first:.3g} to {last:.3g}"
+    if key == "truncated" and last > 0.25:
+        yield f"{last:.0%} of the late answers are cut off. Raise max_completion_length, or reward an ending."
+    if key == "equal_groups" and last > 0.8:
+        yield (
+            f"In {last:.0%} of the late groups all rewards are equal, which teaches nothing. If the answers "
+            "are right, use harder prompts; if not, give partial credit or run SFT first."
+        )
+    if key == "entropy" and last < first / 5:
+        yield f"Entropy collapsed {span}, so little is explored. If unsolved, lower learning_rate."
+    if key == "entropy" and last > max(2 * first, 2):
+        yield f"Entropy grew {span}, so the text may be falling apart. Lower learning_rate."
+    if key == "kl" and last > 1:
+        yield f"The KL to the reference is {last:.3g} a token. Lower learning_rate, or raise beta."
+    if key == "completion_length" and not first / 3 < last < first * 3:
+        yield f"Answers went from {first:.0f} to {last:.0f} tokens. Check that length alone earns no reward."
 
 
 def _of_rewards(curves: Curves, trends: dict[str, Trend]) -> Iterator[str]:

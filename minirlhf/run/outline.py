@@ -93,7 +93,7 @@ def progress_json(progress: Progress) -> bytes:
 
 def read_progress(checkpoint: Path) -> Progress:
     def revived(value: Any) -> Any:
-        if isinstance(value, list) and value and not isinstance(value[0], int | float):
+        if isinstance(value, list) and {*map(type, value)} & {list, dict}:  # most hold only numbers
             return [revived(item) for item in value]
         if not isinstance(value, dict):
             return value

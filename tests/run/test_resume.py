@@ -11,9 +11,11 @@ import pytest
 from benchmarks import kill, soak
 from benchmarks.tiny_runs import STAGES, arguments, finish, outcome, read_lines, start
 from minirlhf.errors import UserError
-from minirlhf.policy import Policy
+from minirlhf.policy import Policy, Sample
 from minirlhf.records import checkpoints
 from minirlhf.records.folder import is_live, open_folder
+from minirlhf.records.progress import Progress
+from minirlhf.run.outline import progress_json, read_progress
 from minirlhf.run.recorder import Recorder
 from tests.run import faults
 from tests.run.faults import before, contents, saved, status, stopped_after
@@ -54,6 +56,13 @@ def test_a_checkpoint_is_json_and_safetensors_under_a_manifest(train):
     assert {name.rpartition(".")[2] for name in files} == {"json", "safetensors"}
     del files["manifest.json"]
     assert json.loads((checkpoint / "manifest.json").read_text()) == {"format_version": 3, "sha256": files}
+
+
+def test_a_sample_comes_back_from_any_place_in_the_state(tmp_path):
+    progress = Progress({}, 1, 0, state={"ranked": [(0.9, Sample([1], [2, 3]))]})
+    (tmp_path / checkpoints.STATE).write_bytes(progress_json(progress))
+    [(reward, sample)] = read_progress(tmp_path).state["ranked"]
+    assert (reward, sample.completion_ids) == (0.9, [2, 3])
 
 
 def flip_a_bit(path):

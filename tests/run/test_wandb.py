@@ -79,6 +79,12 @@ def test_without_a_network_it_falls_back_to_offline(real, train, out, capfd, mon
     assert not any(KEY.encode() in path.read_bytes() for path in out.rglob("*") if path.is_file())
 
 
+def test_offline_mode_skips_the_attempt(real, train, out, capfd, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    train(max_steps=1, use_wandb=True)
+    assert "logs offline, because" not in capfd.readouterr().err and len(history(out)) == 1
+
+
 @pytest.fixture
 def stand_in(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from minirlhf import saving
-from minirlhf.config.run import RunConfig, Sizes
+from minirlhf.config.run import Sizes
 from minirlhf.errors import EXIT_ERROR, EXIT_STOPPED, Stopped, UserError, notice, warn
 from minirlhf.jobs.job import Job
 from minirlhf.model.distributed import ProcessGroup
@@ -60,11 +60,12 @@ class Run:
 
         A method of ours passes its job in place of a policy, which then loads only if there is work left.
         """
-        self._given_policy = given = policy if isinstance(policy, Policy) else None
-        self._job: Any = own_loop(given.spec, output_dir, settings, keys) if given else policy
+        job = own_loop(policy.spec, output_dir, settings, keys) if isinstance(policy, Policy) else policy
+        self._job: Any = job
+        self._given_policy = policy if isinstance(policy, Policy) else None
         self._on_log = on_log
         self._restart = restart
-        self.config: RunConfig = self._job.config
+        self.config = job.config
         self.folder = Path(self.config.output_dir).expanduser()
         self._path = self.folder.absolute()  # one of the user's threads may change the working directory
         self.guards = Guards()

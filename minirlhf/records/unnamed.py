@@ -101,12 +101,16 @@ def link_latest(run: Path) -> None:
         else:
             aside = next(path for n in count(1) if not (path := run.with_name(f"earlier-{n}")).exists())
             notice(f"What {latest} held is now in {latest.rename(aside)}.")
+    new = run.with_name(f".latest-{run.name}")
     try:
-        if latest.is_symlink():
-            latest.unlink(missing_ok=True)
-        latest.symlink_to(run.name)
-    except OSError as error:  # something else has that name, or the file system has no links
+        new.unlink(missing_ok=True)
+        new.symlink_to(run.name)
+        if os.path.lexists(latest) and not latest.is_symlink():
+            raise FileExistsError(0, "something else has that name")
+        new.replace(latest)
+    except OSError as error:  # or a file system without links
         warn(f"{latest} does not lead to this run: {error.strerror}.")
+        new.unlink(missing_ok=True)
 
 
 def folder_of(settings: Mapping[str, Any]) -> str:

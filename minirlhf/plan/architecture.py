@@ -1,6 +1,6 @@
 """A model's shape, read from its config.json. No torch, so a laptop can plan a run.
 
-Each `model_type` has a file of that name in families/, which says how it departs from the plain decoder.
+Each `model_type` has a file in families/, which says how it departs from the plain decoder.
 Everything else works from the fields here, and knows no family by name.
 """
 
@@ -183,6 +183,9 @@ class Architecture:
 
     def projections(self, layer: int | None = None) -> dict[str, tuple[int, int]]:
         """Returns the (out, in) of each projection in this layer, or by default the largest in any."""
+        if layer is None:
+            sizes = sorted(item for index in range(self.layers) for item in self.projections(index).items())
+            return dict(sizes)  # the largest of each name comes last
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         attention = {
             "q_proj": (2 * queries if self.gated_attention else queries, self.width),
@@ -195,13 +198,11 @@ class Architecture:
             "up_proj": (self.mlp_width, self.width),
             "down_proj": (self.width, self.mlp_width),
         }
-        layers = range(self.layers) if layer is None else [layer]
-        if self.experts and not self.experts.has_shared and all(map(self.stacks, layers)):
+        if self.experts and self.stacks(layer) and not self.experts.has_shared:
             mlp = {}
-        recurrent = self.delta.projections(self.width) if self.delta else {}
-        if layer is None:
-            return attention | recurrent | mlp
-        return (recurrent if self.is_recurrent(layer) else attention) | mlp
+        if self.delta and self.is_recurrent(layer):
+            return self.delta.projections(self.width) | mlp
+        return attention | mlp
 
     def modules(self, targets: Collection[str] = PROJECTIONS) -> Shapes:
         """Returns the sizes of these targets in every layer. The usual seven stand for all but experts."""
@@ -245,27 +246,28 @@ class Architecture:
         if self.delta and self.is_recurrent(layer):
             shapes |= {f"{prefix}.linear_attn.{name}": size for name, size in self.delta.tensors().items()}
         elif self.qk_norm:
-            shapes |= {
-                f"{prefix}.self_attn.{name}.weight": (self.head_size,) for name in ("q_norm", "k_norm")
-            }
+            shapes |= {f"{prefix}.self_attn.{part}_norm.weight": (self.head_size,) for part in "qk"}
         return shapes
 
 
 def read_architecture(folder: Path, classifier: bool = False) -> Architecture:
     path = folder / "config.json"
     config = ConfigFile(path, read_json(path))
-    family, classes = config.get("model_type"), config.get("architectures") or []
+    family, classes = str(config.get("model_type")), config.get("architectures") or []
     known = [module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name("families"))])]
+    name = family.removesuffix("_text")
+    file = importlib.import_module(f"minirlhf.plan.families.{name}") if name in known else None
+    read = getattr(file, "read" if name == family else "read_text", None)
     endings = ("ForSequenceClassification",) if classifier else ("ForCausalLM", "ForConditionalGeneration")
     labels = len(config.get("id2label", ())) or config.get("num_labels", 2)
-    is_of_kind = all(str(name).endswith(endings) for name in classes) and (labels == 1 or not classifier)
-    if family not in known or not is_of_kind:
+    is_of_kind = all(str(each).endswith(endings) for each in classes) and (labels == 1 or not classifier)
+    if read is None or not is_of_kind:
         kind = "classifies sequences, with one label" if classifier else "generates text"
         raise UserError(
             f"{path}: {', '.join(map(str, classes or [family]))} is not supported. Use a model that "
-            f"{kind}, whose model_type is one of {', '.join(known)}."
+            f"{kind}, of one of the families {', '.join(known)}."
         )
-    shape: Architecture = importlib.import_module(f"minirlhf.plan.families.{family}").read(config)
+    shape: Architecture = read(config)
     if "bfloat16" in (config.get("dtype"), config.get("torch_dtype")):
         shape = replace(shape, bf16_weights=True)
     if classifier:

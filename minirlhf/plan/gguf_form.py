@@ -16,7 +16,7 @@ from minirlhf.plan.rope import Llama3, Yarn
 
 Tensor = Any  # torch's, whose methods need no import
 Setting = int | float | bool | str | list[int] | list[bool]
-Convert = Callable[[Architecture, str, Tensor], dict[str, Tensor]]
+Convert = Callable[[Any, str, Tensor], dict[str, Tensor]]  # first takes the family's own `Architecture`
 
 
 def unchanged(shape: Architecture, name: str, tensor: Tensor) -> dict[str, Tensor]:
@@ -38,7 +38,7 @@ class GgufForm:
 
 def read_gguf_form(folder: Path, shape: Architecture) -> GgufForm:
     """Returns the form of the model in this folder. It refuses one that llama.cpp would get wrong."""
-    family = read_json(folder / "config.json")["model_type"]
+    family = read_json(folder / "config.json")["model_type"].removesuffix("_text")
     module = importlib.import_module(f"minirlhf.plan.families.{family}")
     refuse_if(not hasattr(module, "gguf"), f"the family {family}")
     form: GgufForm = module.gguf(shape)

@@ -14,7 +14,7 @@ from minirlhf.kernels.linear import Recompute
 from minirlhf.kernels.rowwise import Rotation
 from minirlhf.model.decoder import Context, Decoder, Layer
 from minirlhf.model.projection import LayerWeights, norm_weight
-from minirlhf.plan.families.gemma3_text import Gemma3Shape, Heads
+from minirlhf.plan.families.gemma3 import Gemma3Shape, Heads
 
 
 class Gemma3Layer(Layer):

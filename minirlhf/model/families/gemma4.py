@@ -1,4 +1,4 @@
-"""Gemma 4's layer and decoder. plan/families/gemma4_text.py says how they depart from Gemma 3's.
+"""Gemma 4's layer and decoder. plan/families/gemma4.py says how they depart from Gemma 3's.
 
 A layer without keys of its own attends under the index of the layer that made them, so it reads that
 layer's cache and needs none. P is the size of a layer's own embedding.
@@ -17,7 +17,7 @@ from minirlhf.kernels.stored import Stored
 from minirlhf.model.decoder import Context, recomputed
 from minirlhf.model.families.gemma3 import Gemma3Decoder, Gemma3Layer
 from minirlhf.model.projection import LayerWeights
-from minirlhf.plan.families.gemma4_text import Gemma4Shape
+from minirlhf.plan.families.gemma4 import Gemma4Shape
 
 KeysValues = tuple[Tensor, Tensor]
 

@@ -1,5 +1,6 @@
 """One file for each `model_type`, whose `read` turns config.json into an `Architecture`.
 
+Where a text model is also released without its tower, as MODEL_TYPE_text, `read_text` reads that.
 Here is what they share. In all of them an absent key means what it means to transformers.
 """
 

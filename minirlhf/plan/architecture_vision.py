@@ -20,6 +20,7 @@ class Vision(ABC):
     patch: int  # pixels a side
     merge: int  # patches a side of a cell
     axes: tuple[int, ...]  # for each of the decoder's RoPE frequencies: 0 time, 1 row or 2 column
+    norm_eps: float = 1e-6
     deepstack: tuple[int, ...] = ()  # blocks whose output also goes to the decoder's first layers
 
     @property
@@ -27,17 +28,20 @@ class Vision(ABC):
         """How many numbers the tower gives for each of an image's tokens."""
         return self.out_width * (1 + len(self.deepstack))
 
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.tensors().values()))
+
     @abstractmethod
     def tensors(self) -> Shapes:
         """Returns the name and shape of each of the tower's tensors."""
 
     def encoding_bytes(self, tokens: int, value_bytes: int, gaps: float) -> int:
         """The tower's weights, and what it holds at once for an image of this many tokens."""
-        weights = sum(map(math.prod, self.tensors().values()))
         # Of a patch: its pixels and the fp32 steps of RoPE; the stream, q, k and v; the MLP's inner rows.
         patch = 4 * (9 * self.patch**2 + 4 * self.width) + value_bytes * (8 * self.width + 3 * self.mlp_width)
         cell = self.merge**2 * patch + 3 * value_bytes * self.token_values
-        return int(value_bytes * weights + gaps * tokens * cell)
+        return int(value_bytes * self.parameters + gaps * tokens * cell)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +86,6 @@ class SiglipVision(Vision):
     """It sees square tiles of one size, each alone."""
 
     tile: int  # pixels a side
-    norm_eps: float
 
     @property
     def tile_tokens(self) -> int:

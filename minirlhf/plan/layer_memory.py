@@ -15,26 +15,15 @@ CHUNK_COPIES = 14  # of that chunk's logits, in 16-bit values: six in fp32, and 
 def projection_weights(shape: Architecture) -> tuple[int, int]:
     """Returns the number of weights in all projections, and in those that an NF4 checkpoint left alone."""
     total = unquantised = 0
-    for layer in range(shape.layers):
-        for name, size in shape.projections(layer).items():
-            total += math.prod(size)
-            if shape.unquantised:
-                module = f".{shape.names.in_peft(shape.module_name(layer, name))}."
-                unquantised += math.prod(size) * any(
-                    f".{skipped}." in module for skipped in shape.unquantised
-                )
+    for module, size in shape.modules().items():
+        total += math.prod(size)
+        if any(f".{skipped}." in f".{shape.names.in_peft(module)}." for skipped in shape.unquantised):
+            unquantised += math.prod(size)
     return total, unquantised
 
 
 def expert_weights(shape: Architecture) -> int:
     return sum(map(math.prod, shape.modules(EXPERT_STACKS).values()))
-
-
-def other_weights(shape: Architecture) -> int:
-    """Returns the number of the decoder's weights outside projections and experts: mostly embeddings."""
-    tower = shape.vision.tensors() if shape.vision else {}
-    in_layers = projection_weights(shape)[0] + expert_weights(shape)
-    return shape.parameters - sum(map(math.prod, tower.values())) - in_layers
 
 
 def kept_values(shape: Architecture) -> float:
@@ -47,11 +36,6 @@ def kept_values(shape: Architecture) -> float:
         if shape.experts and shape.stacks(layer):  # gate, up and their product in each; and a norm's input
             total += 3 * shape.experts.chosen * shape.experts.width + shape.width
     return total / shape.layers
-
-
-def routed_values(shape: Architecture) -> int:
-    """Returns the values in the copies of a token that its experts take or give."""
-    return shape.experts.chosen * shape.width if shape.experts else 0
 
 
 def reading_values(shape: Architecture, row_tokens: int, taught_tokens: int) -> int:

@@ -6,12 +6,12 @@ one rollout to the next, and rows decoded at once.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, takewhile
 
-from minirlhf.config import ModelConfig, parse_bytes
+from minirlhf.config import PROJECTIONS, ModelConfig, parse_bytes
 from minirlhf.config.policy import EXPERT_STACKS
 from minirlhf.errors import UserError
 from minirlhf.plan import layer_memory
@@ -86,7 +86,7 @@ class Plan:
     share_prefixes: bool = True
 
 
-def lora_parameters(shape: Architecture, targets: list[str], rank: int) -> int:
+def lora_parameters(shape: Architecture, targets: Collection[str], rank: int) -> int:
     sizes = shape.modules(targets).values()
     return rank * sum(math.prod(experts) * (outputs + inputs) for *experts, outputs, inputs in sizes)
 
@@ -100,39 +100,38 @@ class Planner:
     def estimate(self, plan: Plan) -> dict[str, int]:
         """Returns the bytes for each use. Sampling and training take turns, so only the larger counts."""
         work, hardware = self.work, self.hardware
-        sizes = self.shape.projections()
-        largest = max(sum(math.prod(sizes.get(name, [0])) for name in names) for names in FUSED.values())
         expands = work.nf4 and hardware.expands and not plan.hold_expanded
+        stored = 2 if self.shape.bf16_weights and not hardware.expands else hardware.value_bytes
+        plain, quantised, expandable = self._weight_counts
         parts = {
             "runtime": hardware.overhead,
-            "weights": self._weights(plan),
-            "teacher and reward models": self._stored_bytes * work.other_weights
+            "weights": stored * (plain + expandable * plan.hold_expanded) + hardware.nf4_bytes * quantised,
+            "teacher and reward models": stored * work.other_weights
             + hardware.nf4_bytes * work.other_nf4_weights
             + hardware.value_bytes * work.other_values,
             "adapters and optimizer": 16 * work.trained_parameters + 4 * work.frozen_parameters,
-            "expanding NF4": hardware.value_bytes * largest if expands else 0,
+            "expanding NF4": hardware.value_bytes * self._largest_product if expands else 0,
             "copies of experts": self._expert_copies,
             "sampling": self._sampling(plan) if work.decode_rows else 0,
             "training": self._training(plan) if work.step_samples else 0,
         }
         return {name: int(size) for name, size in parts.items() if size}
 
-    @property
-    def _stored_bytes(self) -> int:
-        return 2 if self.shape.bf16_weights and not self.hardware.expands else self.hardware.value_bytes
-
-    def _weights(self, plan: Plan) -> float:
-        hardware, stored = self.hardware, self._stored_bytes
-        embeddings, experts, linear, unquantised = self._weight_counts
+    @cached_property
+    def _weight_counts(self) -> tuple[int, int, int]:
+        """The decoder's weights outside NF4, those in NF4, and those of them that may be held expanded."""
+        shape = self.shape
+        total = shape.parameters - (shape.vision.parameters if shape.vision else 0)
         if not self.work.nf4:
-            return stored * (embeddings + experts + linear)
-        expanded = linear if plan.hold_expanded else unquantised
-        return stored * (embeddings + expanded) + hardware.nf4_bytes * (experts + linear - unquantised)
+            return total, 0, 0
+        linear, unquantised = layer_memory.projection_weights(shape)
+        quantised = linear - unquantised + layer_memory.expert_weights(shape)
+        return total - quantised, quantised, linear - unquantised
 
     @cached_property
-    def _weight_counts(self) -> tuple[int, int, int, int]:
-        others, experts = layer_memory.other_weights(self.shape), layer_memory.expert_weights(self.shape)
-        return others, experts, *layer_memory.projection_weights(self.shape)
+    def _largest_product(self) -> int:
+        sizes = self.shape.projections()
+        return max(sum(math.prod(sizes.get(name, [0])) for name in names) for names in FUSED.values())
 
     @property
     def _expert_copies(self) -> int:
@@ -155,15 +154,15 @@ class Planner:
         total += 16 * rows * shape.vocab  # the logits, and the fp32 tensors that a draw makes of them
         total += layer_memory.delta_scratch(shape, prefill, prompts, training=False)
         if self.hardware.formulas:  # attention copies one layer's keys and values for each row
-            total += 2 * rows * (work.prompt_tokens + work.answer_tokens) * self._layer_keys
+            layer_keys = 2 * shape.kv_heads * shape.head_size * self.hardware.value_bytes
+            total += 2 * rows * (work.prompt_tokens + work.answer_tokens) * layer_keys
         return total
 
     def _cache(self, plan: Plan) -> float:
         """Returns the bytes of the cache, with any recurrent states and decoding's copy of the adapters."""
         rows = min(plan.decode_rows, self.most_rows)
-        states = layer_memory.state_bytes(self.shape, self.hardware.value_bytes) * (
-            rows + self._prompts(rows)
-        )
+        sequences = rows + self._prompts(rows)
+        states = layer_memory.state_bytes(self.shape, self.hardware.value_bytes) * sequences
         return (plan.cache_tokens or self.full_cache(rows)) * self._keys + states + 1.5 * self._cast_adapters
 
     def _training(self, plan: Plan) -> float:
@@ -201,20 +200,17 @@ class Planner:
         if self.hardware.formulas:
             # They also keep silu(gate), and the norms' inputs in fp32 or attention's output again.
             values += shape.mlp_width + (4 * shape.width if value == 2 else shape.heads * shape.head_size)
-        rank = self.work.trained_parameters / lora_parameters(shape, list(shape.projections()), 1)
+        rank = self.work.trained_parameters / lora_parameters(shape, PROJECTIONS, 1)
         if self.work.trains_experts and (experts := shape.experts):  # their adapters keep their inputs
-            rank = self.work.trained_parameters / lora_parameters(shape, list(EXPERT_STACKS), 1)
+            rank = self.work.trained_parameters / lora_parameters(shape, EXPERT_STACKS, 1)
             values += experts.chosen * (shape.width + experts.width + 2 * rank)
         return value * (values + 7 * rank)
 
     @property
     def _routed_bytes(self) -> int:
-        return layer_memory.routed_values(self.shape) * self.hardware.value_bytes
-
-    @property
-    def _layer_keys(self) -> int:
-        """The bytes of a token's keys and values in one layer."""
-        return 2 * self.shape.kv_heads * self.shape.head_size * self.hardware.value_bytes
+        """The copies of a token that its experts take or give."""
+        shape = self.shape
+        return shape.experts.chosen * shape.width * self.hardware.value_bytes if shape.experts else 0
 
     @cached_property
     def _keys(self) -> int:
@@ -356,9 +352,8 @@ class Planner:
 
     def remedies(self) -> str:
         options = [] if self.work.nf4 else ["set use_4bit: true"]
-        options += ["set teacher_use_4bit or reward_use_4bit"] * (
-            self.work.other_weights > self.work.other_nf4_weights
-        )
+        has_plain_others = self.work.other_weights > self.work.other_nf4_weights
+        options += ["set teacher_use_4bit or reward_use_4bit"] if has_plain_others else []
         options += ["set bf16: true"] if self.hardware.gpu and self.hardware.value_bytes == 4 else []
         options += [] if self.work.may_recompute else ["remove gradient_checkpointing: false"]
         options += ["remove micro_batch_tokens"] if self.work.micro_batch_tokens else []
@@ -368,11 +363,9 @@ class Planner:
 
     def breakdown(self, plan: Plan) -> str:
         text = ", ".join(f"{name} {size_text(size)}" for name, size in self.estimate(plan).items())
-        return (
-            f"{text}; before those, {size_text(self.encoding())} to encode images"
-            if self.encoding()
-            else text
-        )
+        if encoding := self.encoding():
+            text += f"; before those, {size_text(encoding)} to encode images"
+        return text
 
     def describe(self, plan: Plan) -> str:
         choices = [f"{plan.micro_batch_tokens:,} tokens a micro-batch"]

@@ -6,11 +6,11 @@ ops and of bytes come from `python -m benchmarks.trace`. No GPU has checked the 
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from minirlhf.config.policy import EXPERT_STACKS
 from minirlhf.plan import layer_memory
+from minirlhf.plan.architecture import Architecture
 from minirlhf.plan.gpus import Gpu
 from minirlhf.plan.memory import Plan, Planner
 
@@ -44,18 +44,56 @@ ROUTING = Counts(17, 12, 0, 0, 0, 0)  # beyond an MLP's; the traffic is counted 
 NORM = Counts(2, 1, 3, 0.2, 0.2, 0.5)  # each beyond Mistral's two, but for those of q and k in decoding
 
 
-@dataclass(frozen=True)
+def count_layers(shape: Architecture, formulas: bool) -> Counts:
+    """Returns the counts of all the layers together."""
+    parts = []
+    for layer in range(shape.layers):
+        parts += [ROUTING] if shape.stacks(layer) else []
+        if shape.is_recurrent(layer):
+            parts.append(RECURRENT_FORMULAS if formulas else RECURRENT)
+            continue
+        parts.append(FORMULAS if formulas else TUNED)
+        norms = [name for name in shape.layer_tensors(layer) if "norm" in name]
+        parts += [NORM._replace(decode_ops=0) if "attn" in name else NORM for name in norms[2:]]
+    return Counts(*map(sum, zip(*parts)))
+
+
+@dataclass
 class Speed:
     planner: Planner
     plan: Plan
     gpu: Gpu
+
+    def __post_init__(self) -> None:
+        shape, work, hardware = self.planner.shape, self.planner.work, self.planner.hardware
+        self._counts = count_layers(shape, hardware.formulas)
+        self._rate = self.gpu.rate / (FP32_SLOWDOWN if hardware.value_bytes == 4 else 1)
+
+        # Numbers of weights, and of the values that a token's projections take and give.
+        self._weights, _ = layer_memory.projection_weights(shape)
+        self._expert_weights = layer_memory.expert_weights(shape)
+        self._adapters = work.trained_parameters + work.frozen_parameters
+        self._head = shape.vocab * shape.width
+        self._activations = sum(map(sum, shape.modules().values()))
+        if shape.experts:
+            stacks = shape.modules(EXPERT_STACKS).values()
+            self._activations += shape.experts.chosen * sum(outputs + inputs for _, outputs, inputs in stacks)
+
+        self._value_bytes = hardware.value_bytes
+        self._weight_bytes = hardware.nf4_bytes if work.nf4 else hardware.value_bytes
+        self._stored_bytes = self._weight_bytes * self._weights + hardware.value_bytes * self._adapters
+        self._cache_bytes = shape.cached_values * hardware.value_bytes  # of one token's keys and values
+
+        self._expansion = 0.0  # the seconds that a pass spends on expanding NF4
+        if work.nf4 and not self.plan.hold_expanded:
+            self._expansion = self._weights * (hardware.nf4_bytes + hardware.value_bytes) / self.gpu.bandwidth
 
     def decode_step(self, rows: float, context: float, width: int = 1) -> float:
         """Returns the seconds for `rows` rows to feed `width` tokens each, after `context` of their own."""
         work, tokens = self.planner.work, rows * width
         arithmetic = 2 * tokens * (self._weights + self._adapters) / self._rate
         dense = self._value_bytes * (self._weights + self._adapters) / self.gpu.bandwidth
-        products = max(dense, arithmetic) + self._expansion()
+        products = max(dense, arithmetic) + self._expansion
         if work.nf4 and not self.planner.hardware.formulas:
             reading = self._stored_bytes / (self.gpu.nf4_share * self.gpu.bandwidth)
             products = min(products, max(reading, arithmetic / NF4_RATE_SHARE))
@@ -74,21 +112,19 @@ class Speed:
     def decode_roofline(self, rows: float, context: float) -> float:
         """Returns the seconds that it takes only to read the weights, the adapters and the cache."""
         read = self._stored_bytes + self._value_bytes * self._head + self._past_bytes(rows, context)
-        return (read + self._expert_bytes(rows)) / self.gpu.bandwidth
+        return (read + self._weight_bytes * self._chosen_weights(rows)) / self.gpu.bandwidth
 
     def forward(self, tokens: float, context: float) -> float:
         """Returns the seconds for a pass with no gradient. A token sees `context` others on average."""
-        counts = self._counts
         operations = self._operations(tokens, context, training=False)
-        traffic = self._bytes_a_token(counts.forward_traffic, "forward")
-        return self._passes(tokens, operations, traffic, counts.forward_ops, self._expansion())
+        traffic = self._bytes_a_token(self._counts.forward_traffic, "forward")
+        return self._passes(tokens, operations, traffic, self._counts.forward_ops, self._expansion)
 
     def training(self, tokens: float, context: float) -> float:
         """Returns the seconds for a forward and a backward pass."""
-        counts = self._counts
         operations = self._operations(tokens, context, training=True)
-        traffic = self._bytes_a_token(counts.training_traffic, "training")
-        seconds = self._passes(tokens, operations, traffic, counts.training_ops, 2 * self._expansion())
+        traffic = self._bytes_a_token(self._counts.training_traffic, "training")
+        seconds = self._passes(tokens, operations, traffic, self._counts.training_ops, 2 * self._expansion)
         recomputed = self.plan.recompute_layers / self.planner.shape.layers
         return seconds + recomputed * self.forward(tokens, context)
 
@@ -104,7 +140,7 @@ class Speed:
         self, tokens: float, operations: float, traffic: float, ops: float, expansion: float
     ) -> float:
         passes = math.ceil(tokens / self.plan.micro_batch_tokens)
-        expansion += self._expert_bytes(tokens / max(passes, 1)) / self.gpu.bandwidth
+        expansion += self._weight_bytes * self._chosen_weights(tokens / max(passes, 1)) / self.gpu.bandwidth
         on_gpu = operations / self._rate + tokens * traffic / self.gpu.bandwidth + passes * expansion
         return max(on_gpu, passes * ops * HOST_SECONDS)
 
@@ -123,89 +159,20 @@ class Speed:
         experts = self.planner.shape.experts
         return experts.share_read(tokens) * self._expert_weights if experts else 0
 
-    def _expert_bytes(self, tokens: float) -> float:
-        each = self.planner.hardware.nf4_bytes if self.planner.work.nf4 else self._value_bytes
-        return each * self._chosen_weights(tokens)
-
     def _experts_seconds(self, tokens: float) -> float:
         """Returns a decoding step's seconds in the experts. The formula copies all of them, twice over."""
         if self.planner.hardware.formulas:
             return 6 * self._value_bytes * self._expert_weights / self.gpu.bandwidth
         share = self.gpu.nf4_share if self.planner.work.nf4 else 1
-        reading = self._expert_bytes(tokens) / (share * self.gpu.bandwidth)
+        reading = self._weight_bytes * self._chosen_weights(tokens) / (share * self.gpu.bandwidth)
         return max(reading, 2 * tokens * self._chosen_weights(1) / (NF4_RATE_SHARE * self._rate))
-
-    def _expansion(self) -> float:
-        """Returns the seconds that a pass spends on expanding NF4."""
-        if not self.planner.work.nf4 or self.plan.hold_expanded:
-            return 0.0
-        return self._weights * (self.planner.hardware.nf4_bytes + self._value_bytes) / self.gpu.bandwidth
 
     def _bytes_a_token(self, traffic: float, phase: str) -> float:
         shape = self.planner.shape
-        return (
-            traffic * self._activations / shape.layers * self._value_bytes + LOGIT_BYTES[phase] * shape.vocab
-        )
+        in_layers = traffic * self._activations / shape.layers * self._value_bytes
+        return in_layers + LOGIT_BYTES[phase] * shape.vocab
 
     def _past_bytes(self, rows: float, context: float) -> float:
         """Returns a step's bytes of keys and values, and of recurrent states, which it also writes."""
         state = layer_memory.state_bytes(self.planner.shape, self._value_bytes)
         return rows * (context * self._cache_bytes + 2 * state)
-
-    @cached_property
-    def _counts(self) -> Counts:
-        """Of all the layers together."""
-        shape, formulas = self.planner.shape, self.planner.hardware.formulas
-        parts = []
-        for layer in range(shape.layers):
-            parts += [ROUTING] if shape.stacks(layer) else []
-            if shape.is_recurrent(layer):
-                parts.append(RECURRENT_FORMULAS if formulas else RECURRENT)
-                continue
-            parts.append(FORMULAS if formulas else TUNED)
-            norms = [name for name in shape.layer_tensors(layer) if "norm" in name]
-            parts += [NORM._replace(decode_ops=0) if "attn" in name else NORM for name in norms[2:]]
-        return Counts(*map(sum, zip(*parts)))
-
-    @property
-    def _value_bytes(self) -> int:
-        return self.planner.hardware.value_bytes
-
-    @property
-    def _rate(self) -> float:
-        return self.gpu.rate / (FP32_SLOWDOWN if self._value_bytes == 4 else 1)
-
-    @cached_property
-    def _weights(self) -> int:
-        return sum(outputs * inputs for outputs, inputs in self.planner.shape.modules().values())
-
-    @cached_property
-    def _activations(self) -> int:
-        shape = self.planner.shape
-        routed = sum(outputs + inputs for _, outputs, inputs in shape.modules(EXPERT_STACKS).values())
-        return sum(map(sum, shape.modules().values())) + (
-            shape.experts.chosen * routed if shape.experts else 0
-        )
-
-    @cached_property
-    def _expert_weights(self) -> int:
-        return layer_memory.expert_weights(self.planner.shape)
-
-    @property
-    def _adapters(self) -> int:
-        return self.planner.work.trained_parameters + self.planner.work.frozen_parameters
-
-    @property
-    def _head(self) -> int:
-        return self.planner.shape.vocab * self.planner.shape.width
-
-    @property
-    def _stored_bytes(self) -> float:
-        """Of the projections and their adapters."""
-        each = self.planner.hardware.nf4_bytes if self.planner.work.nf4 else self._value_bytes
-        return each * self._weights + self._value_bytes * self._adapters
-
-    @cached_property
-    def _cache_bytes(self) -> int:
-        """Of one token's keys and values."""
-        return self.planner.shape.cached_values * self._value_bytes

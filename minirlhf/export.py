@@ -73,14 +73,8 @@ def export(config: ExportConfig) -> Path:
 
     # torch is slow to import, so every check comes first.
     from minirlhf.exporting.merge import Merge
-    from minirlhf.model.adapter_files import load_adapter
-    from minirlhf.model.base_marks import base_marks, require_own_base
-    from minirlhf.model.weights import Weights
 
-    adapter = load_adapter(source.adapter, source.shape) if source.adapter else {}
-    weights = Weights(model_folder(source.base), source.shape)
-    require_own_base(source, base_marks(weights, source.shape))
-    merge = Merge(weights, source.shape, adapter, nf4, ids)
+    merge = Merge(source, nf4, ids)
     served = Served(source, format, trained_stops(source))
     try:
         with staging_folder(output) as staging:
@@ -116,7 +110,7 @@ class _Export:
         base = model_folder(source.base)
         settings: dict[str, Any] = {
             **folder.processor_files(base, format),
-            "config.json": folder.model_settings(base, dtype, merge.tied),
+            "config.json": folder.model_settings(base, dtype, merge.weights.tied),
             GENERATION_FILE: generation_settings(source, stops),
             STAGE_FILE: {
                 "format_version": STAGE_VERSION,
@@ -131,7 +125,7 @@ class _Export:
                 "stages": source.stages,
             },
         }
-        trained = {source.tokenizer.decode([index], skip_special=False) for index in self._trained_tokens()}
+        trained = {source.tokenizer.decode([index], skip_special=False) for index in merge.trained_tokens}
         files = folder.with_visible(tokenizer_files(source.tokenizer_folder, format), trained)
         files |= {name: json.dumps(values, indent=2).encode() for name, values in settings.items()}
         files[CARD] = merged_card(self.output.name, self.served, dtype).encode()
@@ -153,7 +147,7 @@ class _Export:
             notice(f"llama.cpp ignores this model's sliding window, so its context is {context}.")
         if shape.vision:
             notice("The file holds the language model. For images, give llama.cpp the base's with --mmproj.")
-        tokenizer = gguf_tokenizer(served, self._trained_tokens())
+        tokenizer = gguf_tokenizer(served, self.merge.trained_tokens)
         modelfile_path, card_path = beside_gguf(output)
         texts = {modelfile_path: modelfile(output.name, served, tokenizer.opening)}
         staged = self.staging / output.name
@@ -192,7 +186,12 @@ class _Export:
         merge = self.merge
         for path in self.staging.iterdir():
             path.unlink()
-        _require_space(self.output, int(merge.shape.parameters * BYTES_A_WEIGHT[dtype]))
+        size = merge.shape.parameters * BYTES_A_WEIGHT[dtype]
+        if 0 < (free := shutil.disk_usage(self.staging).free) < size:  # some network mounts report 0
+            raise UserError(
+                f"output_dir: the model takes {size_text(size)}, but {self.output} has {size_text(free)} "
+                "free. Free some space, or choose another disk."
+            )
         if (gap := write(dtype)) is None:
             return None, 0
         update = merge.update
@@ -211,11 +210,6 @@ class _Export:
         stored = settings.get("dtype") or settings.get("torch_dtype")
         return stored if stored in ("bfloat16", "float16") else "float32"
 
-    def _trained_tokens(self) -> set[int]:
-        """Returns the special tokens whose rows the adapter has trained, other than ends and the like."""
-        rows = {index for ids, _ in self.merge.rows.values() for index in ids.tolist()}
-        return rows & self.served.source.tokenizer.added_ids
-
     def _sync(self) -> None:
         for path in self.staging.iterdir():
             with open(path, "rb") as file:
@@ -223,14 +217,11 @@ class _Export:
 
 
 def _merges_into_nf4(config: ExportConfig, source: Source) -> bool:
-    if source.shape.stored_nf4:
-        if config.merge_into == "original":
-            raise UserError(
-                f"merge_into: {source.base} is stored in NF4, so it lacks the original weights. "
-                "Give its 16-bit original with --model."
-            )
-        notice(f"Merging {source.adapter} into the dequantised NF4 weights of {source.base}.")
-        return True
+    if source.shape.stored_nf4 and config.merge_into == "original":
+        raise UserError(
+            f"merge_into: {source.base} is stored in NF4, so it lacks the original weights. "
+            "Give its 16-bit original with --model."
+        )
     nf4 = source.nf4 if config.merge_into == "auto" else config.merge_into == "nf4"
     which = "dequantised NF4" if nf4 else "original"
     notice(f"Merging {source.adapter} into the {which} weights of {source.base}.")
@@ -239,39 +230,24 @@ def _merges_into_nf4(config: ExportConfig, source: Source) -> bool:
             f"the adapter was trained {'with' if source.nf4 else 'without'} use_4bit, so this model will not "
             "behave quite as it did in training. merge_into=auto keeps that behaviour."
         )
-    elif "use_4bit" not in source.inherited and config.merge_into == "auto":
+    elif "use_4bit" not in source.inherited and config.merge_into == "auto" and not nf4:
         notice("Nothing records how this adapter was trained. If it was in 4 bits, add merge_into=nf4.")
     return nf4
 
 
 def _check_output(config: ExportConfig, output: Path, as_gguf: bool) -> None:
     name = config.output_dir
+    is_empty_folder = output.is_dir() and not any(output.iterdir())
+    if os.path.lexists(output) and (as_gguf or not is_empty_folder):
+        raise UserError(f"output_dir: {name} already exists, and is never written over. Use a new name.")
+    if as_gguf and ('"' in output.name or not output.name.isprintable()):
+        raise UserError(f"output_dir: an Ollama Modelfile cannot name {output.name!r}. Use a plainer name.")
     if as_gguf:
-        if os.path.lexists(output):
-            raise UserError(
-                f"output_dir: {output} already exists, and is never written over. Use a new name."
-            )
-        if '"' in output.name or not output.name.isprintable():
-            raise UserError(
-                f"output_dir: an Ollama Modelfile cannot name {output.name!r}. Use a plainer name."
-            )
         check_outputs("export", beside_gguf(output))
-        return
-    if config.dtype == "q8_0":
+    elif config.dtype == "q8_0":
         raise UserError(f"dtype q8_0 is for GGUF alone. End the output's name in .gguf, as in {name}.gguf.")
-    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
-        raise UserError(f"output_dir: {name} already exists, and is never written over. Name a new folder.")
-    if output == Path.cwd() or os.path.ismount(output):  # neither can be replaced by a rename
+    elif output == Path.cwd() or os.path.ismount(output):  # neither can be replaced by a rename
         raise UserError(f"output_dir: name a new folder inside {name}, such as {Path(name, 'merged')}.")
-
-
-def _require_space(output: Path, size: int) -> None:
-    free = shutil.disk_usage(next(folder for folder in output.parents if folder.exists())).free
-    if 0 < free < size:  # some network mounts report 0
-        raise UserError(
-            f"output_dir: the model takes {size_text(size)}, but {output} has {size_text(free)} free. "
-            "Free some space, or choose another disk."
-        )
 
 
 def _plain_arguments(argv: Sequence[str]) -> list[str]:

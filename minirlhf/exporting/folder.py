@@ -37,8 +37,8 @@ def write_shards(folder: Path, merge: Merge, dtype: str, most_bytes: int) -> Gap
         if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > most_bytes:
             flush()
         if matrices := merge.weights.apart.get(name):  # experts are stored as the base stores them
-            for matrix, values in zip(matrices, tensor.flatten(0, 1).chunk(len(matrices))):
-                shard[merge.weights.stored_names[matrix]] = values.clone()
+            for stored, values in zip(matrices, tensor.flatten(0, 1).chunk(len(matrices))):
+                shard[stored] = values.clone()
         else:
             shard[merge.weights.stored_names[name]] = tensor
         return tensor

@@ -12,6 +12,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
+from gguf import GGUFValueType
 from torch import Tensor
 
 from minirlhf.exporting.gguf_tokenizer import GgufTokenizer
@@ -48,23 +49,23 @@ def write_gguf(path: Path, merge: Merge, form: GgufForm, tokenizer: GgufTokenize
     end = 0
     with closing(gguf.GGUFWriter(path, form.architecture)) as writer:
         writer.add_name(path.stem)
-        writer.add_file_type(
-            gguf.LlamaFileType["ALL_F32" if dtype == "float32" else f"MOSTLY_{TYPES[dtype]}"]
-        )
+        file_type = "ALL_F32" if dtype == "float32" else f"MOSTLY_{TYPES[dtype]}"
+        writer.add_file_type(gguf.LlamaFileType[file_type])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in (_settings(shape, form) | dict(form.settings)).items():
-            _add_setting(writer, f"{form.architecture}.{key}", value)
+            value_type = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+            writer.add_key_value(f"{form.architecture}.{key}", value, value_type)
         tokenizer.add_to(writer)
         for name, tensor in listed.items():
             kind = gguf.GGMLQuantizationType[TYPES[dtype_of(name, tensor)]]
             in_bytes = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
             writer.add_tensor_info(name, in_bytes, np.dtype(np.uint8), math.prod(in_bytes), raw_dtype=kind)
             starts[name] = end
-            end += _aligned(math.prod(in_bytes))
+            end += writer.ggml_pad(math.prod(in_bytes), writer.data_alignment)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-    header = _aligned(path.stat().st_size)
+    header = writer.ggml_pad(path.stat().st_size, writer.data_alignment)
 
     # Not the library's own writing of tensors, which does not notice when a disk takes only a part.
     with open(path, "r+b") as file:
@@ -73,7 +74,7 @@ def write_gguf(path: Path, merge: Merge, form: GgufForm, tokenizer: GgufTokenize
             stored = rounded(name, tensor, dtype_of(name, tensor))
             file.seek(header + starts.pop(name))
             file.write(stored.view(torch.uint8).numpy().data)
-            file.write(bytes(-stored.nbytes % gguf.GGUF_DEFAULT_ALIGNMENT))
+            file.write(bytes(-stored.nbytes % writer.data_alignment))
             return stored
 
         def store(name: str, tensor: Tensor) -> Tensor:
@@ -121,19 +122,8 @@ def _settings(shape: Architecture, form: GgufForm) -> dict[str, Setting]:
     return settings
 
 
-def _add_setting(writer: gguf.GGUFWriter, key: str, value: Setting) -> None:
-    if type(value) is int:
-        writer.add_uint32(key, value)
-    else:
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-
-
 def _rope_divisors(shape: Architecture, form: GgufForm) -> dict[str, Tensor]:
     if isinstance(shape.rope_scaling, Llama3):
         plain = rope_frequencies(dataclasses.replace(shape, rope_scaling=None))
         return {DIVISORS: plain / rope_frequencies(shape)}
     return {DIVISORS: torch.tensor(form.rope_divisors, dtype=torch.float32)} if form.rope_divisors else {}
-
-
-def _aligned(size: int) -> int:
-    return size + -size % gguf.GGUF_DEFAULT_ALIGNMENT

@@ -14,11 +14,15 @@ from torch import Tensor
 from tqdm import tqdm
 
 from minirlhf.config.policy import EXPERT_STACKS, PROJECTIONS
+from minirlhf.data.hub import model_folder
+from minirlhf.data.source import Source
 from minirlhf.errors import UserError
 from minirlhf.exporting.rounding import ROWS_AT_ONCE, as_float
 from minirlhf.kernels.backend import Backend
 from minirlhf.kernels.experts import Groups
 from minirlhf.kernels.stored import BLOCK, Nf4, expand
+from minirlhf.model.adapter_files import load_adapter
+from minirlhf.model.base_marks import base_marks, require_own_base
 from minirlhf.model.layout import Packed, Path
 from minirlhf.model.loader import build_decoder, is_rounded
 from minirlhf.model.lora import Adapter, rows_of
@@ -26,7 +30,7 @@ from minirlhf.model.projection import LayerWeights, Nf4Weight, Projection, Route
 from minirlhf.model.quantise import quantise
 from minirlhf.model.token_rows import head_follows_embedding
 from minirlhf.model.weights import Weights
-from minirlhf.plan.architecture import EMBEDDING, HEAD, Architecture
+from minirlhf.plan.architecture import EMBEDDING, HEAD
 
 Read = Callable[[str], Tensor]  # a tensor, by its name
 Store = Callable[[str, Tensor], Tensor]  # writes an exact tensor, and returns it as it was rounded
@@ -46,22 +50,23 @@ class Gap:
 
 
 class Merge:
-    def __init__(
-        self, weights: Weights, shape: Architecture, adapter: Adapter, nf4: bool, ids: list[int]
-    ) -> None:
+    def __init__(self, source: Source, nf4: bool, ids: list[int]) -> None:
         """`ids` are the text on which rounding is measured."""
-        self.weights, self.shape, self.adapter, self.nf4, self.ids = weights, shape, adapter, nf4, ids
-        # A model that claims to be tied may store a head of its own, and training uses that one.
-        self.tied = shape.tied and (
-            HEAD not in weights.files or torch.equal(weights[HEAD], weights[EMBEDDING])
-        )
-        self.modules, self.rows = shape.modules(PROJECTIONS + EXPERT_STACKS), rows_of([adapter])
-        if self.tied and not head_follows_embedding(self.rows):
+        shape = source.shape
+        self.shape, self.nf4, self.ids = shape, nf4, ids
+        self.adapter = load_adapter(source.adapter, shape) if source.adapter else {}
+        self.weights = Weights(model_folder(source.base), shape)
+        require_own_base(source, base_marks(self.weights, shape))
+        self.modules, self.rows = shape.modules(PROJECTIONS + EXPERT_STACKS), rows_of([self.adapter])
+        if self.weights.tied and not head_follows_embedding(self.rows):
             raise UserError(
                 "the adapter has trained different rows for the embeddings and for the head, but this model "
                 "has one matrix for both. Hand over the adapter itself."
             )
-        self.sizes = shape.tensors() | ({} if self.tied else {HEAD: (shape.vocab, shape.width)})
+        self.sizes = shape.tensors() | ({} if self.weights.tied else {HEAD: (shape.vocab, shape.width)})
+        # The special tokens whose rows the adapter has trained, other than ends and the like.
+        trained = {index for rows in self.rows.values() for index in rows.ids.tolist()}
+        self.trained_tokens = trained & source.tokenizer.added_ids
 
     @property
     def update(self) -> Gap:
@@ -144,7 +149,7 @@ class Merge:
         table = read(EMBEDDING)
         weights = LayerWeights(shape, 0, Backend(), torch.float32, read_floats, unloaded)
         model = build_decoder(weights, as_float(table[ids]), head=torch.empty(0))
-        head = table if self.tied else None
+        head = table if self.weights.tied else None
         del table
         packed = Packed(model)
         for _ in adapters:

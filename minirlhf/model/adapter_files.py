@@ -57,50 +57,47 @@ def load_adapter(name: str, shape: Architecture, device: torch.device | str = "c
             f"{folder / SETTINGS}: cannot read its ranks, alphas and targets ({error!r})."
         ) from None
 
-    keys: dict[tuple[str, str], str] = {}
+    tensors = _read_tensors(path, device)
+    indices = settings.get("trainable_token_indices")
+    rows = {key: tensors.pop(key) for key in list(tensors) if indices and key.endswith(_ROWS)}
+    found: dict[tuple[str, str], torch.Tensor] = {}
     sizes = shape.modules(PROJECTIONS + EXPERT_STACKS)
     by_key = {key[key.index("layers.") :]: module for module, key in _peft_keys(wanted, shape).items()}
-    for key, (found, _) in read_header(path).items():
-        match = _KEY.fullmatch(key)
-        if key.endswith(_ROWS) and settings.get("trainable_token_indices"):
-            continue
-        if _TOWER.search(key):
+    for key, tensor in tensors.items():
+        match = None if _TOWER.search(key) else _KEY.fullmatch(key)
+        if not match or not (module := by_key.get(match[1])) or (module, match[2]) in found:
             raise UserError(
-                f"{path}: {key} adapts the vision tower, which is frozen here. "
-                "Merge the adapter with PEFT, and give the merged model instead."
-            )
-        if not match or not (module := by_key.get(match[1])) or (module, match[2]) in keys:
-            raise UserError(
-                f"{path}: {key} has no place in this model under {SETTINGS}. Check that the adapter was "
-                "made for it. If it changes more than the layers' projections, merge it with PEFT first."
+                f"{path}: {key} has no place in this model under {SETTINGS}. Check that the adapter was made "
+                "for it. If it changes more than the decoder's projections, such as a vision tower, merge it "
+                "with PEFT first."
             )
         *experts, out, into = sizes[module]
         rank = wanted[module][0] * math.prod(experts)
-        if found != (fitting := (rank, into) if match[2] == "A" else (out, rank)):
+        if tensor.shape != (fitting := (rank, into) if match[2] == "A" else (out, rank)):
             raise UserError(
-                f"{path}: {key} is {list(found)}, but this model and {SETTINGS} call for {list(fitting)}. "
-                "Check model_name: the adapter may have been trained on another base."
+                f"{path}: {key} is {list(tensor.shape)}, but this model and {SETTINGS} call for "
+                f"{list(fitting)}. Check model_name: the adapter may have been trained on another base."
             )
-        keys[module, match[2]] = key
-    missing = [f"{module}.lora_{part}" for module in wanted for part in "AB" if (module, part) not in keys]
-    if missing or not keys:
+        found[module, match[2]] = tensor
+    missing = [f"{module}.lora_{part}" for module in wanted for part in "AB" if (module, part) not in found]
+    if missing or not found:
         raise UserError(
             f"{path} lacks {missing[0] if missing else 'tensors'}. Save or copy the adapter again."
         )
-
-    with safe_open(path, "pt") as file:
-        tensors = {
-            part: file.get_tensor(key).to(device, torch.float32, copy=True) for part, key in keys.items()
-        }
-    if broken := [keys[part] for part, tensor in tensors.items() if not tensor.isfinite().all()]:
-        raise UserError(f"{path}: {broken[0]} holds NaN or infinity. Use an earlier checkpoint.")
     adapter = {
-        module: Factors(*_from_peft(tensors[module, "A"], tensors[module, "B"], sizes[module]), scale)
+        module: Factors(*_from_peft(found[module, "A"], found[module, "B"], sizes[module]), scale)
         for module, (_, scale) in wanted.items()
     }
-    if indices := settings.get("trainable_token_indices"):
-        return AdapterWithRows(adapter, _load_rows(path, indices, shape, device))
-    return adapter
+    return AdapterWithRows(adapter, _token_rows(path, rows, indices, shape)) if indices else adapter
+
+
+def _read_tensors(path: Path, device: torch.device | str) -> dict[str, torch.Tensor]:
+    keys = read_header(path)  # which refuses a damaged file
+    with safe_open(path, "pt") as file:
+        tensors = {key: file.get_tensor(key).to(device, torch.float32, copy=True) for key in keys}
+    if broken := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise UserError(f"{path}: {broken[0]} holds NaN or infinity. Use an earlier checkpoint.")
+    return tensors
 
 
 def _peft_keys(modules: Collection[str], shape: Architecture) -> dict[str, str]:
@@ -126,13 +123,11 @@ def _to_peft(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tens
     return (a, b) if a.dim() == 2 else (a.flatten(0, 1), b.permute(1, 2, 0).flatten(1).contiguous())
 
 
-def _load_rows(path: Path, indices: Any, shape: Architecture, device: torch.device | str) -> TokenRows:
+def _token_rows(path: Path, tensors: dict[str, torch.Tensor], indices: Any, shape: Architecture) -> TokenRows:
     """`indices` lists the embeddings' tokens, or maps each of the two modules to its own list."""
     by_module = indices if isinstance(indices, dict) else {"embed_tokens": indices}
     matrices = {"embed_tokens": EMBEDDING, "lm_head": HEAD}
-    with safe_open(path, "pt") as file:
-        keys = [key for key in list(file.keys()) if key.endswith(_ROWS)]
-        stored = {key.removesuffix(_ROWS).rpartition(".")[2]: file.get_tensor(key) for key in keys}
+    stored = {key.removesuffix(_ROWS).rpartition(".")[2]: values for key, values in tensors.items()}
     listed = {module.rpartition(".")[2]: ids for module, ids in by_module.items()}
     if shape.tied and "lm_head" not in stored:
         listed.pop("lm_head", None)
@@ -145,11 +140,7 @@ def _load_rows(path: Path, indices: Any, shape: Architecture, device: torch.devi
                 f"{path}: the rows of {module} do not fit this model and trainable_token_indices in "
                 f"{SETTINGS}. If the embeddings were resized for training, use that model as the base."
             )
-        if not values.isfinite().all():
-            raise UserError(f"{path}: the rows of {module} hold NaN or infinity. Use an earlier checkpoint.")
-        rows[matrices[module]] = Rows(
-            torch.tensor(ids, device=device), values.to(device, torch.float32, copy=True)
-        )
+        rows[matrices[module]] = Rows(torch.tensor(ids, device=values.device), values)
     return {HEAD: rows[EMBEDDING], **rows} if shape.tied and EMBEDDING in rows else rows
 
 

@@ -42,10 +42,9 @@ def load_decoder(
         matrices = [matrix for name in names for matrix in weights.matrices(name, device, nf4)]
         return load_projection(layer, kind, matrices, bias, ops, dtype, nf4 and is_rounded(shape, names[0]))
 
-    embedding = head = matrix(EMBEDDING)
-    if HEAD in weights.files:  # a tied model may store its head too, and may have untied it
-        stored = matrix(HEAD)
-        head = embedding if shape.tied and torch.equal(stored, embedding) else stored
+    is_tied = weights.tied  # before the embedding is copied, as comparing maps both matrices
+    embedding = matrix(EMBEDDING)
+    head = embedding if is_tied else matrix(HEAD)
     return build_decoder(LayerWeights(shape, 0, ops, dtype, read, projection), embedding, head, poll)
 
 

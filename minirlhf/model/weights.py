@@ -11,12 +11,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from minirlhf.config.policy import EXPERT_STACKS
 from minirlhf.errors import UserError
 from minirlhf.files import read_json
 from minirlhf.kernels.nf4 import BLOCK, GROUP, Quantised, bitsandbytes
-from minirlhf.plan.architecture import HEAD, Architecture
-from minirlhf.plan.architecture_vision import Shapes
+from minirlhf.plan.architecture import EMBEDDING, HEAD, Architecture
 from minirlhf.plan.experts import separate_matrices
 
 INDEX = "model.safetensors.index.json"
@@ -26,7 +24,7 @@ NF4_STATE = "quant_state.bitsandbytes__nf4"  # JSON, as bytes
 NF4_PARTS = (NF4_STATE, "absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     path: Path
     size: tuple[int, ...]
     dtype: str
@@ -36,26 +34,23 @@ class Weights:
     """A model folder's tensors, checked against its architecture before any is read."""
 
     def __init__(self, folder: Path, shape: Architecture) -> None:
-        self._entries = {
-            stored: _Entry(path, *found)
-            for path in shard_files(folder)
-            for stored, found in read_header(path).items()
-        }
-        marked = (
-            stored.removesuffix(f".{NF4_STATE}") for stored in self._entries if stored.endswith(NF4_STATE)
-        )
+        self._entries: dict[str, Entry] = {}
+        for path in shard_files(folder):
+            self._entries |= read_header(path)
+        marked = (key.removesuffix(f".{NF4_STATE}") for key in self._entries if key.endswith(NF4_STATE))
         self._quantised = set(marked) if shape.stored_nf4 else set()
         companions = {f"{stored}.{part}" for stored in self._quantised for part in NF4_PARTS}
-        self.files: dict[str, Path] = {}
+        self._shape, self._sizes = shape, shape.tensors()
         self.stored_names: dict[str, str] = {}  # a family's checkpoints may come in several spellings
         self.unused: list[str] = []  # the tensors of parts that never run here
+        self.apart: dict[str, list[str]] = {}  # the stored matrices of each stack that is not stored whole
 
-        self._sizes = shape.tensors()
+        used = (stored for stored in self._entries if not stored.startswith(shape.names.unused))
+        is_apart = any(".experts.0." in stored for stored in used)
+        stacks = [name for name in self._sizes if is_apart and ".experts." in name]
         wanted = dict(self._sizes)
-        self.apart = self._stacks_stored_apart(shape)  # each stack of experts, with its matrices' sizes
-        for stack, matrices in self.apart.items():
-            del wanted[stack]
-            wanted |= matrices
+        for stack in stacks:
+            wanted |= separate_matrices(stack, wanted.pop(stack))
         allowed = {HEAD: (shape.vocab, shape.width), **wanted}
         for stored, (path, size, dtype) in self._entries.items():
             if stored in companions or stored.endswith("rotary_emb.inv_freq"):  # the config implies that
@@ -65,51 +60,51 @@ class Weights:
                 size, dtype = self._quantised_size(stored), "F32"
             if stored.startswith(shape.names.unused):
                 self.unused.append(name)
-            elif name not in allowed or name in self.files:
+            elif name not in allowed or name in self.stored_names:
                 raise UserError(f"{path}: {stored} is no part of the model in config.json. Check both files.")
             elif size != allowed[name] or dtype not in FLOATS:
                 raise UserError(
                     f"{path}: {stored} is {dtype} {list(size)}, but config.json calls for 16- or 32-bit "
                     f"floats {list(allowed[name])}. Check that both come from the same model."
                 )
-            self.files[name], self.stored_names[name] = path, stored
-        if missing := [name for name in wanted if name not in self.files]:
+            self.stored_names[name] = stored
+        if missing := [name for name in wanted if name not in self.stored_names]:
             more = f" and {len(missing) - 1} more" if missing[1:] else ""
             raise UserError(f"{folder}: the weights lack {missing[0]}{more}. Fetch the model again.")
-        for stack, matrices in self.apart.items():  # the first matrix stands for its stack
-            self.files[stack], *_ = [self.files.pop(name) for name in matrices]
-            self.stored_names[stack] = self.stored_names[next(iter(matrices))]
+        for stack in stacks:
+            matrices = separate_matrices(stack, self._sizes[stack])
+            self.apart[stack] = [self.stored_names.pop(name) for name in matrices]
+            self.stored_names[stack] = self.apart[stack][0]  # the first matrix stands for its stack
 
-    def _stacks_stored_apart(self, shape: Architecture) -> dict[str, Shapes]:
-        used = (stored for stored in self._entries if not stored.startswith(shape.names.unused))
-        if not any(".experts.0." in stored for stored in used):
-            return {}
-        stacks = {f"{module}.weight": size for module, size in shape.modules(EXPERT_STACKS).items()}
-        return {name: separate_matrices(name, size) for name, size in stacks.items()}
+    @cached_property
+    def tied(self) -> bool:
+        """True if the head is the embedding. A model that claims so may store a head of its own."""
+        has_head = HEAD in self.stored_names
+        return self._shape.tied and (not has_head or torch.equal(self[HEAD], self[EMBEDDING]))
 
     def __getitem__(self, name: str) -> Tensor:
         """Returns a tensor's values, on the CPU. A quantised matrix is expanded to fp32."""
         if matrices := self.apart.get(name):
-            return torch.cat([self[matrix].clone() for matrix in matrices]).view(self._sizes[name])
-        found = self.as_stored(name, torch.device("cpu"))
-        if isinstance(found, Tensor):
-            return found
-        found.state.dtype = torch.float32
-        return bitsandbytes().functional.dequantize_4bit(*found)
+            return torch.cat([self._values(stored).clone() for stored in matrices]).view(self._sizes[name])
+        return self._values(self.stored_names[name])
 
     def matrices(self, name: str, device: torch.device, keep_nf4: bool) -> list[Tensor | Quantised]:
         """Returns a projection's matrix, or a stack of experts as rows. `keep_nf4` leaves NF4 as it is."""
         if keep_nf4 and self.is_quantised(name):
-            return [self.as_stored(matrix, device) for matrix in self.apart.get(name, [name])]
+            return [self._nf4(stored, device) for stored in self.apart.get(name, [self.stored_names[name]])]
         return [self[name].flatten(0, -2).to(device, copy=True)]  # a view would keep its whole shard mapped
 
     def is_quantised(self, name: str) -> bool:
         return self.stored_names[name] in self._quantised
 
-    def as_stored(self, name: str, device: torch.device) -> Tensor | Quantised:
-        stored = self.stored_names[name]
+    def _values(self, stored: str) -> Tensor:
         if stored not in self._quantised:
-            return self._read(stored).to(device)
+            return self._read(stored)
+        codes, state = self._nf4(stored, torch.device("cpu"))
+        state.dtype = torch.float32
+        return bitsandbytes().functional.dequantize_4bit(codes, state)
+
+    def _nf4(self, stored: str, device: torch.device) -> Quantised:
         present = (part for part in NF4_PARTS if f"{stored}.{part}" in self._entries)
         parts = {part: self._read(f"{stored}.{part}").clone() for part in present}
         state = bitsandbytes().functional.QuantState.from_dict(parts, device)
@@ -124,14 +119,16 @@ class Weights:
     def first_rows(self) -> dict[str, Tensor]:
         """Of every tensor but a lone number. Each shard is opened once, as that means parsing its header."""
         rows = {}
-        for path in set(self.files.values()):
+        for path in {entry.path for entry in self._entries.values()}:
             with safe_open(path, "pt") as shard:
-                for name in (name for name in self.files if self.files[name] == path):
-                    stored = self.stored_names[name]
-                    dimensions, values = len(self._entries[stored].size), shard.get_slice(stored)
-                    if dimensions == 3 and ".experts." in name:  # as if it were stored apart
+                for name, stored in self.stored_names.items():
+                    own_path, size, _ = self._entries[stored]
+                    if own_path != path or not size:
+                        continue
+                    values = shard.get_slice(stored)
+                    if len(size) == 3 and ".experts." in name:  # as if it were stored apart
                         rows[name] = values[0, :1].clone()
-                    elif dimensions:  # NF4's codes are a column
+                    else:  # NF4's codes are a column
                         rows[name] = values[: BLOCK if stored in self._quantised else 1].clone()
         return rows
 
@@ -183,11 +180,10 @@ def shard_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def read_header(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:
-    """Each tensor's shape and dtype."""
+def read_header(path: Path) -> dict[str, Entry]:
     try:
         with safe_open(path, "pt") as file:
-            slices = {name: file.get_slice(name) for name in list(file.keys())}
-            return {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
+            parts = {key: file.get_slice(key) for key in list(file.keys())}
+            return {key: Entry(path, tuple(own.get_shape()), own.get_dtype()) for key, own in parts.items()}
     except (OSError, SafetensorError) as error:
         raise UserError(f"{path} is missing or damaged ({error}). Fetch or copy it again.") from error

@@ -19,14 +19,14 @@ from tqdm import tqdm
 
 from minirlhf.data.image_tokens import ImageToken, Place, grid_of, images_in
 from minirlhf.errors import UserError, notice
+from minirlhf.model.vision.qwen import QwenTower
 from minirlhf.model.vision.siglip import SiglipTower
-from minirlhf.model.vision.tower import Tower
 from minirlhf.model.weights import Weights
 from minirlhf.plan.architecture_vision import QwenVision, SiglipVision, Vision
 from minirlhf.plan.memory import size_text
 
 Spread = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]  # `map`, or a process group's
-TOWERS: dict[type[Vision], Any] = {QwenVision: Tower, SiglipVision: SiglipTower}
+TOWERS: dict[type[Vision], Any] = {QwenVision: QwenTower, SiglipVision: SiglipTower}
 _REMEDY = "Set TMPDIR to a folder on a larger disk, or lower max_pixels."
 
 
@@ -44,7 +44,7 @@ class ImageFeatures:
         weakref.finalize(self, self.file.close)
         self.offsets: dict[int, int] = {}
         self.keeps_tower = False  # for a model that stays loaded, to answer one prompt after another
-        self.tower: Tower | SiglipTower | None = None
+        self.tower: QwenTower | SiglipTower | None = None
 
     def add(
         self,
@@ -106,14 +106,13 @@ class ImageFeatures:
 
     def seen(self, tokens: Sequence[int], places: Sequence[Place]) -> Seen | None:
         """A pass may start or end within an image, so a token's place says which cell it is."""
-        at, features = [index for index, token in enumerate(tokens) if token < 0], []
+        if not (at := [index for index, token in enumerate(tokens) if token < 0]):
+            return None
+        features = []
         for image, indices in groupby(at, key=tokens.__getitem__):
             columns, mine = grid_of(image)[1], (places[index] for index in indices)
-            features.append(
-                self[image][:, [(row - time) * columns + column - time for time, row, column in mine]]
-            )
-        if not at:
-            return None
+            cells = [(row - time) * columns + column - time for time, row, column in mine]
+            features.append(self[image][:, cells])
         return Seen(torch.tensor(at, device=self.device), torch.cat(features, 1).to(self.device))
 
     def _bytes(self, image: int) -> int:

@@ -8,20 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minirlhf.data.image_tokens import ImageToken
-from minirlhf.model.vision.pixels import normalised
-from minirlhf.model.weights import Weights
+from minirlhf.model.vision.tower import Tower, normalised
 from minirlhf.plan.architecture_vision import SiglipVision
 
 
-class SiglipTower:
-    def __init__(
-        self, weights: Weights, shape: SiglipVision, device: torch.device, dtype: torch.dtype
-    ) -> None:
-        self.shape, self.device, self.dtype = shape, device, dtype
-        self.tensors = {
-            name.removeprefix("visual."): weights[name].to(device, dtype, copy=True)
-            for name in shape.tensors()
-        }
+class SiglipTower(Tower):
+    shape: SiglipVision
 
     @torch.no_grad()
     def encode(self, tile: ImageToken) -> Tensor:
@@ -47,10 +39,3 @@ class SiglipTower:
         )
         mixed = F.scaled_dot_product_attention(q, k, v)  # [1, H, N, D]
         return self._linear(f"{name}.out_proj", mixed[0].transpose(0, 1).flatten(1))
-
-    def _norm(self, name: str, x: Tensor) -> Tensor:
-        weight, bias = self.tensors[f"{name}.weight"], self.tensors[f"{name}.bias"]
-        return F.layer_norm(x, weight.shape, weight, bias, self.shape.norm_eps)
-
-    def _linear(self, name: str, x: Tensor) -> Tensor:
-        return F.linear(x, self.tensors[f"{name}.weight"].flatten(1), self.tensors.get(f"{name}.bias"))

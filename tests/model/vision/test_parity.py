@@ -25,7 +25,7 @@ from minirlhf.errors import UserError
 from minirlhf.export import export
 from minirlhf.model.adapter_files import adapter_files, load_adapter
 from minirlhf.model.forward import ForwardPass
-from minirlhf.model.vision.tower import patches
+from minirlhf.model.vision.qwen import patches
 from minirlhf.model.weights import Weights
 from minirlhf.plan.architecture import read_architecture
 from minirlhf.plan.families.qwen2_5_vl import NAMES
@@ -318,7 +318,7 @@ def test_peft_adapters_load_here(base, settings, tmp_path):
 
 def test_an_adapter_on_the_tower_is_refused(base, tmp_path):
     saved_by_peft(base, tmp_path, target_modules="all-linear")
-    with pytest.raises(UserError, match="adapts the vision tower"):
+    with pytest.raises(UserError, match=r"visual.* has no place.*such as a vision tower"):
         load_adapter(str(tmp_path), read_architecture(base))
 
 

@@ -17,7 +17,7 @@ from minirlhf.grpo import train as train_grpo
 from minirlhf.model.adapter_files import load_adapter
 from minirlhf.model.forward import ForwardPass
 from minirlhf.model.sample import Sample
-from minirlhf.model.vision.pixels import normalised
+from minirlhf.model.vision.tower import normalised
 from minirlhf.plan.memory import Plan
 from minirlhf.sampling.scheduler import complete
 from minirlhf.sampling.settings import Sampling

@@ -29,7 +29,7 @@ from minirlhf.model.forward import ForwardPass
 from minirlhf.model.layout import Packed, Path
 from minirlhf.model.sample import Sample
 from minirlhf.model.vision import image_features
-from minirlhf.model.vision.tower import Tower
+from minirlhf.model.vision.qwen import QwenTower
 from minirlhf.plan.architecture import read_architecture
 from minirlhf.plan.memory import Hardware, Plan, Planner
 from minirlhf.sampling.scheduler import complete
@@ -66,13 +66,13 @@ def data(tmp_path):
 @pytest.fixture
 def looks():
     """A weak reference to the tower, for each image that it is shown."""
-    calls, real = [], Tower.__call__
+    calls, real = [], QwenTower.encode
 
     def call(tower, *args):
         calls.append(weakref.ref(tower))
         return real(tower, *args)
 
-    with mock.patch.object(Tower, "__call__", call):
+    with mock.patch.object(QwenTower, "encode", call):
         yield calls
 
 

@@ -138,7 +138,7 @@ class _Export:
     def write_gguf(self, form: GgufForm) -> list[str]:
         """Writes a GGUF file with its Modelfile and its card, and returns the commands that serve it."""
         require("gguf", "gguf", "Writing GGUF")
-        from minirlhf.exporting.gguf_tokenizer import gguf_tokenizer
+        from minirlhf.exporting.gguf_tokenizer import GgufTokenizer
         from minirlhf.exporting.gguf_weights import context_length, write_gguf
         from minirlhf.exporting.ollama import modelfile
 
@@ -147,7 +147,7 @@ class _Export:
             notice(f"llama.cpp ignores this model's sliding window, so its context is {context}.")
         if shape.vision:
             notice("The file holds the language model. For images, give llama.cpp the base's with --mmproj.")
-        tokenizer = gguf_tokenizer(served, self.merge.trained_tokens)
+        tokenizer = GgufTokenizer(served, self.merge.trained_tokens)
         modelfile_path, card_path = beside_gguf(output)
         texts = {modelfile_path: modelfile(output.name, served, tokenizer.opening)}
         staged = self.staging / output.name

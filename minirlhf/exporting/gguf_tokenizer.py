@@ -8,9 +8,8 @@ import itertools
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 from gguf import TokenType
@@ -46,23 +45,71 @@ _ASKED: Message = {"role": "user", "content": QUESTION}
 _CHAT: list[Message] = [_ASKED, {"role": "assistant", "content": "Air scatters it."}, _ASKED]
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     text: str
     kind: TokenType = TokenType.NORMAL
     score: float = 0.0  # SentencePiece first merges the pair that makes the piece of highest score
 
 
-@dataclass(frozen=True)
 class GgufTokenizer:
-    tokenizer: Tokenizer
-    pieces: list[Piece]  # one for each row of the embedding
-    end_ids: list[int]
-    split: str | None = None  # of SPLITS; None for SentencePiece
-    merges: tuple[str, ...] = ()
-    adds_space: bool = False  # llama.cpp puts one before the text, and after every control token
-    opening: str = ""  # what the chat template needs in front: nothing, a BOS, or a BOS and a space
-    template: str = ""
+    def __init__(self, served: Served, trained_tokens: set[int]) -> None:
+        tokenizer, folder = served.format.tokenizer, served.source.tokenizer_folder
+        self.tokenizer, self.end_ids = tokenizer, served.end_ids
+        self.split: str | None = None  # of SPLITS; None for SentencePiece
+        if (path := folder / "tokenizer.json").is_file():
+            stored = json.loads(tokenizer_json(path))
+            self.split = _split_name(stored, path)
+            merges = stored["model"]["merges"]
+            self.merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in merges]
+            pieces = _json_pieces(stored, self.merges)
+        else:
+            pieces = _sentencepiece_pieces(folder / "tokenizer.model")
+        # llama.cpp hides control tokens from a reply. Rewards saw those that do not frame a chat's turns.
+        visible = trained_tokens | (tokenizer.added_ids - _framing_ids(tokenizer))
+        rows = range(served.source.shape.vocab)  # of the embedding
+        self.pieces = [_finished_piece(row, pieces.get(row), tokenizer, row in visible) for row in rows]
+
+        body = template_body(served.format)
+        if "date_string" in body:
+            body = _WITHOUT_TODAY + body
+        self.adds_space, self.opening = self._fitting_start(body, served.format)
+        self.template = (f"{{{{ {literal(self.opening)} }}}}" if self.opening else "") + body
+
+    def _fitting_start(self, body: str, format: PromptFormat) -> tuple[bool, str]:
+        """Returns the two choices under which llama.cpp gives the ids of training.
+
+        The first is whether it puts a space before the text, and after every control token. The second is
+        what the chat template needs in front: nothing, a BOS, or a BOS and a space.
+        """
+        template = served_template(body, format)
+        format = for_questions(format)
+        wanted = {template.prompt(_CHAT[:1], "a test question"): format.encode(QUESTION, "a test question")}
+        if format.sends_chat:
+            wanted[template.prompt(_CHAT, "a test chat")] = format.encode(_CHAT, "a test chat")
+
+        bos = "" if self.tokenizer.bos_id is None else self.tokenizer.special_tokens["bos_token"]
+        # Where both rules fit, the space is better: a raw prompt, which no template wraps, needs it too.
+        space_rules = [False] if self.split else [True, False]
+        for adds_space, opening in itertools.product(space_rules, ("", bos, f"{bos} ")):
+            if all(self._served_ids(opening + text, bos, adds_space) == ids for text, ids in wanted.items()):
+                return adds_space, opening
+        warn("llama.cpp will give this model the text of training, but other ids next to its control tokens.")
+        return False, ""
+
+    def _served_ids(self, text: str, bos: str, adds_space: bool) -> list[int]:
+        """Returns llama.cpp's ids for a rendered chat. It drops the template's BOS, and adds its own."""
+        whole = (TokenType.CONTROL, TokenType.USER_DEFINED)
+        markers = {piece.text: index for index, piece in enumerate(self.pieces) if piece.kind in whole}
+        longest_first = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
+        ids = [] if self.tokenizer.bos_id is None else [self.tokenizer.bos_id]
+        for part in filter(None, re.split(f"({longest_first})", text.removeprefix(bos))):
+            if part in markers:
+                ids.append(markers[part])
+            elif self.split:
+                ids += self.tokenizer.encode(part)
+            else:  # a line break in front takes the space that our SentencePiece would add
+                ids += self.tokenizer.encode_after("\n", " " + part if adds_space else part)
+        return ids
 
     def add_to(self, writer: gguf.GGUFWriter) -> None:
         writer.add_tokenizer_model("gpt2" if self.split else "llama")
@@ -70,7 +117,7 @@ class GgufTokenizer:
         writer.add_token_list([piece.text for piece in self.pieces])
         writer.add_token_types([int(piece.kind) for piece in self.pieces])
         if self.split:
-            writer.add_token_merges(self.merges)
+            writer.add_token_merges([" ".join(pair) for pair in self.merges])
         else:
             writer.add_token_scores([piece.score for piece in self.pieces])
         writer.add_add_space_prefix(self.adds_space)
@@ -84,24 +131,6 @@ class GgufTokenizer:
         ways = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
         for add, index in zip(ways, self.end_ids):  # any others are in the printed command
             add(index)
-
-
-def gguf_tokenizer(served: Served, trained_tokens: set[int]) -> GgufTokenizer:
-    format, tokenizer, folder = served.format, served.format.tokenizer, served.source.tokenizer_folder
-    split, merges = None, []
-    if (path := folder / "tokenizer.json").is_file():
-        stored = json.loads(tokenizer_json(path))
-        split = _split_name(stored, path)
-        merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in stored["model"]["merges"]]
-        pieces = _json_pieces(stored, merges)
-    else:
-        pieces = _sentencepiece_pieces(folder / "tokenizer.model")
-    # llama.cpp hides control tokens from a reply. Rewards saw those that do not frame a chat's turns.
-    visible = trained_tokens | (tokenizer.added_ids - _framing_ids(tokenizer))
-    rows = range(served.source.shape.vocab)
-    listed = [_finished_piece(index, pieces.get(index), tokenizer, index in visible) for index in rows]
-    found = GgufTokenizer(tokenizer, listed, served.end_ids, split, tuple(map(" ".join, merges)))
-    return _with_template(found, format)
 
 
 def _framing_ids(tokenizer: Tokenizer) -> set[int]:
@@ -179,43 +208,3 @@ def _finished_piece(index: int, piece: Piece | None, tokenizer: Tokenizer, is_vi
         return Piece(f"[PAD{index}]", TokenType.UNUSED)
     is_control = tokenizer.is_special(index) and not is_visible
     return Piece(text, TokenType.CONTROL if is_control else TokenType.USER_DEFINED)
-
-
-def _with_template(found: GgufTokenizer, format: PromptFormat) -> GgufTokenizer:
-    """Chooses the space rule and the template's opening under which llama.cpp gives the ids of training."""
-    tokenizer = format.tokenizer
-    body = template_body(format)
-    if "date_string" in body:
-        body = _WITHOUT_TODAY + body
-    template = served_template(body, format)
-    format = for_questions(format)
-    wanted = {template.prompt(_CHAT[:1], "a test question"): format.encode(QUESTION, "a test question")}
-    if format.sends_chat:
-        wanted[template.prompt(_CHAT, "a test chat")] = format.encode(_CHAT, "a test chat")
-
-    bos = "" if tokenizer.bos_id is None else tokenizer.special_tokens["bos_token"]
-    # Where both rules fit, the added space is better: a raw prompt, which no template wraps, needs it too.
-    space_rules = [False] if found.split else [True, False]
-    for adds_space, opening in itertools.product(space_rules, ("", bos, f"{bos} ")):
-        tried = replace(found, adds_space=adds_space, opening=opening)
-        if all(_served_ids(tried, opening + text, bos) == ids for text, ids in wanted.items()):
-            return replace(tried, template=(f"{{{{ {literal(opening)} }}}}" if opening else "") + body)
-    warn("llama.cpp will give this model the text of training, but other ids next to its control tokens.")
-    return replace(found, template=body)
-
-
-def _served_ids(served: GgufTokenizer, text: str, bos: str) -> list[int]:
-    """Returns llama.cpp's ids for a rendered chat. It drops the template's BOS, and adds its own."""
-    tokenizer = served.tokenizer
-    whole = (TokenType.CONTROL, TokenType.USER_DEFINED)
-    markers = {piece.text: index for index, piece in enumerate(served.pieces) if piece.kind in whole}
-    longest_first = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
-    ids = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
-    for part in filter(None, re.split(f"({longest_first})", text.removeprefix(bos))):
-        if part in markers:
-            ids.append(markers[part])
-        elif served.split:
-            ids += tokenizer.encode(part)
-        else:  # a line break in front takes the space that our SentencePiece would add
-            ids += tokenizer.encode_after("\n", " " + part if served.adds_space else part)
-    return ids

@@ -13,7 +13,7 @@ from minirlhf.data.prompts import ALPACA_TEMPLATE, choose_format
 from minirlhf.data.source import find_source
 from minirlhf.errors import UserError
 from minirlhf.export import ExportConfig, export, main
-from minirlhf.exporting.gguf_tokenizer import gguf_tokenizer
+from minirlhf.exporting.gguf_tokenizer import GgufTokenizer
 from minirlhf.exporting.serving import Served
 from minirlhf.model.weights import Weights
 from tests import tiny
@@ -100,7 +100,7 @@ def test_mistral_gains_no_space(name, record, adds_space, capsys):
     """`[INST] x` holds its own space, and `### Instruction:` gets llama.cpp's."""
     folder = folder_of(name)
     source = find_source(str(folder), None)
-    served = gguf_tokenizer(Served(source, choose_format(source.tokenizer, ModelConfig(), record), {}), set())
+    served = GgufTokenizer(Served(source, choose_format(source.tokenizer, ModelConfig(), record), {}), set())
     assert served.adds_space == adds_space
     assert "<s> " not in served.template and "warning" not in capsys.readouterr().err
 

@@ -48,6 +48,7 @@ def test_config_spellings(changes, field, value, folder):
     [
         ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "Gemma2ForCausalLM is not"),
         ({"model_type": "olmoe", "architectures": ...}, "olmoe is not"),
+        ({"model_type": "mistral_text", "architectures": ...}, "mistral_text is not"),
         ({"architectures": ["MistralForSequenceClassification"]}, "MistralForSequenceClassification"),
         ({"rope_scaling": {"type": "longrope", "factor": 4}}, "longrope"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),

@@ -2,7 +2,7 @@
 
 Each rsync has its own rules for quotes and spaces in an option or a remote path: GNU's changed in
 3.2.4, and macOS has openrsync. So it is given none. Its remote shell is a script of ours, which knows
-the host and enters the folder there, and the remote path is always `.`.
+the host, even if it is this machine, and enters the folder there. The remote path is always `.`.
 """
 
 import os
@@ -54,19 +54,12 @@ def pull(host: Host, source: str, target: Path, left_out: Sequence[str] = ()) ->
     _rsync(host, source, ["--checksum", *options], target, upload=False)
 
 
-class _Rehearsal(Host):
-    """A host that rsync takes for another machine, and that is this one."""
-
-    def ssh(self) -> list[str]:
-        return ["sh", "-c", 'shift; [ "$1" != rehearsal ] || shift; exec sh -c "$*"', "ssh"]
-
-
 def try_a_copy() -> None:
     """Raises unless this machine's rsync can push and pull as a launcher will ask it to."""
     with tempfile.TemporaryDirectory(prefix="minirlhf-") as scratch:
         try:
-            send(_Rehearsal("rehearsal"), {"file": b"sent"}, f"{scratch}/over there")
-            pull(_Rehearsal("rehearsal"), f"{scratch}/over there", Path(scratch, "and back"))
+            send(Host(), {"file": b"sent"}, f"{scratch}/over there")
+            pull(Host(), f"{scratch}/over there", Path(scratch, "and back"))
             Path(scratch, "and back/file").read_bytes()
         except (UserError, OSError) as error:
             raise UserError(
@@ -78,22 +71,17 @@ def try_a_copy() -> None:
 def _remote_shell(host: Host, folder: str) -> str:
     """Returns the script that rsync runs in place of ssh, with a host, a program and its arguments."""
     enter = f'cd {quote_path(folder)} >/dev/null || exit 3\nexec rsync "$@"'
-    connect = shlex.join([*host.ssh(), str(host), as_one_line(enter)])
+    connect = shlex.join(host.command(as_one_line(enter))) + '" $*"'  # the arguments end that line
     # The host's key and options may name files by a relative path.
-    return f'cd {shlex.quote(os.getcwd())} && shift 2 && exec {connect} "$@"\n'
+    return f"cd {shlex.quote(os.getcwd())} && shift 2 && exec {connect}\n"
 
 
 def _rsync(host: Host, folder: str, options: list[str], local: Path, upload: bool) -> None:
-    argv = ["rsync", "--recursive", "--times", f"--timeout={_SILENCE}", *options]
-    near = f"{os.path.abspath(local)}/"
+    argv = ["rsync", "--recursive", "--times", f"--timeout={_SILENCE}", *options, "-e", "sh connect.sh"]
+    near, far = f"{os.path.abspath(local)}/", "there:./"
+    argv += [near, far] if upload else [far, near]
     with tempfile.TemporaryDirectory(prefix="minirlhf-") as scratch:
-        if host.name:
-            Path(scratch, "connect.sh").write_bytes(os.fsencode(_remote_shell(host, folder)))
-            argv += ["-e", "sh connect.sh"]
-            far = "there:./"
-        else:
-            far = f"{os.path.abspath(os.path.expanduser(folder))}/"
-        argv += [near, far] if upload else [far, near]
+        Path(scratch, "connect.sh").write_bytes(os.fsencode(_remote_shell(host, folder)))
         done = launch(argv, cwd=scratch, capture_output=True)
     if done.returncode == 0 or (done.returncode == _VANISHED and not upload):
         return

@@ -34,7 +34,7 @@ def quote_path(path: str) -> str:
 def as_one_line(script: str, login: bool = False) -> str:
     """A command that runs `script` and reads the same to every shell, for when stdin is taken."""
     encoded = base64.b64encode(os.fsencode(script)).decode()
-    return f"""bash {"-l " if login else ""}-c 'eval "$(echo {encoded} | base64 -d)"' minirlhf"""
+    return f"""bash --norc {"-l " if login else ""}-c 'eval "$(echo {encoded} | base64 -d)"' minirlhf"""
 
 
 def launch(argv: list[str], **options: Any) -> subprocess.CompletedProcess[bytes]:
@@ -69,6 +69,12 @@ class Host:
             argv += ["-o", option]
         return argv
 
+    def command(self, line: str, terminal: bool = False) -> list[str]:
+        """Returns the arguments that run a line of shell on the host. The line is the last of them."""
+        if not self.name:
+            return ["bash", "--norc", "-c", line]
+        return [*self.ssh(), "-t" if terminal else "-T", self.name, line]
+
     def run(
         self,
         script: str,
@@ -85,8 +91,7 @@ class Host:
         lines += [f"export {key}={shlex.quote(value)}" for key, value in (secrets or {}).items()]
         lines += [f"echo '{_MARK}'; echo '{_MARK}' >&2"] if capture else []
         lines += ["(", script, ") </dev/null\n"]  # else a command could swallow the rest of the script
-        bash = ["bash", "-l", "-s"] if login else ["bash", "-s"]
-        argv = [*self.ssh(), "-T", self.name, *bash] if self.name else bash
+        argv = self.command("bash -l -s" if login else "bash -s")
         try:
             done = launch(argv, input=os.fsencode("\n".join(lines)), capture_output=capture, timeout=timeout)
         except subprocess.TimeoutExpired:
@@ -101,10 +106,7 @@ class Host:
 
     def interact(self, script: str, *, login: bool = False) -> int:
         """Run a script on the user's terminal, so that Ctrl-C reaches it. It must hold no secret."""
-        if not self.name:
-            return launch(["bash", "-lc" if login else "-c", script]).returncode
-        terminal = "-t" if os.isatty(0) else "-T"
-        return launch([*self.ssh(), terminal, self.name, as_one_line(script, login)]).returncode
+        return launch(self.command(as_one_line(script, login), terminal=os.isatty(0))).returncode
 
 
 def _own_part(stream: bytes | None, secrets: Mapping[str, str]) -> str:

@@ -1,6 +1,7 @@
 """Gives each of a job's inputs a place in the job's folder. `staging.py` describes that folder.
 
-Only files that the job reads are taken, never the folder that they lie in.
+Only files that the job reads are taken, never the folder that they lie in. Data that refers to
+images is rewritten, as a path in it may be absolute, or lead out of the data's folder.
 """
 
 import ast
@@ -13,13 +14,15 @@ from typing import Any
 
 from minirlhf.data.dataset import Dataset
 from minirlhf.data.hub import model_files, model_folder
+from minirlhf.data.images import image_columns, pictures
+from minirlhf.data.rows import Row
 from minirlhf.errors import UserError, muted
 from minirlhf.files import read_json
-from minirlhf.launch.remote.images import portable_episodes, portable_rows
 from minirlhf.records.folder import SETTINGS, STATUS_FILE, read_status
 from minirlhf.rewards.by_model import is_model_name
 
 _RESERVED = ("minirlhf", "requirements.txt", "inputs", "config.yaml", "output", "launch")
+_REWRITTEN = "inputs/rewritten"
 
 
 class JobInputs:
@@ -37,15 +40,20 @@ class JobInputs:
         return self._record(path, walk(path) if path.is_dir() else [path])
 
     def add_episodes(self, name: str, key: str, mask: Sequence[str]) -> str:
-        place = f"inputs/rewritten/{key}.parquet"
-        self.files[place] = portable_episodes(name, mask, place, self._add_image)
+        """Episodes go as Parquet. A capture's frames go along, but not its video or raw events."""
+        from minirlhf.gui.export import as_parquet
+        from minirlhf.gui.load import load_episodes
+
+        place = f"{_REWRITTEN}/{key}.parquet"
+        self.files[place] = as_parquet(load_episodes(name, mask), self._add_image)
         return place
 
     def add_dataset(self, dataset: Dataset, key: str, images: bool) -> str:
         """Of a folder, a glob or a hub data set, only the files that were read here go along."""
-        place = f"inputs/rewritten/{key}.jsonl"
-        if images and (content := portable_rows(dataset.rows(), place, self._add_image)):
-            self.files[place] = content
+        rows = dataset.rows() if images else []
+        if any(isinstance(picture.source, Path) for row in rows for picture in pictures(row)):
+            place = f"{_REWRITTEN}/{key}.jsonl"
+            self.files[place] = "".join(map(self._add_row, rows)).encode()
             return place
         files = dataset.files()
         if files == [dataset.name]:
@@ -63,9 +71,25 @@ class JobInputs:
             tissues = read_tissues(absolute(name), database)
         return self._record(absolute(name), [file for tissue in tissues for file in tissue.files])
 
+    def _add_row(self, row: Row) -> str:
+        """Takes a row's image files along, and returns the line of JSON that names their copies."""
+        values, sources = dict(row), [picture.source for picture in pictures(row)]
+        if sources:
+            column = image_columns(row)[0]
+            paths = [self._add_image(source) if isinstance(source, Path) else source for source in sources]
+            values[column] = paths[0] if len(paths) == 1 and not isinstance(row[column], list) else paths
+        try:
+            return json.dumps(values) + "\n"
+        except TypeError as error:
+            raise UserError(
+                f"{row.where}: rows that name image files are sent as JSON. {error}. "
+                "Make that column text, or put every image's bytes into the Parquet file."
+            ) from None
+
     def _add_image(self, path: Path) -> str:
+        """Returns the path by which rewritten data finds the image."""
         path = path.parent.resolve() / path.name  # `..` after a link does not lead back
-        return self._record(path, [path])
+        return os.path.relpath(self._record(path, [path]), _REWRITTEN)
 
     def add_model(self, name: str, with_base: bool = True) -> str:
         """A folder goes along, and a hub name is noted for download. So is the base of an adapter."""

@@ -91,7 +91,7 @@ def test_a_table_that_holds_its_images_goes_as_it_is(here, moved):
 def test_rows_that_cannot_travel_are_refused(here):
     dated = row([write_image(here / "a.png")]) | {"day": datetime.date(2020, 1, 1)}
     table = recordings.save_parquet(here / "work", [dated], "rows.parquet")
-    with pytest.raises(UserError, match=r"rows.parquet row 1: .* of type date. Make that column text"):
+    with pytest.raises(UserError, match=r"rows.parquet row 1: .* of type date .* Make that column text"):
         stage_job(SFTConfig(dataset_path=str(table)), images=True)
 
 

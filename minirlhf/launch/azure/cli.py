@@ -29,7 +29,7 @@ def _act(options: Options) -> None:
             "Run: pip install azure-ai-ml azure-identity azure-mgmt-resource"
         ) from None
     with account.explained():
-        getattr(commands, options.command)(options)
+        getattr(commands, options.command)(account.Account(commands.chosen_settings(options)), options)
 
 
 def main(argv: Sequence[str]) -> None:

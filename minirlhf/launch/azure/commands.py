@@ -24,9 +24,11 @@ _DISK_OVERHEAD = 8 * 2**30
 _IMAGE_BYTES = 20 * 2**30
 
 
-def _chosen(options: Options) -> AzureSettings:
+def chosen_settings(options: Options) -> AzureSettings:
     """The options, over what the last `setup` used, over the defaults."""
     saved = saved_settings()
+    if not saved and options.command not in ("setup", "quota"):
+        raise UserError("there is no workspace on record. First run: minirlhf cloud azure setup")
     values = dataclasses.asdict(saved) if saved else {"subscription": os.environ.get("AZURE_SUBSCRIPTION_ID")}
     for field in dataclasses.fields(AzureSettings):
         if (value := getattr(options, field.name, None)) is not None:
@@ -38,12 +40,6 @@ def _chosen(options: Options) -> AzureSettings:
     return AzureSettings(**values)
 
 
-def _account() -> Account:
-    if not (settings := saved_settings()):
-        raise UserError("there is no workspace on record. First run: minirlhf cloud azure setup")
-    return Account(settings)
-
-
 def _submission(account: Account, name: str | None) -> Submission:
     found = [job for job in jobs.submissions(account.settings) if name in (None, job.name)]
     if not found:
@@ -52,20 +48,19 @@ def _submission(account: Account, name: str | None) -> Submission:
     return found[-1]
 
 
-def setup(options: Options) -> None:
-    before, settings = saved_settings(), _chosen(options)
-    set_up(Account(settings), options.service_principal, options.dry_run)
-    if before and before.unique != settings.unique:
+def setup(account: Account, options: Options) -> None:
+    before = saved_settings()
+    set_up(account, options.service_principal, options.dry_run)
+    if before and before.unique != account.settings.unique:
         notice(
             f"The workspace {before.workspace} in {before.group} stays, and bills. "
             "`setup` with its names goes back to it."
         )
 
 
-def quota(options: Options) -> None:
-    account = Account(_chosen(options))
+def quota(account: Account, options: Options) -> None:
     if options.request:
-        request_quota(account, account.settings.location)
+        request_quota(account)
     else:
         show_quota(account, [account.settings.location] if options.location else [])
 
@@ -93,17 +88,14 @@ def _check_disk(account: Account, job: Prepared, size: VmSize) -> None:
     offered = sorted(gpu_sizes(account, account.settings.location), key=lambda other: other.cores)
     roomy = (other for other in offered if other.disk_bytes >= need + _IMAGE_BYTES)
     larger = next((other.name for other in roomy if other.gpu_bytes >= size.gpu_bytes), "SIZE")
-    problem = (
-        f"the job needs about {size_text(need)} of disk, and {size.name} has {size_text(size.disk_bytes)}"
-    )
+    problem = f"the job needs about {size_text(need)} of disk, and has {size_text(size.disk_bytes)}"
     remedy = f"For a larger disk, run: minirlhf cloud azure setup --size {larger}"
     if need > size.disk_bytes:
         raise UserError(f"{problem}, so nothing was submitted. {remedy}")
     warn(f"{problem}, which may leave no room for the image. {remedy}")
 
 
-def run(options: Options) -> None:
-    account = _account()
+def run(account: Account, options: Options) -> None:
     settings, hours = account.settings, options.max_hours
     least = 2 * jobs.RESERVE / 3600  # to install at the start, and to save at the end
     most = 24 * (7 if settings.low_priority else 21)
@@ -133,6 +125,7 @@ def run(options: Options) -> None:
             return
         vault = access.store_secrets(account, cluster, tokens) if tokens else {"secrets": {}}
         orders = {"train": job.arguments(size.gpus), "stop_in": 3600 * hours - jobs.RESERVE, **vault}
+        orders |= {"variables": job.variables, "keep": job.job.config.save_total_limit}
         jobs.upload(account, submission, job, orders)
         submission.save(settings)  # first, as the reply may be lost
         try:
@@ -149,8 +142,7 @@ def run(options: Options) -> None:
     jobs.conclude(account, submission, status)
 
 
-def status(options: Options) -> None:
-    account = _account()
+def status(account: Account, options: Options) -> None:
     rows = [("JOB", "STATUS", "RESULTS")]
     for job in jobs.submissions(account.settings):
         where = job.output_dir + ("" if job.pulled else " (not pulled)")
@@ -169,13 +161,11 @@ def status(options: Options) -> None:
     print("Storage and the registry bill until `teardown`.")
 
 
-def logs(options: Options) -> None:
-    account = _account()
+def logs(account: Account, options: Options) -> None:
     jobs.show_log(account, _submission(account, options.name), options.follow)
 
 
-def pull(options: Options) -> None:
-    account = _account()
+def pull(account: Account, options: Options) -> None:
     submission = _submission(account, options.name)
     target = Path(options.output or submission.output_dir).expanduser().absolute()
     with locked(target):
@@ -183,8 +173,7 @@ def pull(options: Options) -> None:
     print(results.describe(target))
 
 
-def cancel(options: Options) -> None:
-    account = _account()
+def cancel(account: Account, options: Options) -> None:
     status = jobs.status_of(account, options.name) if options.name else jobs.NEVER_SUBMITTED
     if status == jobs.NEVER_SUBMITTED:
         raise UserError(f"the workspace has no job '{options.name}'. See: minirlhf cloud azure status")
@@ -195,8 +184,7 @@ def cancel(options: Options) -> None:
     print(f"{options.name} is {jobs.status_of(account, options.name)}. `pull` fetches its checkpoints.")
 
 
-def teardown(options: Options) -> None:
-    account = _account()
+def teardown(account: Account, options: Options) -> None:
     workspace = if_found(account.ml.workspaces.get)
     for job in jobs.submissions(account.settings) if workspace else ():
         if job.pulled:

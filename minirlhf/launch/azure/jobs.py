@@ -12,7 +12,6 @@ import json
 import re
 import secrets
 import shlex
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -114,29 +113,19 @@ def describe_job(
 
 def validated(text: str) -> Any:
     """The SDK's job, checked against the SDK's schema."""
-    with tempfile.TemporaryDirectory(prefix="minirlhf-") as scratch:
-        Path(scratch, "job.yaml").write_text(text, encoding="utf-8")
-        try:
-            return load_job(Path(scratch, "job.yaml"))
-        except ValidationError as error:
-            raise UserError(f"Azure's SDK refuses the job. Check --image and --pip.\n{error}") from None
+    try:
+        return load_job(io.StringIO(text))
+    except ValidationError as error:
+        raise UserError(f"Azure's SDK refuses the job. Check --image and --pip.\n{error}") from None
 
 
 def upload(account: Account, submission: Submission, job: Prepared, orders: dict[str, Any]) -> None:
-    """`orders` are for node.py, which also gets the job's variables and its save_total_limit."""
-    orders |= {
-        "format_version": state.VERSION,
-        "keep": job.job.config.save_total_limit,
-        "variables": job.variables,
-    }
-    blobs, files = (
-        account.container(DATASTORE),
-        {**job.bundle.files, node.ORDERS: json.dumps(orders).encode()},
-    )
+    """Stores the job's bundle, with the `orders` that node.py reads."""
+    blobs = account.container(DATASTORE)
+    files = {**job.bundle.files, node.ORDERS: json.dumps(orders | {"format_version": state.VERSION}).encode()}
     if results.saved_step(job.output_dir) > _stored_step(_stored(blobs, submission)):  # trained elsewhere
-        files |= {
-            f"{OUTPUT}/{place}": file for place, file in results.files_for_resume(job.output_dir).items()
-        }
+        for place, file in results.files_for_resume(job.output_dir).items():
+            files[f"{OUTPUT}/{place}"] = file
     notice("Uploading the job.")
     for place, source in files.items():
         with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as content:
@@ -219,11 +208,10 @@ def pull(account: Account, submission: Submission, target: Path) -> None:
 def conclude(account: Account, submission: Submission, status: str) -> None:
     output_dir = Path(submission.output_dir)
     kept = results.describe(output_dir)
+    has_saved = status == "Completed" and read_status(output_dir).get("status") == "stopped"
     if status == "Completed" and results.is_finished(output_dir):
         notice(f"Finished. {kept}")
-    elif status == "Canceled" or (
-        status == "Completed" and read_status(output_dir).get("status") == "stopped"
-    ):
+    elif status == "Canceled" or has_saved:
         raise Stopped(f"{submission.name} was cancelled, or reached --max-hours. {kept}")
     else:
         job = if_found(lambda: account.ml.jobs.get(submission.name))

@@ -8,12 +8,13 @@ from typing import Any
 from azure.core.exceptions import ClientAuthenticationError, HttpResponseError
 
 from minirlhf.errors import UserError, notice, suggest
-from minirlhf.launch.azure.account import Account, cause
+from minirlhf.launch.azure.account import Account, AzureSettings, cause
 from minirlhf.launch.remote.console import print_table
 
 PROVIDER = "Microsoft.MachineLearningServices"
 REQUEST_WAIT = 120.0  # seconds
 _GPU_GB = {r"NC.*_T4": 16, r"ND96asr_v4": 40, r"N.*_A100": 80, r"NC.*_H100": 94, r"ND.*_H100": 80}
+_NOT_OFFERED = "not offered"
 _RETIRED, _RETIRED_BUT_IN = r"Standard_NC\d+r?s?(_v[23])?", ("jioindiawest", "chinanorth3")
 _SUCCESSORS = "Standard_NC4as_T4_v3, Standard_NC24ads_A100_v4 or Standard_NC40ads_H100_v5"
 
@@ -44,9 +45,9 @@ class CoreLimit:
 
 @dataclass(frozen=True)
 class Quota:
+    settings: AzureSettings
     region: str
     size: VmSize
-    low_priority: bool
     family: CoreLimit
     total: CoreLimit
 
@@ -55,14 +56,14 @@ class Quota:
         wanted = {row: row.used + self.size.cores for row in (self.family, self.total) if row.limit >= 0}
         return {row.name: cores for row, cores in wanted.items() if cores > row.limit}
 
-    def advice(self, subscription: str) -> str:
-        tier = "low-priority" if self.low_priority else "dedicated"
+    def advice(self) -> str:
+        tier = "low-priority" if self.settings.low_priority else "dedicated"
         limits = "".join(
             f"\n  {name}: a new limit of {cores} {tier} cores" for name, cores in self.needs().items()
         )
         return (
             "Ask at https://ml.azure.com/quota ('Request quota', type 'Machine Learning Service') for\n"
-            f"  subscription {subscription}, region {self.region}{limits}\n"
+            f"  subscription {self.settings.subscription}, region {self.region}{limits}\n"
             "A free trial has to be upgraded first. Quota does not promise capacity."
         )
 
@@ -107,7 +108,8 @@ def read_quota(account: Account, region: str) -> Quota:
             used = _field(usage, "current_value", "currentValue")
             rows[_plain(usage.name["value"])] = CoreLimit(usage.name["value"], used, usage.limit)
     family = rows.get(_plain(size.family), CoreLimit(size.family, 0, -1 if low else 0))
-    return Quota(region, size, low, family, rows.get(_plain(f"Total{tier}"), CoreLimit(f"Total{tier}", 0, 0)))
+    total = rows.get(_plain(f"Total{tier}"), CoreLimit(f"Total{tier}", 0, 0))
+    return Quota(account.settings, region, size, family, total)
 
 
 def show_quota(account: Account, regions: list[str]) -> None:
@@ -125,58 +127,54 @@ def show_quota(account: Account, regions: list[str]) -> None:
         except HttpResponseError as error:
             return f"unknown: {cause(error)}"
         except UserError:
-            if len(regions) == 1 or re.fullmatch(_RETIRED, settings.size, re.IGNORECASE):
-                raise
-            return ""
+            return _NOT_OFFERED
 
     found = {regions[0]: read(regions[0])}  # alone, so that it signs in for all
     with ThreadPoolExecutor(8) as pool:
         found |= zip(regions[1:], pool.map(read, regions[1:]))
-    if not any(found.values()):
-        raise UserError(f"--size: none of the regions offers {settings.size}. Try {_SUCCESSORS}.")
+    if all(quota == _NOT_OFFERED for quota in found.values()):
+        raise UserError(f"--size: {settings.size} is not offered there. Try {_SUCCESSORS}.")
     rows = [("REGION", "FAMILY CORES", "ALL CORES", "ROOM FOR A NODE")]
     for region, quota in found.items():
         if isinstance(quota, Quota):
             rows.append((region, str(quota.family), str(quota.total), "no" if quota.needs() else "yes"))
-        elif quota:
+        else:
             rows.append((region, "?", "?", quota))
     tier = "Spot (low priority)" if settings.low_priority else "dedicated"
     print(f"Azure ML quota (used/limit) for {settings.size}, {tier}:")
     print_table(rows)
-    if lacking := [region for region, quota in found.items() if not quota]:
-        print(f"Not offered in: {', '.join(lacking)}")
     here = found.get(settings.location)
     if isinstance(here, Quota) and here.needs():
-        print(f"Add --request to file a request for {here.region}. Or: {here.advice(settings.subscription)}")
+        print(f"Add --request to file a request for {here.region}. Or: {here.advice()}")
 
 
-def request_quota(account: Account, region: str) -> None:
+def request_quota(account: Account) -> None:
     """Through the Quota API, which grants some increases by itself and refuses the rest."""
-    quota, subscription = read_quota(account, region), account.settings.subscription
+    subscription, region = account.settings.subscription, account.settings.location
+    quota, low = read_quota(account, region), account.settings.low_priority
     if not quota.needs():
         print(f"{region} already has room for one {quota.size.name}, so nothing was requested.")
         return
     scope = f"/subscriptions/{subscription}/providers/{PROVIDER}/locations/{region}/providers/Microsoft.Quota"
     # The dedicated total cannot be requested: Azure raises it along with a family's limit.
-    if not quota.low_priority and quota.family.name not in quota.needs():
-        raise UserError(f"the Quota API cannot raise {quota.total.name}. {quota.advice(subscription)}")
+    wanted = {name: cores for name, cores in quota.needs().items() if low or name != quota.total.name}
+    if not wanted:
+        raise UserError(f"the Quota API cannot raise {quota.total.name}. {quota.advice()}")
     try:
         if account.arm.providers.get("Microsoft.Quota").registration_state != "Registered":
             account.arm.providers.register("Microsoft.Quota")
-        for name, cores in quota.needs().items():
-            if name == quota.total.name and not quota.low_priority:
-                continue
+        for name, cores in wanted.items():
             wish = {
                 "name": {"value": name},
                 "limit": {"limitObjectType": "LimitValue", "value": cores},
-                "resourceType": "lowPriority" if quota.low_priority else "dedicated",
+                "resourceType": "lowPriority" if low else "dedicated",
             }
             notice(f"Requesting {cores} cores of {name} in {region}.")
             account.put(f"{scope}/quotas/{name}", "2023-02-01", {"properties": wish}, REQUEST_WAIT)
     except HttpResponseError as error:
-        raise UserError(f"the Quota API refused: {cause(error)}\n{quota.advice(subscription)}") from None
+        raise UserError(f"the Quota API refused: {cause(error)}\n{quota.advice()}") from None
     after = read_quota(account, region)
     if after.needs():
-        print(f"The request is filed, but not granted yet. If that lasts: {after.advice(subscription)}")
+        print(f"The request is filed, but not granted yet. If that lasts: {after.advice()}")
     else:
         print(f"Granted: {region} has room for one {quota.size.name}.")

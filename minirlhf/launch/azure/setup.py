@@ -78,11 +78,11 @@ def set_up(account: Account, with_principal: bool, dry_run: bool) -> None:
             problem = (
                 f"{settings.location} has no quota left for one {settings.size}. "
                 f"`minirlhf cloud azure quota --size {settings.size}` shows other regions; "
-                f"with --request it files a request. {quota.advice(settings.subscription)}"
+                f"with --request it files a request. {quota.advice()}"
             )
             if not dry_run:
                 raise UserError(problem)
-            warn(f"{problem}")
+            warn(problem)
 
     if is_to_make(f"resource group {settings.group}", group):
         account.arm.resource_groups.create_or_update(settings.group, place)
@@ -94,9 +94,8 @@ def set_up(account: Account, with_principal: bool, dry_run: bool) -> None:
     if registry and is_to_make(f"container registry {registry.rpartition('/')[2]}", found):
         account.put(registry, REGISTRY_API, {**place, "sku": {"name": "Basic"}, "properties": {}})
     if is_to_make(f"workspace {settings.workspace}, with storage and a key vault", workspace):
-        ml.workspaces.begin_create(
-            Workspace(name=settings.workspace, container_registry=registry, **place)
-        ).result()
+        wanted = Workspace(name=settings.workspace, container_registry=registry, **place)
+        ml.workspaces.begin_create(wanted).result()
     if is_to_make(f"cluster {settings.cluster}, of 0 to 1 {settings.size}", cluster):
         nodes = AmlCompute(
             name=settings.cluster,

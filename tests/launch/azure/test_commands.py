@@ -191,8 +191,9 @@ def test_the_credential_is_named_outright(monkeypatch):
 
 def test_quota_across_regions_and_requests(cloud, azure):
     lines = [line.split() for line in cloud(QUOTA).out.splitlines()]
-    assert lines[2:4] == [["eastus", "0/24", "4/100", "yes"], ["westeurope", "0/0", "4/100", "no"]]
-    assert lines[4] == ["Not", "offered", "in:", "norwayeast"]
+    assert lines[2] == ["eastus", "0/24", "4/100", "yes"] and lines[4] == ["westeurope", "0/0", "4/100", "no"]
+    assert lines[3] == ["norwayeast", "?", "?", "not", "offered"]
+    assert cloud(f"{QUOTA} --size Standard_NC6s_v3").code == 2
     assert "4/8" in cloud(f"{QUOTA} --size Standard_NC4as_T4_v3 --location eastus").out
     assert "no limit" in cloud(f"{QUOTA} --spot").out
     assert "nothing was requested" in cloud(f"{QUOTA} --request").out and not azure.changes()

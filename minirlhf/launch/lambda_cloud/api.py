@@ -13,7 +13,7 @@ import httpx
 
 from minirlhf import __version__
 from minirlhf.errors import UserError
-from minirlhf.launch.remote.progress import json_object
+from minirlhf.launch.remote.state import json_object
 
 DEFAULT_URL = "https://cloud.lambda.com/api/v1"
 REQUEST_GAP, LAUNCH_GAP = 1.05, 12.5  # seconds; Lambda allows a request a second, and a launch in 12

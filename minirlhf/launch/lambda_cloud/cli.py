@@ -15,7 +15,7 @@ from minirlhf.launch.cloud.prepare import MARKER, Prepared, add_job_options, pos
 from minirlhf.launch.install import names_torch
 from minirlhf.launch.lambda_cloud import renting
 from minirlhf.launch.lambda_cloud.api import Api, Filesystem, Instance, InstanceType
-from minirlhf.launch.lambda_cloud.renting import Rental, Wish
+from minirlhf.launch.lambda_cloud.renting import Rental, Wish, on_failure
 from minirlhf.launch.lambda_cloud.run import RESERVE, Orders, RentedRun
 from minirlhf.launch.remote import results, rsync, state
 from minirlhf.launch.remote.console import Commands, Options, ask, print_table
@@ -51,10 +51,9 @@ def launch(options: Options) -> None:
         return kind.gpus >= wanted.gpus and kind.gpu_bytes >= wanted.gpu_bytes
 
     region, filesystem = _place(api, options)
-    with renting.signals_interrupt():
-        rental = renting.rent(api, Wish([wanted], fits, region, filesystem, options.wait))
-        with renting.released_on_failure(api, rental):
-            renting.wait_for_boot(api, rental)
+    rental = renting.rent(api, Wish([wanted], fits, region, filesystem, options.wait))
+    with on_failure(renting.release, api, rental):
+        renting.wait_for_boot(api, rental)
     notice(f"{rental.ip} is ready. Log in with: minirlhf cloud lambda ssh {rental.id}")
     rental.alarm()
     print(rental.id)
@@ -68,14 +67,10 @@ def run(options: Options) -> None:
     with locked(job.output_dir):
         _refuse_second_instance(api, job.output_dir)
         listed = api.types()
-        gpus = _named_type(listed, options.type).gpus if options.type else options.gpus
-        if options.gpus not in (1, gpus):
-            raise UserError(f"{options.type} does not have {options.gpus} GPUs. Give --type or --gpus.")
-        if gpus < 1:
-            raise UserError("training needs a GPU: check --gpus or --type.")
-        if job.is_done(gpus):
+        sized = _sized_types(listed, options)
+        if job.is_done(sized[0].gpus):
             return
-        wish = _wish(api, job, options, listed, gpus)
+        wish = _wish(api, job, options, sized)
         _preview(job, next((kind for kind, _ in wish.offers(wish.types)), wish.types[0]), options.max_cost)
         watchdog = _offer_watchdog(options)
         if options.dry_run:
@@ -101,11 +96,10 @@ def run(options: Options) -> None:
             rsync.lay_out(job.bundle.files, rental.folder / "job")  # so that `attach` can finish the set-up
 
         to_make = own if watchdog and not wish.filesystem else ""  # terminating erases the disk
-        with renting.signals_interrupt():
-            rental = renting.rent(api, dataclasses.replace(wish, new_filesystem=to_make, prepare=record))
-            with renting.released_on_failure(api, rental):
-                rented = RentedRun(api, rental)
-            rented.drive()
+        rental = renting.rent(api, dataclasses.replace(wish, new_filesystem=to_make, prepare=record))
+        with on_failure(renting.release, api, rental):
+            rented = RentedRun(api, rental)
+        rented.drive()
 
 
 def _preview(job: Prepared, kind: InstanceType, max_cost: float) -> None:
@@ -128,7 +122,16 @@ def _install(packages: list[str], python: str | None) -> list[list[str]]:
     return [["python3", "-m", "venv", "../venv"], [*pip, *torch, *packages]]
 
 
-def _wish(api: Api, job: Prepared, options: Options, listed: Sequence[InstanceType], gpus: int) -> Wish:
+def _sized_types(listed: Sequence[InstanceType], options: Options) -> list[InstanceType]:
+    """Returns the types that --type and --gpus leave to choose from. All have as many GPUs."""
+    named = [_named_type(listed, options.type)] if options.type else []
+    gpus = named[0].gpus if named and options.gpus == 1 else options.gpus
+    if sized := [kind for kind in named or listed if kind.gpus and kind.gpus == gpus]:
+        return sized
+    raise UserError(f"there is no such type with {gpus} GPUs to train on. Change --gpus or --type.")
+
+
+def _wish(api: Api, job: Prepared, options: Options, sized: list[InstanceType]) -> Wish:
     def objection(kind: InstanceType) -> str | None:
         if "gh200" in kind.name and not options.python:
             return f"{kind.name} has an Arm CPU, for which {TORCH} on PyPI lacks CUDA. Pass --python python3."
@@ -142,11 +145,8 @@ def _wish(api: Api, job: Prepared, options: Options, listed: Sequence[InstanceTy
         return None
 
     def fits(kind: InstanceType) -> bool:
-        return kind.gpus == gpus and not objection(kind)
+        return kind.gpus == sized[0].gpus and not objection(kind)
 
-    sized = [kind for kind in listed if kind.gpus == gpus and options.type in (None, kind.name)]
-    if not sized:
-        raise UserError(f"--gpus: Lambda has no type with {gpus} GPUs. See: minirlhf cloud lambda list")
     if not (fitting := list(filter(fits, sized))):
         largest = max(sized, key=lambda kind: ("gh200" not in kind.name, kind.gpu_bytes))
         raise UserError("\n".join(dict.fromkeys(str(objection(kind)) for kind in (sized[0], largest))))
@@ -158,9 +158,7 @@ def _wish(api: Api, job: Prepared, options: Options, listed: Sequence[InstanceTy
 def _named_type(listed: Sequence[InstanceType], name: str) -> InstanceType:
     kinds = {kind.name: kind for kind in listed}
     if name not in kinds:
-        raise UserError(
-            f"--type: there is no '{name}'.{suggest(name, kinds)} See: minirlhf cloud lambda list"
-        )
+        raise UserError(f"--type: there is no '{name}'.{suggest(name, kinds)} `list` shows the types.")
     return kinds[name]
 
 
@@ -210,14 +208,14 @@ def attach(options: Options) -> None:
         if not renting.find(api, rental):
             rental.forget(api)
             kept = results.describe(rented.output_dir) + rented.filesystem_note()
-            raise UserError(f"{rental.id or rental.name} is gone, and bills no more. {kept}")
+            raise UserError(f"{rental} is gone, and bills no more. {kept}")
         rented.drive()
 
 
 def _choose(rentals: list[Rental], handle: str | None, what: str) -> Rental:
     found = [rental for rental in rentals if handle in (None, rental.id, rental.name)]
     if len(found) > 1:
-        raise UserError(f"name one of: {', '.join(rental.id or rental.name for rental in found)}")
+        raise UserError(f"name one of: {', '.join(map(str, found))}")
     if not found:
         which = f"{what} '{handle}'" if handle else what
         raise UserError(f"no {which} was launched from this machine. See: minirlhf cloud lambda status")
@@ -231,9 +229,7 @@ def status(options: Options) -> None:
         instances, filesystems = api.instances(), api.filesystems()
     except UserError:
         for rental in renting.rentals():
-            notice(
-                f"On record, and may be billing: {rental.id or rental.name} at ${rental.price:.2f} an hour."
-            )
+            notice(f"On record, and may be billing: {rental} at ${rental.price:.2f} an hour.")
         raise
     rows = [("ID", "NAME", "TYPE", "REGION", "STATUS", "$/HOUR", "SO FAR", "")]
     for item in instances:
@@ -293,17 +289,13 @@ def terminate(options: Options) -> None:
         raise UserError(f"several instances have that name. Give one of: {', '.join(i.id for i in found)}")
     rental = _rental_of(found[0]) if found else _choose(renting.rentals(), options.id, "instance")
     if rental is None:
-        try:
+        with on_failure(notice, f"STILL BILLING: {found[0].id}, a {found[0].type}."):
             renting.terminate(api, found[0].id)
-        except BaseException:
-            notice(
-                f"STILL BILLING: {found[0].id} ({found[0].type.name}) at ${found[0].type.price:.2f} an hour."
-            )
-            raise
         notice(f"Terminated {found[0].id}.")
     elif renting.find(api, rental):
         if rental.run and options.copy:
-            RentedRun(api, rental).salvage()
+            with on_failure(rental.alarm):
+                RentedRun(api, rental).salvage()
         renting.release(api, rental)
     else:
         rental.forget(api)
@@ -335,4 +327,5 @@ def main(argv: Sequence[str]) -> None:
     add = commands.add("terminate", terminate)
     add("id", metavar="ID", help="an instance's ID or name")
     add("--no-copy", dest="copy", action="store_false", help="do not try to copy results first")
-    commands.run(argv)
+    with renting.signals_interrupt():
+        commands.run(argv)

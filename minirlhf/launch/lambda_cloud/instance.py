@@ -122,11 +122,9 @@ def watchdog() -> None:
 def poll(output: str, offset: str) -> None:
     """Print what the launcher needs, with the log from a byte offset on."""
     alive = take_lock("job") is None  # first: a job that ends now has written `exit` before we read it
-    report: dict[str, Any] = {"alive": alive, "exit": None, "run": {}, "log": ""}
+    report: dict[str, Any] = {"alive": alive, "exit": None, "log": ""}
     with suppress(FileNotFoundError):
         report["exit"] = int(Path("exit").read_text())
-    with suppress(OSError, ValueError):
-        report["run"] = json.loads(Path(output, "run.json").read_text())
     with suppress(FileNotFoundError), open("log", "rb") as log:
         log.seek(int(offset))
         report["log"] = log.read(LOG_CHUNK).decode("latin-1")  # bytes as they are

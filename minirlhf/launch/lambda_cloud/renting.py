@@ -52,6 +52,9 @@ class Rental:
     run: dict[str, Any] | None = None  # the fields of `run.Orders`; none for a bare `launch`
     spare_filesystem: str = ""  # one of ours that holds nothing worth keeping, and goes with the instance
 
+    def __str__(self) -> str:
+        return self.id or self.name
+
     @property
     def folder(self) -> Path:
         return state.state_folder("lambda") / self.name
@@ -78,11 +81,10 @@ class Rental:
         return Host(self.ip, "ubuntu", identity_file=str(_key_file()), options=options)
 
     def alarm(self) -> None:
-        handle = self.id or self.name
-        resume = f"\n  Pick the run up: minirlhf cloud lambda attach {handle}" if self.run else ""
+        resume = f"\n  Pick the run up: minirlhf cloud lambda attach {self}" if self.run else ""
         notice(
-            f"{'STILL' if self.id else 'MAY BE'} BILLING: {handle} ({self.type}) "
-            f"at ${self.price:.2f} an hour.{resume}\n  End it: minirlhf cloud lambda terminate {handle}"
+            f"{'STILL' if self.id else 'MAY BE'} BILLING: {self} ({self.type}) "
+            f"at ${self.price:.2f} an hour.{resume}\n  End it: minirlhf cloud lambda terminate {self}"
         )
 
 
@@ -111,9 +113,7 @@ def _key_file() -> Path:
 def register_key(api: Api) -> str:
     """minirlhf keeps a key of its own: yours may need a passphrase at an hour when you are away."""
     path = _key_file()
-    launch(
-        ["ssh", "-V"], capture_output=True
-    )  # raises now, and not on a machine that bills, if ssh is missing
+    launch(["ssh", "-V"], capture_output=True)  # if ssh is missing, this raises before anything bills
     if not path.exists():
         launch(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "minirlhf", "-f", str(path)])
     public = path.with_suffix(".pub").read_text().strip()
@@ -157,21 +157,16 @@ def rent(api: Api, wish: Wish) -> Rental:
     key_name, names, waiting = register_key(api), [kind.name for kind in wish.types], False
     while True:
         listed = api.types()
-        offers = wish.offers(listed)
-        for kind, region in offers:
+        for kind, region in wish.offers(listed):
             if kind.name in names and (rental := _launch(api, wish, kind, region, key_name)):
                 return rental
         problem = f"no capacity for {', '.join(names)}{f' in {wish.region}' if wish.region else ''}."
-        elsewhere = {place for kind in listed if kind.name in names for place in kind.regions} - {wish.region}
-        if wish.region and elsewhere:
-            problem += f" Other regions have some: {', '.join(sorted(elsewhere))}."
+        others = [kind for kind in listed if kind.regions and wish.fits(kind)]
+        choices = "".join(f"\n  --type {kind} fits, in {', '.join(kind.regions)}" for kind in others)
         if not wish.wait:
-            others = {str(kind): 0 for kind, _ in offers if kind.name not in names and wish.fits(kind)}
-            choices = "".join(f"\n  --type {kind}" for kind in others)
-            offer = f", or take another type that fits:{choices}" if others else "."
-            raise UserError(f"{problem} Nothing was launched. Pass --wait{offer}")
+            raise UserError(f"{problem} Nothing was launched. Pass --wait to keep asking.{choices}")
         if not waiting:
-            notice(f"There is {problem} Asking every {CAPACITY_POLL:g} s; nothing bills meanwhile.")
+            notice(f"There is {problem} Asking every {CAPACITY_POLL:g} s; nothing bills meanwhile.{choices}")
         waiting = True
         time.sleep(CAPACITY_POLL)
 
@@ -182,10 +177,8 @@ def _launch(api: Api, wish: Wish, kind: InstanceType, region: str, key: str) -> 
     disk = wish.filesystem
     if wish.new_filesystem:
         try:
-            disk, rental.spare_filesystem = (
-                api.create_filesystem(wish.new_filesystem, region),
-                wish.new_filesystem,
-            )
+            disk = api.create_filesystem(wish.new_filesystem, region)
+            rental.spare_filesystem = wish.new_filesystem
         except ApiError as error:
             if error.code != INVALID:
                 raise UserError(f"the results need a filesystem, so nothing was rented. {error}") from None
@@ -195,7 +188,7 @@ def _launch(api: Api, wish: Wish, kind: InstanceType, region: str, key: str) -> 
         wish.prepare(rental, kind, disk)
     notice(f"Launching {kind} in {region} as {rental.name}.")
     rental.save()
-    with released_on_failure(api, rental):
+    with on_failure(release, api, rental):
         try:
             rental.id = api.launch(rental.name, kind.name, region, key, disk)
             rental.save()
@@ -280,24 +273,21 @@ def terminate(api: Api, instance_id: str, seen: bool = True) -> None:
 
 def release(api: Api, rental: Rental) -> None:
     """Terminate the rental's instance, or raise after naming what still bills."""
-    try:
+    with on_failure(rental.alarm):
         if not rental.id:
             notice(f"Checking whether {rental.name} was launched.")
         if rental.id or find(api, rental):
             notice(f"Terminating {rental.id}.")
             terminate(api, rental.id, seen=bool(rental.ip))
             notice(f"Terminated {rental.id}. It cost about ${rental.cost():.2f}.")
-    except BaseException:
-        rental.alarm()
-        raise
     rental.forget(api)
 
 
 @contextmanager
-def released_on_failure(api: Api, rental: Rental) -> Iterator[None]:
-    """For the time in which the instance holds nothing worth keeping."""
+def on_failure(action: Callable[..., None], *arguments: object) -> Iterator[None]:
+    """Calls `action` if the block ends early, by an interrupt too."""
     try:
         yield
     except BaseException:
-        release(api, rental)
+        action(*arguments)
         raise

@@ -17,12 +17,11 @@ from minirlhf.errors import EXIT_STOPPED, Stopped, UserError, notice, warn
 from minirlhf.launch.cloud.prepare import fetch
 from minirlhf.launch.lambda_cloud import renting
 from minirlhf.launch.lambda_cloud.api import Api, ApiError
-from minirlhf.launch.lambda_cloud.renting import Rental
+from minirlhf.launch.lambda_cloud.renting import Rental, on_failure
 from minirlhf.launch.remote import results, rsync
 from minirlhf.launch.remote.credentials import read_secrets
-from minirlhf.launch.remote.progress import RunReport
 from minirlhf.launch.remote.ssh import Unreachable, quote_path
-from minirlhf.records.folder import locked
+from minirlhf.records.folder import locked, read_status
 
 # Seconds
 RESERVE = 360.0  # training stops this long before the budget ends, to save, copy and terminate
@@ -51,6 +50,7 @@ class RentedRun:
         self.output_dir = Path(self.orders.output_dir)
         self.log = self.output_dir / "cloud-logs" / f"{rental.name}.log"
         self.output = self.orders.remote_output or "job/output"  # from the rental's folder on the instance
+        self.remote_path = self.orders.remote_output or f"{rental.name}/{self.output}"  # from its home folder
         self.budget_end = rental.launched + 3600 * self.orders.max_cost / rental.price
         self.stop_reason = ""
         self.copied: list[str] = []  # the instance's checkpoints, as of the last copy
@@ -59,22 +59,18 @@ class RentedRun:
         self.secrets = read_secrets(self.orders.secret_names)
 
     def drive(self) -> None:
-        with renting.signals_interrupt():
-            if not (self.rental.folder / "started").exists():
-                with renting.released_on_failure(self.api, self.rental):
-                    renting.wait_for_boot(self.api, self.rental, self.budget_end - RESERVE)
-                    self.persist()
+        if not (self.rental.folder / "started").exists():
+            with on_failure(renting.release, self.api, self.rental):
+                renting.wait_for_boot(self.api, self.rental, self.budget_end - RESERVE)
+                self.persist()
+        with on_failure(self.rental.alarm):
             try:
-                try:
-                    report = self.follow()
-                except KeyboardInterrupt:
-                    self.stop_reason = "interrupted"
-                    notice("Saving, copying and terminating. Interrupt again to leave the instance as it is.")
-                    report = self.follow()
-            except BaseException:
-                self.rental.alarm()
-                raise
-            renting.release(self.api, self.rental)
+                report = self.follow()
+            except KeyboardInterrupt:
+                self.stop_reason = "interrupted"
+                notice("Saving, copying and terminating. Interrupt again to leave the instance as it is.")
+                report = self.follow()
+        renting.release(self.api, self.rental)
         self.conclude(report)
 
     def persist(self) -> None:
@@ -101,13 +97,10 @@ class RentedRun:
         there = self.poll()  # a filesystem may hold more than the launcher got to see last time
         ahead = max(map(results.step_of, there["checkpoints"]), default=-1)
         if ahead <= results.saved_step(self.output_dir):  # an equal one may be half of an earlier upload
-            rsync.send(host, results.files_for_resume(self.output_dir), self.remote_path())
+            rsync.send(host, results.files_for_resume(self.output_dir), self.remote_path)
         self.rental.spare_filesystem = ""  # from here on, assume that there are results to save
         self.rental.save()
         (self.rental.folder / "started").touch()
-
-    def remote_path(self) -> str:
-        return self.orders.remote_output or f"{self.rental.name}/{self.output}"
 
     def start(self, role: str, orders: dict[str, Any]) -> None:
         """The orders hold secrets. printf is a shell builtin, so they are in no process's arguments."""
@@ -127,13 +120,11 @@ class RentedRun:
         orders = self.orders
         for name in set(orders.secret_names) - set(self.secrets):
             warn(f"{name} was set for `run`, but is not set now.")
-        self.rental.host().run(f"mkdir -p {quote_path(self.remote_path())}", timeout=120)
+        self.rental.host().run(f"mkdir -p {quote_path(self.remote_path)}", timeout=120)
         environment = {**orders.variables, **self.secrets, "PYTHONUNBUFFERED": "1"}
         train = [*orders.train, *([f"output_dir={orders.remote_output}"] if orders.remote_output else [])]
-        self.start(
-            "job",
-            {"install": orders.install, "train": train, "output": self.output, "environment": environment},
-        )
+        commands = {"install": orders.install, "train": train}
+        self.start("job", {**commands, "output": self.output, "environment": environment})
 
     def poll(self) -> dict[str, Any]:
         """Ask the instance how things stand, and show and keep its new log."""
@@ -193,13 +184,12 @@ class RentedRun:
         return None
 
     def copy(self, checkpoints: list[str]) -> None:
-        for name in fetch(self.output_dir, partial(rsync.pull, self.rental.host(), self.remote_path())):
+        for name in fetch(self.output_dir, partial(rsync.pull, self.rental.host(), self.remote_path)):
             notice(f"Copied {name}.")
         self.copied = checkpoints
         # One that training deleted during the copy has a successor, which the next report will name.
-        if (newest := max(map(results.step_of, checkpoints), default=-1)) > results.saved_step(
-            self.output_dir
-        ):
+        newest = max(map(results.step_of, checkpoints), default=-1)
+        if newest > results.saved_step(self.output_dir):
             raise results.Damaged(f"checkpoint-{newest} did not arrive whole.")
 
     def copy_results(self, checkpoints: list[str]) -> dict[str, str]:
@@ -222,9 +212,6 @@ class RentedRun:
             self.rental.spare_filesystem = self.orders.own_filesystem
         except (UserError, OSError) as error:
             warn(f"the latest results were not copied: {error}")
-        except BaseException:
-            self.rental.alarm()
-            raise
 
     def hopeless(self, failing_for: float) -> str | None:
         try:
@@ -243,13 +230,11 @@ class RentedRun:
         if "problem" in report:
             raise UserError(f"{report['problem']} {kept}{self.filesystem_note()}")
         if report["exit"] == 0 and results.is_finished(self.output_dir):
-            notice(f"Finished: {RunReport(report['run'], []).describe()}. {kept}")
+            notice(f"Finished. {kept}")
             return
         # torchrun turns every exit code into 1, so run.json has a say too.
-        stopped = report["exit"] == EXIT_STOPPED or (
-            report["stopping"] and report["run"].get("status") == "stopped"
-        )
-        if stopped:
+        has_saved = report["stopping"] and read_status(self.output_dir).get("status") == "stopped"
+        if report["exit"] == EXIT_STOPPED or has_saved:
             raise Stopped(f"{self.stop_reason or 'the job was asked to stop'}. {kept}")
         cause = "was killed, or the instance restarted" if report["exit"] is None else "failed"
         raise UserError(f"the job {cause}; its log is {self.log}. {kept}")

@@ -40,3 +40,12 @@ def load_all(make: Callable[..., Record], folder: Path, pattern: str) -> list[Re
         except (UserError, TypeError) as error:
             warn(f"{path} is not as minirlhf wrote it, and is passed over: {error}")
     return records
+
+
+def json_object(text: str) -> dict[str, Any]:
+    """Returns nothing for text that is no whole object: it may be absent, or still being written."""
+    try:
+        record = json.loads(text)
+    except ValueError:
+        return {}
+    return record if isinstance(record, dict) else {}

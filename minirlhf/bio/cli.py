@@ -8,7 +8,9 @@ from pathlib import Path
 
 from minirlhf.bio.evidence.cases import EVIDENCE, Design
 from minirlhf.bio.names import DATABASES
-from minirlhf.bio.task import Verifiers, build_questions
+from minirlhf.bio.questions import build_questions
+from minirlhf.bio.truth import read_truth
+from minirlhf.bio.verifiers import Verifiers
 from minirlhf.data.rows import Row, column, read_rows
 from minirlhf.errors import UserError, notice
 from minirlhf.records.outputs import write_outputs
@@ -83,7 +85,7 @@ def _score_rows(arguments: argparse.Namespace) -> None:
     verifiers = Verifiers(_split_commas(arguments.verifiers), arguments.weights)
     rows = read_rows(arguments.rows)
     for row in rows:  # all first, so that a bad row leaves no half of an output
-        verifiers.check(row)
+        read_truth(row)
         _completion(row)
     for row in rows:
         verdict = asdict(verifiers.score(row, _completion(row)))

@@ -26,10 +26,10 @@ class Enrichment:
 
     @property
     def vote(self) -> str:
-        """Returns UP or DOWN by the sign of NES, or NS where padj is not below SIGNIFICANCE."""
+        """Returns up or down by the sign of NES, or none where padj is not below SIGNIFICANCE."""
         if self.padj is None or self.padj >= SIGNIFICANCE or not self.nes:
-            return "NS"
-        return "UP" if self.nes > 0 else "DOWN"
+            return "none"
+        return "up" if self.nes > 0 else "down"
 
 
 @dataclass
@@ -47,8 +47,8 @@ class Tissue:
         ]
 
     def consensus(self, pathway: str) -> str | None:
-        """UP or DOWN where two missions or more say so, and none says the opposite."""
-        up, down = len(self.voting(pathway, "UP")), len(self.voting(pathway, "DOWN"))
+        """Returns UP or DOWN, as rows spell them, where two missions or more say so and none the opposite."""
+        up, down = len(self.voting(pathway, "up")), len(self.voting(pathway, "down"))
         return None if min(up, down) or max(up, down) < 2 else "UP" if up else "DOWN"
 
     def mean_correlation(self) -> float | None:

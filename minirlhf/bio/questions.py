@@ -12,17 +12,14 @@ from minirlhf.bio.evidence.cases import Design, balanced_cases, usable_blocks
 from minirlhf.bio.evidence.excerpt import Block
 from minirlhf.bio.evidence.wording import question_row, sft_row
 from minirlhf.bio.fgsea import Tissue, read_tissues
-from minirlhf.bio.names import DATABASES, key, listing
+from minirlhf.bio.names import DATABASES, key
 from minirlhf.bio.recall import model_answer, recall_questions
-from minirlhf.bio.truth import EVIDENCE_OPTIONS, OPTIONS, read_truth
+from minirlhf.bio.truth import OPTIONS, read_truth
 from minirlhf.data.rows import Row
 from minirlhf.errors import UserError, suggest, warn
 from minirlhf.files import AnyPath
 
-_NO_QUESTIONS = (
-    "The tables give no training questions. They need a tissue that is not held out, "
-    "with two missions or more and some significant results."
-)
+_Rows = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -64,8 +61,21 @@ def build_questions(
     tissues, held_tissues = tissues_to_ask(fgsea_dir, pathway_db, hold_out)
     held_pathways = _tenth_of_pathways(tissues + held_tissues, seed) if hold_out is None else set()
     if design:
-        return _evidence_questions(tissues, held_tissues, held_pathways, seed, design)
-    return _recall_questions(tissues, held_tissues, held_pathways, seed)
+        train, held_out, sft = _evidence_questions(tissues, held_tissues, held_pathways, seed, design)
+    else:
+        train, held_out, sft = _recall_questions(tissues, held_tissues, held_pathways, seed)
+    needs = "A tissue needs two missions or more, and some significant results."
+    if not train:
+        raise UserError(f"The tables that are not held out give no training questions. {needs}")
+    if not held_out and (held_tissues or held_pathways):
+        warn(f"the tables that are held out give no questions. {needs}")
+    if not design:
+        warn("without evidence, a model cannot work the answers out. Expect none to beat a blind template.")
+    return Questions(
+        _numbered(train, "training question"),
+        _numbered(held_out, "held-out question"),
+        _numbered(sft, "SFT row"),
+    )
 
 
 def tissues_to_ask(
@@ -94,7 +104,7 @@ def _tenth_of_pathways(tissues: list[Tissue], seed: int) -> set[str]:
 
 def _evidence_questions(
     tissues: list[Tissue], held_tissues: list[Tissue], held_pathways: set[str], seed: int, design: Design
-) -> Questions:
+) -> tuple[_Rows, _Rows, _Rows]:
     """No table row is on both sides, even as a distraction."""
     train_blocks: list[Block] = []
     held_blocks = usable_blocks(held_tissues, design.genes)
@@ -102,45 +112,24 @@ def _evidence_questions(
         (held_blocks if block.pathway in held_pathways else train_blocks).append(block)
 
     rng = random.Random(seed)
-    train = balanced_cases(train_blocks, design.rows, design, rng)
-    held_out = balanced_cases(held_blocks, design.rows // 10, design, rng)
-    if not train:
-        raise UserError(_NO_QUESTIONS)
-    for side, cases in {"training": train, "held-out": held_out}.items():
-        answers = {case.label for case in cases}
-        missing = [label for labels in EVIDENCE_OPTIONS.values() for label in labels if label not in answers]
-        if missing and (cases or held_tissues or held_pathways):
-            warn(
-                f"the tables give no {side} question whose answer is {listing(missing, 'or')}. "
-                "A tissue needs two missions, and a comparison needs two tissues on the same side."
-            )
-    return Questions(
-        _numbered([question_row(case, design.evidence) for case in train], "training question"),
-        _numbered([question_row(case, design.evidence) for case in held_out], "held-out question"),
-        _numbered([sft_row(case, design.evidence) for case in train], "SFT row"),
-    )
+    cases = balanced_cases(train_blocks, design.rows, design, rng)
+    held_cases = balanced_cases(held_blocks, design.rows // 10, design, rng)
+    train = [question_row(case, design.evidence) for case in cases]
+    held_out = [question_row(case, design.evidence) for case in held_cases]
+    return train, held_out, list(map(sft_row, cases, train))
 
 
 def _recall_questions(
     tissues: list[Tissue], held_tissues: list[Tissue], held_pathways: set[str], seed: int
-) -> Questions:
-    train: list[Row] = []
-    held_out = list(recall_questions(held_tissues, seed))
+) -> tuple[_Rows, _Rows, _Rows]:
+    train: _Rows = []
+    held_out: _Rows = list(recall_questions(held_tissues, seed))
     for row in recall_questions(tissues, seed):
         (held_out if read_truth(row).question.pathway in held_pathways else train).append(row)
-    if not train:
-        raise UserError(_NO_QUESTIONS)
-    if held_tissues and not held_out:
-        warn("the held-out tissues give no questions: each needs two missions or more.")
-    warn("without evidence, a model cannot work the answers out. Expect none to beat a blind template.")
-    for row in train + held_out:
-        row["prompt"] = with_request(row["prompt"], read_truth(row).question)
-    return Questions(
-        _numbered(train, "training question"),
-        _numbered(held_out, "held-out question"),
-        _numbered([{"prompt": row["prompt"], "completion": model_answer(row)} for row in train], "SFT row"),
-    )
+    for asked in train + held_out:
+        asked["prompt"] = with_request(asked["prompt"], read_truth(asked).question)
+    return train, held_out, [{"prompt": row["prompt"], "completion": model_answer(row)} for row in train]
 
 
-def _numbered(rows: Sequence[dict[str, Any]], source: str) -> list[Row]:
+def _numbered(rows: _Rows, source: str) -> list[Row]:
     return [Row(row, source, position) for position, row in enumerate(rows, 1)]

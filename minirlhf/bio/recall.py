@@ -38,7 +38,7 @@ def recall_questions(tissues: list[Tissue], seed: int) -> Iterator[Row]:
     """Yields the rows. Their prompts do not yet ask for the closing lines."""
     for tissue in tissues:
         agreed = [pathway for pathway in tissue.pathways() if tissue.consensus(pathway)]
-        disputed = [p for p in tissue.pathways() if tissue.voting(p, "UP") and tissue.voting(p, "DOWN")]
+        disputed = [p for p in tissue.pathways() if tissue.voting(p, "up") and tissue.voting(p, "down")]
         for pathway in agreed:
             yield _consensus_question("direction", tissue, pathway)
             yield _consensus_question("mechanism", tissue, pathway)
@@ -56,7 +56,7 @@ def recall_questions(tissues: list[Tissue], seed: int) -> Iterator[Row]:
             yield _comparison_question(pathway, directions)
 
 
-def model_answer(row: Row) -> str:
+def model_answer(row: dict[str, Any]) -> str:
     """Returns the closing lines that SFT teaches for a row."""
     truth = read_truth(row)
     correlation = "" if truth.correlation is None else f"{truth.correlation:.2f}"
@@ -65,7 +65,7 @@ def model_answer(row: Row) -> str:
 
 def _consensus_question(form: str, tissue: Tissue, pathway: str) -> Row:
     direction = tissue.consensus(pathway) or ""
-    missions = tissue.voting(pathway, direction)
+    missions = tissue.voting(pathway, direction.lower())
     truth = {"pathway": pathway, "direction": direction, "n_supporting_missions": len(missions)}
     if form == "mechanism":
         truth["requires_mechanism"] = True
@@ -78,7 +78,7 @@ def _consensus_question(form: str, tissue: Tissue, pathway: str) -> Row:
 
 
 def _disputed_question(tissue: Tissue, pathway: str) -> Row:
-    up, down, neither = (tissue.voting(pathway, vote) for vote in ("UP", "DOWN", "NS"))
+    up, down, neither = (tissue.voting(pathway, vote) for vote in ("up", "down", "none"))
     truth = {"pathway": pathway, "missions_up": up, "missions_down": down, "missions_ns": neither}
     truth |= {"correct_behavior": "context_dependent", "expected_confidence": "low"}
     return _row("uncertainty", [tissue.name], truth)

@@ -5,19 +5,17 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from minirlhf.bio.blind import blind_policies
-from minirlhf.bio.closing import with_request
-from minirlhf.bio.evidence.lookup import TableLookup
-from minirlhf.bio.evidence.wording import SOURCE
+from minirlhf.bio.closing import closing_lines, with_request
+from minirlhf.bio.evidence.wording import SOURCE, TableLookup
 from minirlhf.bio.names import key, listing
-from minirlhf.bio.questions import Questions, build_questions, tissues_to_ask
+from minirlhf.bio.questions import build_questions, tissues_to_ask
 from minirlhf.bio.recall import recall_questions
 from minirlhf.bio.report import add_biology
-from minirlhf.bio.reward import Assessment, Verifiers, constant_answers, is_bio_row
-from minirlhf.bio.truth import Truth, read_truth
+from minirlhf.bio.truth import Truth, is_bio_row, read_truth
+from minirlhf.bio.verifiers import Verifiers
 from minirlhf.config import EvalConfig, TaskConfig
-from minirlhf.data.examples import places
 from minirlhf.data.forms import content
-from minirlhf.data.rows import Row
+from minirlhf.data.row import Row, places
 from minirlhf.data.split import Split, split_by_position, split_rows
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.evaluation.blind import BlindPolicy
@@ -28,7 +26,7 @@ from minirlhf.rewards.combined import Reward, Rewards, one_by_one
 from minirlhf.rewards.score import Score
 from minirlhf.task import Clusters, Task, read_given, warn_unused
 
-__all__ = ["Assessment", "Questions", "Verifiers", "build_questions", "constant_answers", "is_bio_row"]
+__all__ = ["BiologyTask", "Verifiers", "build_questions"]
 
 
 class BiologyTask(Task):
@@ -63,7 +61,8 @@ class BiologyTask(Task):
         return [Reward("verifiers", 1.0, one_by_one(judge))]
 
     def constant_answers(self) -> list[str]:
-        return constant_answers()
+        guesses = [closing_lines(way, f"{chance}%", {}) for way in ("up", "down") for chance in (20, 50, 80)]
+        return [*guesses, "I do not know."]
 
     def environment_factory(self, rows: Sequence[Row]) -> Callable[[], Any] | None:
         return TableLookup if any(row.get("source") == f"{SOURCE}-tool" for row in rows) else None

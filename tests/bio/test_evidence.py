@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minirlhf.bio.cli import main
-from minirlhf.bio.evidence.lookup import TableLookup
+from minirlhf.bio.evidence.wording import TableLookup
 from minirlhf.bio.task import build_questions
 from minirlhf.bio.truth import read_truth
 from minirlhf.config import GRPOConfig
@@ -184,11 +184,20 @@ def test_the_default_questions_carry_their_evidence(tables, tmp_path, capsys):
     main([*arguments, "--evidence", "none"])
     assert "cannot work the answers out" in capsys.readouterr().err
     main([*arguments, "--rows", "60"])
-    warnings = capsys.readouterr().err
-    assert "cannot work" not in warnings and "no held-out question whose answer is" in warnings
+    balance, warnings = capsys.readouterr()
+    assert "cannot work" not in warnings and re.search(r"comparison +same +10 +0\n", balance)
     from_config = load_task(GRPOConfig(fgsea_dir=str(tables), hold_out_tissues=HELD)).train
     for rows in (read_rows(tmp_path / "train.jsonl"), from_config):
         assert rows and all(answer_from_text(row) == read_truth(row).label for row in rows)
+
+
+@pytest.mark.parametrize("evidence", ["table", None])
+def test_held_out_tables_that_give_no_question_are_told_of(tmp_path, capsys, evidence):
+    for path in sorted(write_tables(tmp_path).glob("eye/*"))[1:]:
+        path.unlink()
+    sizes = {"rows": 12} if evidence else {}
+    assert not build_questions(tmp_path, hold_out=["eye"], evidence=evidence, **sizes).held_out
+    assert "held out give no questions" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -208,7 +217,7 @@ def test_bad_settings(tables, settings_, message):
 
 @pytest.mark.parametrize("change", [{"answer": "left"}, {"tables": {"liver": {"A": {"RR-1": [1]}}}}])
 def test_bad_rows(change):
-    with pytest.raises(UserError, match=f"{min(change)} in ground_truth"):
+    with pytest.raises(UserError, match=rf"{min(change)}\S* in ground_truth"):
         score("", ROW | {"ground_truth": json.dumps(json.loads(ROW["ground_truth"]) | change)})
 
 

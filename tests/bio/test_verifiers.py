@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minirlhf.bio.task import Verifiers, is_bio_row
-from minirlhf.bio.truth import read_truth
+from minirlhf.bio.task import Verifiers
+from minirlhf.bio.truth import is_bio_row, read_truth
 from minirlhf.config import TaskConfig
 from minirlhf.data.rows import as_rows
 from minirlhf.errors import UserError
@@ -177,8 +177,9 @@ def test_weights_are_renormalised_over_the_verifiers_that_apply():
 @pytest.mark.parametrize(
     ("active", "weights", "message"),
     [
-        (["V5"], None, "has 'V5'"),
-        ([], None, "is empty"),
+        (["V5"], None, "'V5'.*one or more of V1"),
+        ([], None, "one or more"),
+        (["V1", "v1"], None, "each once"),
         (None, [1, 2], "2 numbers for 4"),
         (None, {"V1": -1}, "0 or more"),
         (["V1"], [0], "every active verifier 0"),
@@ -193,14 +194,17 @@ def test_bad_settings(active, weights, message):
     ("change", "message"),
     [
         ({"ground_truth": "DOWN"}, "must be JSON"),
-        ({"ground_truth": '{"direction": "sideways"}'}, "UP or DOWN"),
-        ({"ground_truth": '{"tissue_directions": ["eye"]}'}, "a JSON object"),
+        (
+            {"ground_truth": '{"direction": "sideways"}'},
+            "direction in ground_truth is 'sideways'.*'up' or 'down'",
+        ),
+        ({"ground_truth": '{"tissue_directions": ["eye"]}'}, "tissue_directions in ground_truth.*dictionary"),
         ({"applicable_verifiers": '["V9"]'}, "has 'V9'"),
     ],
 )
 def test_bad_rows(change, message):
     with pytest.raises(UserError, match=message):
-        Verifiers().check(DIRECTION | change)
+        score("", DIRECTION | change)
 
 
 def test_rows_of_other_tasks_are_told_apart():

@@ -10,6 +10,9 @@ from minirlhf.bio.names import display_name, spoken
 
 COLUMNS = "mission NES padj genes"
 
+# As ground_truth holds them: by tissue, pathway and mission, a row's NES, padj and genes.
+Tables = dict[str, dict[str, dict[str, tuple[float, float, tuple[str, ...]]]]]
+
 
 @dataclass(frozen=True)
 class Block:
@@ -26,15 +29,10 @@ class Block:
     @property
     def direction(self) -> str:
         """Up or down if the significant missions all say so, else disagree or none."""
-        votes = {vote_of(enrichment) for enrichment in self.missions.values()} - {"none"}
+        votes = {enrichment.vote for enrichment in self.missions.values()} - {"none"}
         if len(votes) > 1:
             return "disagree"
         return votes.pop() if votes else "none"
-
-
-def vote_of(enrichment: Enrichment) -> str:
-    """Returns one mission's vote in the words of the answers: up, down or none."""
-    return {"UP": "up", "DOWN": "down", "NS": "none"}[enrichment.vote]
 
 
 def shown_numbers(enrichment: Enrichment) -> tuple[str, str]:
@@ -55,24 +53,19 @@ def table_text(blocks: Sequence[Block]) -> str:
 
 
 def stored_blocks(blocks: Sequence[Block]) -> dict[str, Any]:
-    """Returns the blocks as ground_truth holds them: tissue, pathway, mission, then [NES, padj, genes]."""
+    """Returns the blocks in the shape of `Tables`."""
     tables: dict[str, Any] = {}
     for block in blocks:
-        missions = {
-            name: [found.nes, found.padj, list(found.genes)] for name, found in block.missions.items()
-        }
+        missions = {name: (found.nes, found.padj, found.genes) for name, found in block.missions.items()}
         tables.setdefault(block.tissue, {})[block.pathway] = missions
     return tables
 
 
-def read_blocks(tables: Any) -> list[Block]:
-    """Returns what `stored_blocks` was given. Another shape raises AttributeError, TypeError, ValueError."""
+def read_blocks(tables: Tables) -> list[Block]:
+    """Returns what `stored_blocks` was given."""
     blocks = []
     for tissue, pathways in tables.items():
         for pathway, missions in pathways.items():
-            enrichments = {
-                mission: Enrichment(float(nes), float(padj), tuple(map(str, genes)))
-                for mission, (nes, padj, genes) in missions.items()
-            }
+            enrichments = {mission: Enrichment(*row) for mission, row in missions.items()}
             blocks.append(Block(pathway, tissue, enrichments))
     return blocks

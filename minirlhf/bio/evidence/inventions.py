@@ -1,7 +1,7 @@
 """Finds the numbers, missions and genes that an answer cites and its question's tables do not hold."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from minirlhf.bio.evidence.excerpt import COLUMNS, Block, shown_numbers
 from minirlhf.bio.fgsea import SIGNIFICANCE, Enrichment
@@ -60,11 +60,6 @@ def _is_from(number: str, enrichment: Enrichment) -> bool:
     """Whether `number` is the row's NES or padj, as shown or rounded to the digits that it gives."""
     digits, _, exponent = number.partition("e")
     decimals = len(digits.partition(".")[2]) - int(exponent or 0)
-    return any(
-        abs(float(number) - value) <= 0.5001 * 10.0 ** -max(decimals, 0) for value in _values(enrichment)
-    )
-
-
-def _values(enrichment: Enrichment) -> Iterator[float]:
-    yield from map(float, shown_numbers(enrichment))
-    yield from (value for value in (enrichment.nes, enrichment.padj) if value is not None)
+    tolerance = 0.5001 * 10.0 ** -max(decimals, 0)
+    values = [*map(float, shown_numbers(enrichment)), enrichment.nes, enrichment.padj]
+    return any(abs(float(number) - value) <= tolerance for value in values if value is not None)

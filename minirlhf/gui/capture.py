@@ -14,12 +14,12 @@ from typing import Any
 
 from minirlhf.errors import UserError, warn
 from minirlhf.gui.episode import Action, Point
-from minirlhf.gui.fields import as_number, label, number, shown, text
+from minirlhf.gui.fields import as_number, label, number, text
 from minirlhf.gui.gestures import DOUBLE_CLICK_PIXELS, DOUBLE_CLICK_SECONDS, Event, Gesture, Gestures
 from minirlhf.gui.image_files import image_size, store
 from minirlhf.gui.masking import is_password_field
 from minirlhf.gui.read_episode import Draft, read_episode
-from minirlhf.gui.video import frames_before
+from minirlhf.gui.video import Frame, frames_before
 
 DATABASES = ("recording.db", "capture.db")  # the newer first
 FRAME_SECONDS = 0.5
@@ -138,14 +138,15 @@ def _new_event(row: Record) -> Event | None:
     if row.get("disabled"):
         return Event("disabled", as_number(row.get("timestamp"), "timestamp"))
     if name not in ("click", "scroll", "press", "release"):
-        raise UserError(f"unknown event {shown(name)}. Only a recorder's raw events can be read.")
+        raise UserError(f"unknown event {name!r:.60}. Only a recorder's raw events can be read.")
     return _event(("down" if row.get("mouse_pressed") else "up") if name == "click" else name, row, "mouse_")
 
 
 def _event(kind: str, record: Record, prefix: str) -> Event:
     time = as_number(record.get("timestamp"), "timestamp")
     at_password = any(is_password_field(_element(record, name)) for name in _ELEMENT_COLUMNS)
-    event = Event(kind, time, frame_time=number(record, "screenshot_timestamp"), at_password=at_password)
+    tied = number(record, "screenshot_timestamp")
+    event = Event(kind, time, frame_time=math.inf if tied is None else tied, at_password=at_password)
     if kind in ("press", "release"):
         char, name = text(record, "key_char"), label(record, "key_name")
         if not char and not name:
@@ -169,7 +170,7 @@ def _json(record: Record, name: str) -> Record:
     except (ValueError, TypeError, RecursionError):
         value = None
     if not isinstance(value, dict):
-        raise UserError(f"{name} is {shown(record[name])}, but must be a JSON object.")
+        raise UserError(f"{name} is {record[name]!r:.60}, but must be a JSON object.")
     return value
 
 
@@ -203,43 +204,35 @@ def _frames(
     connection: sqlite3.Connection, folder: Path, settings: Record, gestures: list[Gesture], end: float
 ) -> list[Path | None]:
     """The screen before each gesture, and then at `end`. A later frame could show the result."""
-    times = [*(_frame_time(gesture.start) for gesture in gestures), end]
-    frames = _database_frames(connection, times)
+    times = [*(min(gesture.start.time, gesture.start.frame_time) for gesture in gestures), end]
+    # A frame fits if it is recent, or if nothing was done since it was taken.
+    idle_since = [-math.inf, *(gesture.end for gesture in gestures)]
+    earliest = [min(time - FRAME_SECONDS, idle) for time, idle in zip(times[:-1], idle_since)]
+    earliest.append(gestures[-1].end)
+
+    def fitting(frames: list[Frame | None]) -> list[Path | None]:
+        return [frame[1] if frame and frame[0] >= limit else None for frame, limit in zip(frames, earliest)]
+
+    stored = _database_frames(connection, times)
     videos = sorted(folder.glob("oa_recording-*.mp4")) or sorted(folder.glob("video.mp4"))
     if len(videos) > 1:
         raise UserError(f"{len(videos)} videos lie beside it. Keep only its own.")
-    if not videos and not any(frames):
+    if not videos and not any(stored):
         raise UserError("it has no screenshots, and no video lies beside it. Copy the whole capture folder.")
-    if videos and not all(_fitting(frames, gestures)):
-        start = number(settings, "video_start_time", "started_at", "timestamp") or 0.0
-        offsets = [time - start + CLOCK_ERROR for time in times]
-        filmed = [frame and (frame[0] + start, frame[1]) for frame in frames_before(videos[0], offsets)]
-        frames = [
-            kept if fits else other for kept, other, fits in zip(frames, filmed, _fitting(frames, gestures))
-        ]
-    return _fitting(frames, gestures)
+    if not videos or all(fitting(stored)):
+        return fitting(stored)
+    start = number(settings, "video_start_time", "started_at", "timestamp") or 0.0
+    offsets = [time - start + CLOCK_ERROR for time in times]
+    filmed = [frame and (frame[0] + start, frame[1]) for frame in frames_before(videos[0], offsets)]
+    return [kept or other for kept, other in zip(fitting(stored), fitting(filmed))]
 
 
-def _frame_time(event: Event) -> float:
-    return event.time if event.frame_time is None else min(event.frame_time, event.time)
-
-
-def _fitting(frames: list[tuple[float, Path] | None], gestures: list[Gesture]) -> list[Path | None]:
-    """A frame fits if it is recent, or if nothing was done since it was taken."""
-    earliest = [
-        min(_frame_time(gesture.start) - FRAME_SECONDS, before)
-        for gesture, before in zip(gestures, [-math.inf, *(gesture.end for gesture in gestures)])
-    ]
-    limits = [*earliest, gestures[-1].end]
-    return [frame[1] if frame and frame[0] >= limit else None for frame, limit in zip(frames, limits)]
-
-
-def _database_frames(connection: sqlite3.Connection, times: list[float]) -> list[tuple[float, Path] | None]:
+def _database_frames(connection: sqlite3.Connection, times: list[float]) -> list[Frame | None]:
     """For each time, the last screenshot at or before it."""
     query = "SELECT timestamp, rowid FROM screenshot WHERE length(png_data) AND timestamp NOT NULL ORDER BY 1"
     shots = connection.execute(query).fetchall() if "screenshot" in _tables(connection) else []
     taken = [as_number(shot[0], "a screenshot's timestamp") for shot in shots]
-    frames: list[tuple[float, Path] | None] = []
+    frames: list[Frame | None] = []
     for time in times:
         if place := bisect_right(taken, time):
             query = "SELECT CAST(png_data AS BLOB) FROM screenshot WHERE rowid = ?"

@@ -10,7 +10,7 @@ from typing import Any
 from minirlhf.data.rows import Row, read_rows
 from minirlhf.errors import UserError
 from minirlhf.files import read_text, scan_json, without_fence
-from minirlhf.gui.fields import first, label, shown
+from minirlhf.gui.fields import first
 
 FORMAT_VERSION = 1  # of the Parquet files that we write
 
@@ -46,9 +46,6 @@ def parquet_records(path: Path) -> list[dict[str, Any]]:
     rows = read_rows(path)
     if "steps" in rows[0]:  # a row an episode, as a DataFrame of the JSON is saved
         return list(rows)
-    if "step_count" in rows[0] and "action_type" not in rows[0]:
-        steps_file = path.name.replace("_summary", "")
-        raise NoEpisodes(f"{path} is a summary, which has no steps. Give the file beside it, {steps_file}.")
     for names in (("episode_id", "id"), ("action_type", "type")):
         if not any(name in rows[0] for name in names):
             # With a column that only episodes have, it is a faulty file and not one of another kind.
@@ -60,13 +57,10 @@ def parquet_records(path: Path) -> list[dict[str, Any]]:
     for row in rows:
         if first(row, "format_version") not in (None, FORMAT_VERSION):
             raise UserError(f"{path} was written by a newer minirlhf. Upgrade to read it.")
-        try:
-            name = label(row, "episode_id", "id")
-        except UserError as error:
-            raise UserError(f"{row.where}: {error}") from None
-        if name is None:
+        name = first(row, "episode_id", "id")
+        if name is None or not str(name).strip():
             raise UserError(f"{row.where} has no episode_id. Fill it in on every row.")
-        groups.setdefault(name, []).append(row)
+        groups.setdefault(str(name).strip(), []).append(row)
     return [_episode(name, group) for name, group in groups.items()]
 
 
@@ -78,7 +72,7 @@ def _episode(name: str, rows: list[Row]) -> dict[str, Any]:
     for row in rows:
         if (other := first(row, "instruction", "goal")) not in (None, "", goal):
             raise UserError(
-                f"{row.where}: episode {name} has two instructions, {shown(goal)} and {shown(other)}. "
+                f"{row.where}: episode {name} has two instructions, {goal!r:.60} and {other!r:.60}. "
                 "Give each episode its own episode_id."
             )
     if isinstance(metadata, str):

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from typing import Any
@@ -10,13 +10,10 @@ from typing import Any
 from minirlhf.errors import UserError
 
 
-def shown(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
-
-
-def is_record(value: object) -> bool:
-    return not (value is None or isinstance(value, numbers.Number | str | bytes) or is_list(value))
+def as_record(value: Any, name: str) -> Any:
+    if isinstance(value, numbers.Number | str | bytes) or is_list(value):
+        raise UserError(f"{name} is {value!r:.60}, but must be a JSON object.")
+    return value
 
 
 def is_list(value: object) -> bool:
@@ -37,7 +34,7 @@ def text(record: Any, *names: str) -> str | None:
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return str(value)
     if value is not None and not isinstance(value, str):
-        raise UserError(f"{names[0]} is {shown(value)}, but must be text.")
+        raise UserError(f"{names[0]} is {value!r:.60}, but must be text.")
     return value
 
 
@@ -51,7 +48,7 @@ def as_number(value: Any, name: str) -> float:
         with suppress(TypeError, ValueError, OverflowError):
             if math.isfinite(result := float(value)):
                 return result
-    raise UserError(f"{name} is {shown(value)}, but must be a number.")
+    raise UserError(f"{name} is {value!r:.60}, but must be a number.")
 
 
 def number(record: Any, *names: str) -> float | None:
@@ -66,12 +63,12 @@ def whole_number(record: Any, *names: str) -> int | None:
     return None if value is None else int(value)
 
 
-def vector(record: Any, name: str, parts: Iterable[str]) -> tuple[float, ...] | None:
+def vector(record: Any, name: str, parts: Sequence[str]) -> tuple[float, ...] | None:
     """A field of several numbers: a list in the order of `parts`, or a record with those names."""
-    value, parts = first(record, name), tuple(parts)
+    value = first(record, name)
     if value is None:
         return None
     items = list(value) if is_list(value) else [first(value, part) for part in parts]
     if len(items) != len(parts) or any(item is None for item in items):
-        raise UserError(f"{name} is {shown(value)}, but must give {', '.join(parts)}.")
+        raise UserError(f"{name} is {value!r:.60}, but must give {', '.join(parts)}.")
     return tuple(as_number(item, f"{name}'s {part}") for item, part in zip(items, parts))

@@ -31,7 +31,7 @@ class Event:
     wheel: Point = (0.0, 0.0)  # positive is right, and up
     char: str | None = None
     name: str | None = None  # of a key that is no character
-    frame_time: float | None = None  # of the screenshot that the recorder tied to it
+    frame_time: float = math.inf  # of the screenshot that the recorder tied to it, if any
     at_password: bool = False  # the recorder saw a password field under the mouse, or in focus
 
 

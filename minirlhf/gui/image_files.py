@@ -12,12 +12,9 @@ from minirlhf.files import write_atomically
 _SUFFIXES = {b"\x89PNG": ".png", b"\xff\xd8": ".jpg", b"RIFF": ".webp"}
 
 
-def _cache_home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-
-
 def cache_folder() -> Path:
-    return (_cache_home() / "minirlhf" / "screenshots").resolve()
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(home, "minirlhf", "screenshots").resolve()
 
 
 def store(data: bytes, folder: Path | None = None) -> Path:

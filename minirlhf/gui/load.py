@@ -6,6 +6,7 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
+from minirlhf.data.row import few
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.gui.capture import DATABASES, read_capture
 from minirlhf.gui.episode import Episode
@@ -23,7 +24,7 @@ def load_episodes(source: Any, mask: str | Sequence[str] = ()) -> list[Episode]:
     """Checked episodes from a Parquet or JSON file, a capture, a folder, Python objects, or a list of those.
 
     What is typed into a password field is hidden. `mask` hides more: "all", or steps as "EPISODE:STEP".
-    "none" hides nothing. It raises a UserError that counts every fault, and names the first few.
+    "none" hides nothing. It raises a UserError that counts the faults, and names the first few.
     """
     drafts = []
     for position, item in enumerate(_items(source), 1):
@@ -53,12 +54,8 @@ def _masked(episodes: list[Episode], mask: set[str]) -> list[Episode]:
         numbers += [step.index for step in episode.steps if mask & {"all", f"{episode.id}:{step.index}"}]
         hidden.append(masked(episode, numbers))
     if changed := [new.id for old, new in zip(episodes, hidden) if new != old]:
-        notice(f"Typed text is now {HIDDEN} in {len(changed)} episode(s): {_some(changed)}.")
+        notice(f"Typed text is now {HIDDEN} in {len(changed)} episode(s): {few(changed)}.")
     return hidden
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3] + ["..."] * (len(names) > 3))
 
 
 def _items(source: Any) -> list[Any]:
@@ -88,7 +85,7 @@ def _from_path(name: str | os.PathLike[str]) -> list[Draft]:
     if not drafts:
         raise UserError(f"{path} holds no episodes: no episode JSON, Parquet, {' or '.join(DATABASES)}.")
     if others:
-        notice(f"{path}: passed over {len(others)} file(s) that hold no episodes: {_some(others)}.")
+        notice(f"{path}: passed over {len(others)} file(s) that hold no episodes: {few(others)}.")
     return _without_copies(drafts, path)
 
 

@@ -6,14 +6,10 @@ from typing import Any
 
 from minirlhf.errors import UserError, suggest
 from minirlhf.gui.episode import ACTION_TYPES, CLICKS, DIRECTIONS, Action, Box, Point, centre
-from minirlhf.gui.fields import first, is_list, label, number, shown, text, vector, whole_number
+from minirlhf.gui.fields import first, is_list, label, number, text, vector, whole_number
 
+# None of OpenAdapt's other types equals one of ours: `back`, say, is a different key on each system.
 SYNONYMS = {"key_press": "key", "keypress": "key", "left_click": "click", "doubleclick": "double_click"}
-# OpenAdapt's other types. None equals one of ours: `back`, say, is a different key on each system.
-UNSUPPORTED = (
-    *("hover", "click_and_type", "screenshot", "goto", "back", "forward", "refresh", "open_app"),
-    *("close_app", "select_monitor", "window_focus", "window_resize", "window_move"),
-)
 MODIFIERS = ("ctrl", "alt", "shift", "cmd", "meta", "win", "super")
 KEY_SYNONYMS = {"control": "ctrl", "option": "alt", "command": "cmd"}
 
@@ -51,15 +47,10 @@ def _kind(record: Any) -> str:
         raise UserError(f"the action has no type. Give one of: {', '.join(ACTION_TYPES)}.")
     kind = re.sub("[ -]", "_", name.lower().removeprefix("actiontype."))
     kind = SYNONYMS.get(kind, kind)
-    if kind in UNSUPPORTED:
-        raise UserError(
-            f"the action '{kind}' has no form in the action language. Remove the step, or write it as: "
-            f"{', '.join(ACTION_TYPES)}."
-        )
     if kind not in ACTION_TYPES:
         raise UserError(
-            f"unknown action {shown(name)}.{suggest(kind, ACTION_TYPES)} "
-            f"The actions are: {', '.join(ACTION_TYPES)}."
+            f"unknown action {name!r:.60}.{suggest(kind, ACTION_TYPES)} "
+            f"Remove the step, or write it as one of: {', '.join(ACTION_TYPES)}."
         )
     return kind
 
@@ -73,7 +64,7 @@ def _lack(action: Action) -> str | None:
     if action.type == "drag" and action.end is None:
         return "end. Give normalized_end, or end_x and end_y."
     if action.type == "scroll" and action.direction not in DIRECTIONS:
-        found = f", not {shown(action.direction)}" if action.direction else ""
+        found = f", not {action.direction!r:.60}" if action.direction else ""
         return f"direction. Set scroll_direction to up, down, left or right{found}."
     if action.type == "type" and action.text is None:
         return "text. Give what was typed."
@@ -89,7 +80,7 @@ def _keys(record: Any) -> tuple[str | None, tuple[str, ...]]:
     held = first(record, "modifiers")
     held = re.split("[+,]", held) if isinstance(held, str) else [] if held is None else held
     if not is_list(held) or not all(isinstance(name, str) and _NAME.fullmatch(name) for name in held):
-        raise UserError(f'modifiers is {shown(held)}, but must be a list of names, such as ["ctrl"].')
+        raise UserError(f'modifiers is {held!r:.60}, but must be a list of names, such as ["ctrl"].')
     key = text(record, "key") or ""
     key = {" ": "space", "\n": "enter", "\t": "tab"}.get(key, key.strip())
     *before, key = re.split(r"(?<=\w)\s*\+\s*(?=\S)", key)

@@ -1,4 +1,4 @@
-"""One recorded episode as an `Episode`, with a list of everything that is wrong with it.
+"""One recorded episode as an `Episode`, with a fault for each step that is wrong.
 
 Every source comes through here: JSON as it is, and the others as records of the same shape.
 """
@@ -7,9 +7,9 @@ import base64
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,10 @@ from typing import Any
 from minirlhf.errors import UserError
 from minirlhf.files import check_value
 from minirlhf.gui.episode import Action, Episode, Step
-from minirlhf.gui.fields import first, is_list, is_record, label, number, shown, text, vector, whole_number
+from minirlhf.gui.fields import as_record, first, is_list, label, number, text, vector, whole_number
 from minirlhf.gui.image_files import image_size, store
 from minirlhf.gui.masking import is_password_field
-from minirlhf.gui.read_action import read_action
+from minirlhf.gui.read_action import Screen, read_action
 
 UNREADABLE = Action("")  # holds the place of an action that has a fault
 
@@ -30,39 +30,27 @@ class Draft:
     """An episode that may not be fit to use."""
 
     episode: Episode
-    faults: list[str] = field(default_factory=list)
-
-
-@contextmanager
-def noting(faults: list[str], where: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        faults.append(f"{where}: {error}")
+    faults: list[str]
 
 
 def read_episode(record: Any, source: str, position: int, folder: Path) -> Draft:
     """`position` counts from 1, and names an episode that has no id. Paths start from `folder`."""
-    faults: list[str] = []
-    name, goal, task_id, success, metadata = str(position), "", None, None, {}
-    with noting(faults, f"{source}, episode {name}"):
-        if not is_record(record):
-            raise UserError(f"it is {shown(record)}, but must have an instruction and steps.")
-        name = label(record, "episode_id", "id") or name
-    where = f"{source}, episode {name}"
-    if not faults:
-        with noting(faults, where):
-            goal, task_id = label(record, "instruction", "goal") or "", label(record, "task_id")
-            success, metadata = _success(record), _metadata(record)
-            check_value([name, goal, task_id], "its text")
-            if not goal:
-                raise UserError("it has no instruction. Say what the task was.")
-    records = first(record, "steps")
-    records = list(records) if is_list(records) else []
-    if not records and is_record(record):
-        faults.append(f"{where}: it has no list of steps. Add them, or remove the episode.")
+    name, records = str(position), first(record, "steps")
+    try:
+        name = label(as_record(record, "it"), "episode_id", "id") or name
+        goal, task_id = label(record, "instruction", "goal"), label(record, "task_id")
+        success, metadata = _success(record), _metadata(record)
+        check_value([name, goal, task_id], "its text")
+        if not goal:
+            raise UserError("it has no instruction. Say what the task was.")
+        if not is_list(records) or not len(records):
+            raise UserError("it has no list of steps. Add them, or remove the episode.")
+    except UserError as error:
+        return Draft(Episode(name, "", [], source), [f"{source}, episode {name}: {error}"])
 
+    where = f"{source}, episode {name}"
     folder = _screenshot_folder(records, folder)
+    faults: list[str] = []
     steps = [_step(step, place, where, folder, faults) for place, step in enumerate(records)]
     steps.sort(key=lambda step: step.index or 0)
     faults += [
@@ -79,53 +67,43 @@ def read_episode(record: Any, source: str, position: int, folder: Path) -> Draft
 def _success(record: Any) -> bool | None:
     value = first(record, "success")
     if value is not None and str(value).lower() not in ("true", "false", "1", "0", "1.0", "0.0"):
-        raise UserError(f"success is {shown(value)}, but must be true or false.")
+        raise UserError(f"success is {value!r:.60}, but must be true or false.")
     return None if value is None else str(value).lower() in ("true", "1", "1.0")
 
 
 def _metadata(record: Any) -> dict[str, Any]:
     value = first(record, "metadata")
     if value is not None and not isinstance(value, Mapping):
-        raise UserError(f"metadata is {shown(value)}, but must be a JSON object.")
+        raise UserError(f"metadata is {value!r:.60}, but must be a JSON object.")
     older = {name: found for name in ("summary", "workflow_id") if (found := first(record, name))}
     return {**older, **(value or {})}
 
 
 def _step(record: Any, place: int, episode: str, folder: Path, faults: list[str]) -> Step:
-    index = place
-    if not is_record(record):
-        faults.append(
-            f"{episode}, step {place}: it is {shown(record)}, but must have an observation and an action."
-        )
-        return Step(None, UNREADABLE, index=index)
-    with noting(faults, f"{episode}, step {place}"):
+    """A step with a fault keeps its screenshot, by which a sound copy of its episode is found."""
+    index, screenshot = place, None
+    try:
         given = record.index if isinstance(record, Step) else whole_number(record, "step_index")
         index = place if given is None else given
-    where, seen = f"{episode}, step {index}", _observation(record)
-
-    screenshot, size, known = None, None, len(faults)
-    with noting(faults, where):
-        if not is_record(seen):
-            raise UserError(f'the observation is {shown(seen)}, but must be like {{"screenshot_path": ...}}.')
+        seen, done = _observation(record), as_record(first(record, "action"), "the action")
         screenshot = _screenshot(seen, folder)
-        size = image_size(screenshot) if screenshot else None
-    if len(faults) > known:
-        size = (1 << 30, 1 << 30)  # any pixel fits, so that the image's fault is not told twice
-    action, done = UNREADABLE, first(record, "action")
-    with noting(faults, where):
-        screen = vector(seen, "screen_size", ("width", "height"))
-        if screen and min(screen) <= 0:
-            raise UserError(f"screen_size is {list(screen)}, but must be a width and a height in pixels.")
-        if done is not None and not is_record(done):
-            raise UserError(f'the action is {shown(done)}, but must be like {{"type": "click", ...}}.')
-        action = read_action(done, screen or size)
-    with noting(faults, where):
+        action = read_action(done, _screen(seen, screenshot))
         title, app, url = (text(seen, name) for name in ("window_title", "app_name", "url"))
         reasoning = label(record, "reasoning", "thought")
         check_value([reasoning, action.text, action.key, action.direction, title, app, url], "its text")
         at_password = is_password_field([first(seen, "focused_element"), first(done, "element")])
         return Step(screenshot, action, reasoning, _timestamp(record), title, app, url, index, at_password)
-    return Step(screenshot, action, index=index)
+    except UserError as error:
+        faults.append(f"{episode}, step {index}: {error}")
+        return Step(screenshot, UNREADABLE, index=index)
+
+
+def _screen(observation: Any, screenshot: Path | None) -> Screen:
+    size = image_size(screenshot) if screenshot else None  # a broken image is found here
+    stated = vector(observation, "screen_size", ("width", "height"))
+    if stated and min(stated) <= 0:
+        raise UserError(f"screen_size is {list(stated)}, but must be a width and a height in pixels.")
+    return stated or size
 
 
 def _timestamp(record: Any) -> float | None:
@@ -137,8 +115,8 @@ def _timestamp(record: Any) -> float | None:
 
 
 def _observation(step: Any) -> Any:
-    observation = first(step, "observation")
-    return step if observation is None else observation
+    observation = first(as_record(step, "it"), "observation")
+    return step if observation is None else as_record(observation, "the observation")
 
 
 def _path_name(observation: Any) -> str | None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from minirlhf.data.chat import Message
-from minirlhf.data.row import Row
+from minirlhf.data.row import Row, few
 from minirlhf.errors import UserError, warn
 from minirlhf.gui.actions import format_action, format_reply
 from minirlhf.gui.episode import Action, Episode
@@ -71,11 +71,8 @@ def step_rows(
                 "step": index,
             }
             rows.append(Row(values, where))
-    if not rows:
-        raise UserError(f"{episodes[0].source}: no step has a screenshot. Give each a screenshot_path.")
     if unseen:
-        places = "; ".join(unseen[:3] + ["..."] * (len(unseen) > 3))
-        warn(f"{len(unseen)} step(s) have no screenshot, so they serve only as history: {places}.")
+        warn(f"{len(unseen)} step(s) have no screenshot, so they serve only as history: {few(unseen)}.")
     return rows
 
 

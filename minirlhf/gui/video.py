@@ -12,7 +12,7 @@ from minirlhf.errors import UserError, require
 from minirlhf.files import file_digest, write_atomically
 from minirlhf.gui.image_files import cache_folder, store
 
-Frame = tuple[float, Path]  # its time in the video, and its file
+Frame = tuple[float, Path]  # its time, and its file
 
 
 def frames_before(video: Path, times: Sequence[float]) -> list[Frame | None]:

@@ -5,5 +5,5 @@ import pytest
 def screenshot_cache(tmp_path_factory, monkeypatch):
     """Screenshots that the readers unpack go here, and not to the user's cache."""
     folder = tmp_path_factory.mktemp("cache")
-    monkeypatch.setattr("minirlhf.gui.image_files._cache_home", lambda: folder)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
     return folder / "minirlhf" / "screenshots"

@@ -13,7 +13,7 @@ from minirlhf import eval as evaluation
 from minirlhf.config import EvalConfig
 from minirlhf.errors import UserError
 from minirlhf.evaluation.results import Answers
-from minirlhf.gui import screens, write_parquet
+from minirlhf.gui import report, write_parquet
 from minirlhf.sampling.completion import Completion
 from tests.gui.login import ACTIONS, login
 from tests.tiny_vision import random_image, write_vision_model
@@ -111,12 +111,12 @@ def test_the_page_draws_true_and_predicted_clicks_and_keeps_text_as_text(config,
 
 
 def test_the_pages_pictures_are_bounded(config, tmp_path, monkeypatch):
-    monkeypatch.setattr(screens, "MAX_SCREENS", 2)
+    monkeypatch.setattr(report, "MAX_SCREENS", 2)
     episode = login(tmp_path, 0, STEPS[:1] * 5)
     random_image(900, 700).save(episode.steps[0].screenshot)  # noise hardly compresses
     evaluation.evaluate(replace(config, max_pixels=56 * 56), [episode])
     sizes = [len(base64.b64decode(data)) for data in re.findall('jpeg;base64,([^"]+)', page(tmp_path))]
-    assert len(sizes) == 2 and screens.MAX_BYTES / 4 < max(sizes) <= screens.MAX_BYTES
+    assert len(sizes) == 2 and report.MAX_BYTES / 4 < max(sizes) <= report.MAX_BYTES
     assert "2 of the 5 steps" in page(tmp_path)
 
 

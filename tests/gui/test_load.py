@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 
 from minirlhf.gui import Action, Episode, Step, load_episodes
-from minirlhf.gui.read_action import UNSUPPORTED
 from tests.gui.recordings import (
     actions,
     contents,
@@ -27,6 +26,10 @@ CLICK = {"type": "click", "normalized_coordinates": [0.25, 0.5]}
 TYPE = {"type": "type", "text": 'Zoë\'s "x"\n'}
 DONE = {"type": "done"}
 READ = [Action("click", (0.25, 0.5)), Action("type", text=TYPE["text"]), Action("done")]
+UNSUPPORTED = (  # OpenAdapt's other types
+    *("hover", "click_and_type", "screenshot", "goto", "back", "forward", "refresh", "open_app"),
+    *("close_app", "select_monitor", "window_focus", "window_resize", "window_move"),
+)
 BOUNDS = {"x": 50, "y": 25, "width": 100, "height": 25}
 
 
@@ -143,10 +146,10 @@ def test_pixels_are_measured_by_screen_size_before_the_image(tmp_path):
     ("recorded", "cause"),
     [
         ({"type": "clik", "x": 0.5, "y": 0.5}, "unknown action 'clik'. Did you mean 'click'?"),
-        *(({**CLICK, "type": name}, f"'{name}' has no form") for name in UNSUPPORTED),
+        *(({**CLICK, "type": name}, f"unknown action '{name}'") for name in UNSUPPORTED),
         ({}, "no type"),
         (None, "no type"),
-        ("click", "must be like"),
+        ("click", "the action is 'click', but must be a JSON object"),
         ({"type": "click"}, "no target"),
         ({"type": "click", "x": 0.5}, "only one of x and y"),
         ({"type": "click", "x": 1.01, "y": 0.5}, "(1.01, 0.5) is off the screen"),
@@ -306,7 +309,7 @@ def test_faulty_parquet(tmp_path, change, cause):
 
 def test_files_of_other_kinds(tmp_path):
     summary = save_parquet(tmp_path, [{"episode_id": "a", "step_count": 2}], "e_summary.parquet")
-    assert "Give the file beside it, e.parquet" in refusal(summary)
+    assert "no column 'action_type'" in refusal(summary)
     assert "no column 'episode_id'" in refusal(save_parquet(tmp_path, [{"prompt": "Hi"}]))
     assert "holds no episodes" in refusal(save_json(tmp_path, {"hidden_size": 8}))
     assert "holds no episodes" in refusal(tmp_path)

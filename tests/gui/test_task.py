@@ -13,7 +13,8 @@ from minirlhf.config.loading import load_config
 from minirlhf.errors import UserError
 from minirlhf.gui import Action, load_episodes, write_parquet
 from minirlhf.gui.rows import grammar
-from minirlhf.gui.training import episode_rows, settle
+from minirlhf.gui.task import GuiTask
+from minirlhf.gui.training import episode_rows
 from minirlhf.jobs import check
 from minirlhf.jobs.checksums import fingerprint_rows
 from minirlhf.jobs.job import load_job
@@ -21,6 +22,8 @@ from minirlhf.jobs.tasks import load_task
 from tests.gui import recordings
 from tests.gui.login import ACTIONS, login
 from tests.tiny_vision import write_vision_model
+
+settle = GuiTask().settle
 
 
 @pytest.fixture(scope="module")
@@ -165,7 +168,7 @@ def test_a_later_stage_keeps_the_action_mode(tmp_path, capsys):
     assert (settle(config).use_som, settle(config).system_prompt) == (True, "Act.")
     assert not capsys.readouterr().err
     assert settle(replace(config, use_som=False, seed=2)).system_prompt is None
-    assert "by Set-of-Marks, and goes on by coordinates" in capsys.readouterr().err
+    assert "by Set-of-Marks, but use_som asks it for coordinates" in capsys.readouterr().err
 
 
 def test_keys_that_do_not_go_with_the_data_are_refused(model):

@@ -1,16 +1,20 @@
-"""The page's screenshots, with each true click and each model's drawn over them by screens.html."""
+"""What an evaluation's report says of GUI episodes: the metrics, and the clicks drawn on the screenshots."""
 
 import base64
 import io
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
+from minirlhf.config import EvalConfig
 from minirlhf.data.images import pictures
 from minirlhf.data.row import Row
-from minirlhf.errors import UserError
+from minirlhf.errors import UserError, warn
 from minirlhf.evaluation.report import SampleRecord
-from minirlhf.evaluation.tables import Section
-from minirlhf.gui.episode import centre
+from minirlhf.evaluation.tables import Section, by_model
+from minirlhf.gui.actions import as_written, format_action
+from minirlhf.gui.episode import CLICKS, centre
+from minirlhf.gui.scoring import action_metrics, judge
 from minirlhf.pages.render import render
 
 MAX_SCREENS = 60
@@ -27,7 +31,42 @@ class Dot(NamedTuple):
     aside: int  # pixels, to stand clear of the dots that are already on its spot
 
 
-def sections(samples: Sequence[SampleRecord]) -> list[Section]:
+def add_actions(
+    config: EvalConfig, rows: Sequence[Row], results: dict[str, Any], samples: Sequence[dict[str, Any]]
+) -> Section:
+    """Extends results.json and samples.jsonl, whichever rewards scored the replies. Returns the metrics."""
+    use_som = bool(config.use_som)
+    for name, figures in results["models"].items():
+        own = [sample for sample in samples if sample["model"] == name]
+        verdicts = [judge(rows[sample["question"]], sample["completion"], use_som) for sample in own]
+        figures["actions"] = action_metrics(rows, verdicts, config.num_generations)
+        for sample, verdict in zip(own, verdicts):
+            row, predicted = rows[sample["question"]], verdict.predicted
+            sample["step"] = {
+                "episode_id": row["episode_id"],
+                "index": row["step"],
+                "goal": row["goal"],
+                "screenshot": row["images"][0],
+                "true": asdict(verdict.true),
+                "true_text": format_action(verdict.true, use_som),
+                "predicted": predicted and asdict(predicted),
+                "predicted_text": predicted and as_written(predicted, use_som),
+                "mistake": verdict.mistake,
+            }
+    steps = {row["episode"]: row["episode_steps"] for row in rows}
+    if missing := sum(steps.values()) - len(rows):
+        warn(f"{missing} steps are too long or were trained on, so their episodes cannot succeed.")
+    clicks = sum(row["action"]["type"] in CLICKS for row in rows)
+    results["episodes"] = {"count": len(steps), "steps": len(rows), "clicks": clicks, "use_som": use_som}
+    results["data"] = list(dict.fromkeys(row.source.partition(", episode ")[0] for row in rows))
+    note = (
+        f"Episodes: {len(steps)}. Steps: {len(rows)}. Clicks: {clicks}. Actions are by "
+        f"{'mark number' if use_som else 'coordinates'}, and each step is given the true history."
+    )
+    return Section("Actions", note, [by_model(results["models"], lambda figures: figures["actions"])])
+
+
+def drawn_clicks(samples: Sequence[SampleRecord]) -> list[Section]:
     """Returns nothing if no step has a place: neither its true action nor any model's."""
     steps: dict[int, list[SampleRecord]] = {}
     for sample in samples:

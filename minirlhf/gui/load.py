@@ -124,20 +124,18 @@ def _without_copies(drafts: list[Draft], folder: Path) -> list[Draft]:
     kept: list[Draft] = []
     places: dict[tuple[object, ...], list[int]] = {}
     for draft in drafts:
-        episode = _safe(draft)  # as an export has it
+        episode = draft.episode
         shots = [step.screenshot for step in episode.steps]
-        key = (episode.id, episode.goal, *(shot.name if shot and is_stored(shot) else shot for shot in shots))
+        key = (episode.id, *(shot.name if shot and is_stored(shot) else shot for shot in shots))
         alike = places.setdefault(key, [])
         rivals = [place for place in alike if shots and kept[place].episode.source != episode.source]
-        twin = next((place for place in rivals if _agree(_safe(kept[place]), episode)), None)
+        twin = next((place for place in rivals if _agree(kept[place].episode, episode)), None)
         if twin is not None:
             kept[twin] = max(kept[twin], draft, key=_preference)
             continue
-        if rivals:
-            other = kept[rivals[0]].episode.source
-            warn(
-                f"episode {episode.id} has different actions in {other} and {episode.source}. Both are used."
-            )
+        if same_goal := [place for place in rivals if kept[place].episode.goal == episode.goal]:
+            other = kept[same_goal[0]].episode.source
+            warn(f"episode {episode.id} differs between {other} and {episode.source}. Both are used.")
         alike.append(len(kept))
         kept.append(draft)
     if len(kept) < len(drafts):
@@ -147,12 +145,15 @@ def _without_copies(drafts: list[Draft], folder: Path) -> list[Draft]:
     return kept
 
 
-def _safe(draft: Draft) -> Episode:
-    return masked(draft.episode, password_steps(draft.episode.steps))
-
-
 def _agree(one: Episode, other: Episode) -> bool:
     """Whether they are the same wherever both say something. Parquet may have lost a key's modifiers."""
+    # One copy may be masked already, or be alone in naming a password field.
+    secret = [step.index for step in one.steps + other.steps if step.action.text == HIDDEN]
+    secret += password_steps(one.steps) + password_steps(other.steps)
+    if secret:
+        one, other = masked(one, secret), masked(other, secret)
+    if one.goal != other.goal:
+        return False
     for a, b in zip((step.action for step in one.steps), (step.action for step in other.steps)):
         if UNREADABLE in (a, b):
             continue
@@ -165,9 +166,10 @@ def _agree(one: Episode, other: Episode) -> bool:
     return True
 
 
-def _preference(draft: Draft) -> tuple[bool, bool, int, bool]:
+def _preference(draft: Draft) -> tuple[int, ...]:
     """A copy with a fault wins, to be reported, unless it is Parquet, whose export may have caused that."""
     is_json = not draft.episode.source.lower().endswith(".parquet")
     values = (value for step in draft.episode.steps for value in (step.reasoning, *astuple(step.action)))
     detail = sum(value not in (None, ()) for value in values)
-    return is_json and bool(draft.faults), not draft.faults, detail, is_json
+    will_be_masked = bool(password_steps(draft.episode.steps))
+    return is_json and bool(draft.faults), not draft.faults, will_be_masked, detail, is_json

@@ -344,7 +344,7 @@ def test_a_copy_hides_neither_a_fault_nor_a_difference(tmp_path, capsys):
     save_json(tmp_path, episode(tmp_path, {"type": "click", "x": 5, "y": 5}))
     assert "off the screen" in refusal(tmp_path)
     save_json(tmp_path, episode(tmp_path, {"type": "click", "x": 0.5, "y": 0.5}))
-    assert len(load_episodes(tmp_path)) == 2 and "different actions" in capsys.readouterr().err
+    assert len(load_episodes(tmp_path)) == 2 and "Both are used" in capsys.readouterr().err
 
 
 def test_an_id_may_repeat_across_files(tmp_path):

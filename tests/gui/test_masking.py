@@ -9,7 +9,16 @@ from minirlhf.config import SFTConfig
 from minirlhf.errors import UserError
 from minirlhf.gui import load_episodes, write_parquet
 from minirlhf.gui.training import episode_rows
-from tests.gui.recordings import click, episode, keys, new_capture, old_capture, save_json
+from tests.gui.recordings import (
+    click,
+    episode,
+    flat_rows,
+    keys,
+    new_capture,
+    old_capture,
+    save_json,
+    save_parquet,
+)
 
 GOAL = "Log in as ann with s3cret!, not as3cret!"
 FIELDS = {
@@ -62,6 +71,17 @@ def test_episode_json_is_masked_too_wherever_it_repeats_the_text(tmp_path):
     record["steps"][1]["observation"]["url"] = "https://lab.invalid/?p=hunter2+%40&q=hunter2%20%40"
     record["metadata"] = {"logins": [{"password": "hunter2 @"}]}
     assert "hunter2" not in repr(load_episodes(save_json(tmp_path, record)))
+
+
+@pytest.mark.parametrize("goal", ["Log in", "Log in with hunter2"])
+def test_a_copy_that_names_no_field_does_not_bring_the_password_back(tmp_path, goal):
+    record = episode(tmp_path, {"type": "type", "text": "hunter2"}, goal=goal)
+    save_parquet(tmp_path, flat_rows(record))
+    save_json(tmp_path, record)
+    record["steps"][0]["observation"]["focused_element"] = {"role": "password"}
+    save_json(tmp_path, record, "canonical/one.json")
+    episodes = load_episodes(tmp_path)
+    assert len(episodes) == 1 and "hunter2" not in repr(episodes)
 
 
 def test_it_reaches_no_row_export_or_terminal(tmp_path, capsys):

@@ -89,7 +89,8 @@ class Prepared:
         require_same(self.job, identity(self.job), stored_run(self.output_dir), self.output_dir, gpus)
         run = read_status(self.output_dir)
         steps = self.job.total_steps(run.get("step_size") or self.job.sizes(gpus).step)
-        if done := results.is_finished(self.output_dir) and (steps <= run["step"] or "ended_early" in run):
+        done = results.is_finished(self.output_dir) and (steps <= run["step"] or bool(run.get("ended_early")))
+        if done:
             kept = results.describe(self.output_dir)
             notice(f"This run has finished, so nothing was rented. {kept} For a new run, change output_dir.")
         return done

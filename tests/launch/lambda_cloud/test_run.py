@@ -367,6 +367,7 @@ def test_whole_run_with_the_real_trainer(cloud, lambda_cloud, job, tmp_path):
     assert results.saved_step(job) >= 2
 
     assert "nothing was rented" in cloud(line).text
+    assert "Dry run" in cloud(f"{line} max_steps=6 --dry-run").text  # more steps extend it
     assert "test_size was 0.0, is now 0.3" in cloud(f"{line} test_size=0.3").text
     halved = f"batch_size={read_status(job)['step_size'] // 2} gradient_accumulation_steps=1"
     assert "has finished, so nothing" in cloud(f"{line} --gpus 2 {halved}").text  # the same step, on two GPUs

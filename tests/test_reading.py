@@ -69,10 +69,10 @@ def test_the_reading_is_fifteen_files_and_three_thousand_lines_at_most():
             assert re.search(rf"(def|class) {name}\b", texts[path]), f"{path} has no {name}"
 
 
-def test_the_reading_holds_two_thirds_of_the_lines_that_a_step_runs(trace):
+def test_the_reading_holds_three_quarters_of_the_lines_that_a_step_runs(trace):
     counts = {path: len(lines) for path, lines in trace.lines.items()}
     share = sum(counts[path] for path in READING) / sum(counts.values())
-    assert share >= 2 / 3, {path: count for path, count in counts.items() if path not in READING}
+    assert share >= 3 / 4, {path: count for path, count in counts.items() if path not in READING}
 
 
 def test_a_token_is_drawn_seven_calls_below_the_loop_at_most(trace):

@@ -66,7 +66,7 @@ class GroundTruth(BaseModel):
 
     pathway: str | None = None
     tissue: str | None = None
-    tissues: list[str] | None = None
+    tissues: list[str] | str | None = None
     tables: Tables | None = None
     answer: Any = None  # of a question with tables
     tissue_directions: dict[str, Direction] | None = None
@@ -96,6 +96,7 @@ def read_truth(row: Mapping[str, Any]) -> Truth:
     if not isinstance(tissue, str):
         raise UserError(f"{row.where}: tissue must be text, such as liver.")
     tissues = [] if key(tissue) in ("", "multi", "general", "none", "na", "unknown", "all") else [tissue]
+    named = [fields.tissues] if isinstance(fields.tissues, str) else fields.tissues
     by_tissue: dict[str, str] = dict(fields.tissue_directions or {})
     kind, label = _kind_and_label(fields, row)
     question = Question(
@@ -103,7 +104,7 @@ def read_truth(row: Mapping[str, Any]) -> Truth:
         options=(EVIDENCE_OPTIONS if fields.tables else OPTIONS)[kind],
         prompt=_prompt_text(row.get("prompt")),
         pathway=(fields.pathway or "").strip(),
-        tissues=tuple(sorted(by_tissue) or fields.tissues or tissues),
+        tissues=tuple(sorted(by_tissue) or named or tissues),
     )
     tables = read_blocks(fields.tables or {})
     return Truth(question, label, _listed(row), by_tissue, fields.nes_mean_r, tables)

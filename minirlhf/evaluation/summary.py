@@ -57,9 +57,7 @@ def flatten(figures: dict[str, Any]) -> dict[str, float]:
     return {key: value for key, value in flat.items() if value is not None}
 
 
-def training_metrics(
-    prompts: Sequence[Prompt], texts: Sequence[str], scores: Sequence[Score]
-) -> dict[str, float]:
+def training_metrics(texts: Sequence[str], scores: Sequence[Score]) -> dict[str, float]:
     """Returns the `eval_*` keys of a training log. One that does not apply is absent."""
     if not scores:
         return {}

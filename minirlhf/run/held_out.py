@@ -21,7 +21,7 @@ def evaluate(
     rollouts.reward(groups, prompts, seeds)
     samples = [sample for (sample,) in groups]
     texts = [sample.text for sample in samples]
-    metrics = training_metrics(prompts, texts, [sample.info["score"] for sample in samples])
+    metrics = training_metrics(texts, [sample.info["score"] for sample in samples])
     metrics |= {"truncated": fmean(sample.truncated for sample in samples), **rollouts.turn_metrics(samples)}
     metrics |= more(groups)  # a method's own figures
     processes = run.policy.processes

@@ -24,13 +24,13 @@ def constant(tmp_path):
 
 def test_training_metrics_leave_out_what_does_not_apply():
     scores = [Score(1, {"a": 1, "b": None}, metrics={"calls": 2}), Score(None, {"a": None, "b": None})]
-    assert training_metrics([], ["x", "y"], scores) == {
+    assert training_metrics(["x", "y"], scores) == {
         "eval_reward": 1,
         "eval_rewards/a": 1,
         "eval_calls": 2,
         "eval_commonest_answer_share": 0.5,
     }
-    assert training_metrics([], [], []) == {}
+    assert training_metrics([], []) == {}
 
 
 def test_training_metrics_expose_a_model_that_always_says_down():
@@ -38,7 +38,7 @@ def test_training_metrics_expose_a_model_that_always_says_down():
         Score(0.5, correct=label == "down", answer="down", label=label, confidence=confidence)
         for label, confidence in [("down", 1.0), ("down", None), ("down", None), ("up", 1.0)]
     ]
-    found = training_metrics([], list("abcd"), scores)
+    found = training_metrics(list("abcd"), scores)
     assert (found["eval_accuracy"], found["eval_balanced_accuracy"]) == (0.75, 0.5)
     assert (found["eval_commonest_answer_share"], found["eval_confidence_stated"]) == (1, 0.5)
     assert (found["eval_ece"], found["eval_brier"]) == (0.5, 0.5)

@@ -1,11 +1,11 @@
 """How far a run has got, from the run.json and metrics.jsonl in its output folder."""
 
-import json
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from minirlhf.launch.remote.ssh import Host, quote_path
+from minirlhf.launch.remote.state import json_object
 
 _RECENT_STEPS = 50
 
@@ -64,12 +64,3 @@ def parse_progress(text: str) -> RunReport:
 
 def json_lines(text: str) -> list[dict[str, Any]]:
     return [record for record in map(json_object, text.split("\n")) if record]
-
-
-def json_object(line: str) -> dict[str, Any]:
-    """Returns nothing for text that is no whole object: it may be absent, or still being written."""
-    try:
-        record = json.loads(line)
-    except ValueError:
-        return {}
-    return record if isinstance(record, dict) else {}

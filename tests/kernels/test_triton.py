@@ -17,6 +17,7 @@ from minirlhf.kernels.backend import Backend
 from minirlhf.kernels.trials import DELTA_TRIALS, TRIALS, Inputs
 from minirlhf.model.device import trial_shape
 from minirlhf.model.forward import ForwardPass
+from minirlhf.model.products import trial_inputs, ways_to_multiply
 from minirlhf.plan.memory import Plan
 from tests import tiny
 from tests.model.plain import relative_error
@@ -168,6 +169,7 @@ def test_a_run_uses_no_binary_that_its_self_checks_have_not_tried(name, monkeypa
                 trial(getattr(model.ops, op), MetaInputs("meta", model.dtype, model.dtype), sizes)
         by_kind = {projection.kind: projection for projection in model.projections()}
         for rows, kind, _, _, gated, *_ in model.products.fastest:
-            for way in project.ways(by_kind[kind], gated).values():
-                way(*project.trial_inputs(by_kind[kind], rows))
+            projection = by_kind[kind]
+            for way in ways_to_multiply(model.ops, projection, gated).values():
+                way(*trial_inputs(model, projection, project.terms[projection], rows))
     assert len(used) > 20 and not used - needed

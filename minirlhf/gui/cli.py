@@ -1,11 +1,11 @@
 """`minirlhf gui show` and `minirlhf gui export`. Neither loads a model."""
 
 import argparse
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
 from minirlhf.errors import notice
-from minirlhf.gui.actions import format_action
 from minirlhf.gui.episode import Action, Episode
 from minirlhf.gui.export import write_parquet
 from minirlhf.gui.load import load_episodes
@@ -48,6 +48,14 @@ def _show(episodes: list[Episode], screenshots: bool) -> None:
 
 
 def _describe(action: Action) -> str:
-    """Returns the action as a model writes it, on one line. Its mark follows, if it has a point too."""
-    written = format_action(action, use_som=action.point is None).replace("\n", "\\n")
-    return f"{written} on [{action.mark}]" if action.mark and action.point else written
+    parts = [
+        action.type,
+        action.mark and f"[{action.mark}]",
+        action.point and "({:.3f}, {:.3f})".format(*action.point),
+        action.end and "to ({:.3f}, {:.3f})".format(*action.end),
+        action.text is not None and json.dumps(action.text, ensure_ascii=False),
+        "+".join(filter(None, (*action.modifiers, action.key))),
+        action.direction,
+        action.amount and f"{action.amount:g}",
+    ]
+    return " ".join(str(part) for part in parts if part)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,16 +41,17 @@ def load_episodes(source: Any, mask: str | Sequence[str] = ()) -> list[Episode]:
         more = [f"... and {len(faults) - FAULTS_SHOWN:,} more."] if len(faults) > FAULTS_SHOWN else []
         heading = f"the episodes have {len(faults):,} faults:"
         raise UserError("\n  ".join([heading, *faults[:FAULTS_SHOWN], *more]))
-    return _masked([draft.episode for draft in drafts], {mask} if isinstance(mask, str) else set(mask))
+    return _masked(drafts, {mask} if isinstance(mask, str) else set(mask))
 
 
-def _masked(episodes: list[Episode], mask: set[str]) -> list[Episode]:
+def _masked(drafts: list[Draft], mask: set[str]) -> list[Episode]:
+    episodes = [draft.episode for draft in drafts]
     typing = {f"{each.id}:{step.index}" for each in episodes for step in each.steps if step.action.text}
     if unknown := sorted(mask - typing - {"all", "none"}):
         raise UserError(f"mask: {unknown[0]!r} is not all, none, or the EPISODE:STEP of a step that types.")
     hidden = []
-    for episode in episodes:
-        numbers = [] if "none" in mask else password_steps(episode.steps)
+    for episode, draft in zip(episodes, drafts):
+        numbers = [] if "none" in mask else [*password_steps(episode.steps), *draft.secret_in_copies]
         numbers += [step.index for step in episode.steps if mask & {"all", f"{episode.id}:{step.index}"}]
         hidden.append(masked(episode, numbers))
     if changed := [new.id for old, new in zip(episodes, hidden) if new != old]:
@@ -129,9 +130,10 @@ def _without_copies(drafts: list[Draft], folder: Path) -> list[Draft]:
         key = (episode.id, *(shot.name if shot and is_stored(shot) else shot for shot in shots))
         alike = places.setdefault(key, [])
         rivals = [place for place in alike if shots and kept[place].episode.source != episode.source]
-        twin = next((place for place in rivals if _agree(kept[place].episode, episode)), None)
+        twin = next((place for place in rivals if _agree(kept[place], draft)), None)
         if twin is not None:
-            kept[twin] = max(kept[twin], draft, key=_preference)
+            secret = _secret_steps(kept[twin]) + _secret_steps(draft)
+            kept[twin] = replace(max(kept[twin], draft, key=_preference), secret_in_copies=secret)
             continue
         if same_goal := [place for place in rivals if kept[place].episode.goal == episode.goal]:
             other = kept[same_goal[0]].episode.source
@@ -145,13 +147,17 @@ def _without_copies(drafts: list[Draft], folder: Path) -> list[Draft]:
     return kept
 
 
-def _agree(one: Episode, other: Episode) -> bool:
+def _secret_steps(draft: Draft) -> tuple[int | None, ...]:
+    """One copy may be masked already, or be alone in naming a password field."""
+    steps = draft.episode.steps
+    hidden = [step.index for step in steps if step.action.text == HIDDEN]
+    return *hidden, *password_steps(steps), *draft.secret_in_copies
+
+
+def _agree(draft: Draft, rival: Draft) -> bool:
     """Whether they are the same wherever both say something. Parquet may have lost a key's modifiers."""
-    # One copy may be masked already, or be alone in naming a password field.
-    secret = [step.index for step in one.steps + other.steps if step.action.text == HIDDEN]
-    secret += password_steps(one.steps) + password_steps(other.steps)
-    if secret:
-        one, other = masked(one, secret), masked(other, secret)
+    secret = _secret_steps(draft) + _secret_steps(rival)
+    one, other = masked(draft.episode, secret), masked(rival.episode, secret)
     if one.goal != other.goal:
         return False
     for a, b in zip((step.action for step in one.steps), (step.action for step in other.steps)):
@@ -171,5 +177,4 @@ def _preference(draft: Draft) -> tuple[int, ...]:
     is_json = not draft.episode.source.lower().endswith(".parquet")
     values = (value for step in draft.episode.steps for value in (step.reasoning, *astuple(step.action)))
     detail = sum(value not in (None, ()) for value in values)
-    will_be_masked = bool(password_steps(draft.episode.steps))
-    return is_json and bool(draft.faults), not draft.faults, will_be_masked, detail, is_json
+    return is_json and bool(draft.faults), not draft.faults, detail, is_json

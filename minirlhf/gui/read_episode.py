@@ -31,6 +31,7 @@ class Draft:
 
     episode: Episode
     faults: list[str]
+    secret_in_copies: tuple[int | None, ...] = ()  # steps whose text other copies of it keep secret
 
 
 def read_episode(record: Any, source: str, position: int, folder: Path) -> Draft:

@@ -101,12 +101,12 @@ def test_show(full, tmp_path, capsys):
     run_command(dispatch, ["gui", "show", str(tmp_path / "e.parquet")])
     assert capsys.readouterr().out.splitlines() == [
         "e: Go\\x1b[2J",
-        '    0  CLICK(x=0.10, y=0.33, hold="ctrl+shift") on [2]',
-        "    1  DRAG(x=0.10, y=0.20, end_x=0.30, end_y=0.40)",
-        '    2  SCROLL(direction="left", amount=2.5, x=0.50, y=0.50)',
-        '    3  TYPE([1], " \\"a\\"\\r\\n\\\\ 名 ")',
-        '    4  HOTKEY(keys="ctrl++")',
-        "    5  DONE()  (no screenshot)",
+        "    0  click [2] (0.100, 0.333) ctrl+shift",
+        "    1  drag (0.100, 0.200) to (0.300, 0.400)",
+        "    2  scroll (0.500, 0.500) left 2.5",
+        '    3  type [1] " \\"a\\"\\r\\n\\\\ 名 "',
+        "    4  hotkey ctrl++",
+        "    5  done  (no screenshot)",
         "1 episode(s) with 6 steps",
     ]
 

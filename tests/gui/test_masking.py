@@ -110,3 +110,17 @@ def test_none_lasts_through_an_export_and_a_run_of_the_first_release_keeps_its_r
     assert typed(load_episodes(tmp_path / "e.parquet"))[1] == "s3cret!"
     rows, _ = episode_rows(SFTConfig(episodes_path=str(folder), data_version=1), None)
     assert 'TYPE(text="s3cret!")' in rows[3]["completion"][0]["content"]
+
+
+def test_each_copy_adds_its_secrets(tmp_path):
+    typing = [{"type": "type", "text": text} for text in ("hunter2", "swordfish", "tango9", "hello")]
+    enter = {"type": "key", "key": "enter"}
+    actions = [action for typed in typing for action in (typed, enter)]
+    for name, marked in (("a.json", 0), ("b.json", 2)):
+        record = episode(tmp_path, *actions)
+        record["steps"][marked]["observation"]["focused_element"] = {"role": "password"}
+        save_json(tmp_path, record, name)
+    [plain] = load_episodes(tmp_path / "a.json", mask="none")
+    write_parquet(load_episodes([plain], mask=["none", f"{plain.id}:4"]), tmp_path / "c.parquet")
+    [kept] = load_episodes(tmp_path)
+    assert [step.action.text for step in kept.steps[::2]] == ["<hidden>"] * 3 + ["hello"]

@@ -3,11 +3,9 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, BeforeValidator, ValidationError
-
-from minirlhf.bio.evidence.excerpt import Block, Tables, read_blocks
+from minirlhf.bio.evidence.excerpt import Block, read_blocks
 from minirlhf.bio.names import key
 from minirlhf.data.rows import Row, column
 from minirlhf.errors import UserError
@@ -52,34 +50,6 @@ class Truth:
     tables: list[Block]  # the evidence of a question that has some
 
 
-def _word(value: object) -> str:
-    """Returns "Up-regulated" as "up", and "poorly conserved" as "poorly"."""
-    return str(value).strip().lower().removesuffix("regulated").removesuffix("conserved").strip(" _-")
-
-
-Direction = Annotated[Literal["up", "down"], BeforeValidator(_word)]
-Level = Annotated[Literal["poorly", "moderately", "highly"], BeforeValidator(_word)]
-
-
-class GroundTruth(BaseModel):
-    """The fields of `ground_truth` that grading reads. Those that a row has tell its kind."""
-
-    pathway: str | None = None
-    tissue: str | None = None
-    tissues: list[str] | str | None = None
-    tables: Tables | None = None
-    answer: Any = None  # of a question with tables
-    tissue_directions: dict[str, Direction] | None = None
-    is_consistent: bool | None = None
-    direction: Direction | None = None
-    requires_mechanism: bool | None = None
-    asks_agreement: bool | None = None
-    conservation_level: Level | None = None
-    nes_mean_r: float | None = None
-    correct_behavior: str | None = None
-    contexts: Any = None
-
-
 def is_bio_row(row: Mapping[str, Any]) -> bool:
     """Other tasks have a `ground_truth` column too, so a second sign is needed."""
     if "ground_truth" not in row:
@@ -91,64 +61,95 @@ def is_bio_row(row: Mapping[str, Any]) -> bool:
 
 def read_truth(row: Mapping[str, Any]) -> Truth:
     row = row if isinstance(row, Row) else Row(row)
-    fields = _ground_truth(row)
-    tissue = fields.tissue or row.get("tissue") or ""
+    fields = _Fields(_parsed(row, "ground_truth", dict, '{"pathway": "...", "direction": "UP"}'), row.where)
+    by_tissue = fields.get("tissue_directions", dict) or {}
+    by_tissue = {
+        name: fields.direction(value, f"tissue_directions.{name}") for name, value in by_tissue.items()
+    }
+    tissue = fields.get("tissue", str) or row.get("tissue") or ""
     if not isinstance(tissue, str):
         raise UserError(f"{row.where}: tissue must be text, such as liver.")
     tissues = [] if key(tissue) in ("", "multi", "general", "none", "na", "unknown", "all") else [tissue]
-    named = [fields.tissues] if isinstance(fields.tissues, str) else fields.tissues
-    by_tissue: dict[str, str] = dict(fields.tissue_directions or {})
-    kind, label = _kind_and_label(fields, row)
+    kind, label = _kind_and_label(fields, by_tissue, str(row.get("question_type", "")).strip().lower())
+    tables = _tables(fields)
     question = Question(
         kind=kind,
-        options=(EVIDENCE_OPTIONS if fields.tables else OPTIONS)[kind],
+        options=(EVIDENCE_OPTIONS if tables else OPTIONS)[kind],
         prompt=_prompt_text(row.get("prompt")),
-        pathway=(fields.pathway or "").strip(),
-        tissues=tuple(sorted(by_tissue) or named or tissues),
+        pathway=(fields.get("pathway", str) or "").strip(),
+        tissues=tuple(sorted(by_tissue) or fields.texts("tissues") or tissues),
     )
-    tables = read_blocks(fields.tables or {})
-    return Truth(question, label, _listed(row), by_tissue, fields.nes_mean_r, tables)
+    return Truth(question, label, _listed(row), by_tissue, fields.get("nes_mean_r", int | float), tables)
 
 
-def _ground_truth(row: Row) -> GroundTruth:
-    values = _parsed(row, "ground_truth", dict, '{"pathway": "...", "direction": "UP"}')
-    try:
-        return GroundTruth.model_validate(values)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        name = ".".join(map(str, fault["loc"]))
-        found = f"{name} in ground_truth is {fault['input']!r:.60}"
-        raise UserError(f"{row.where}: {found}. {fault['msg']}.") from None
+@dataclass
+class _Fields:
+    """The ground truth, with a message for each value of a wrong type."""
+
+    values: dict[str, Any]
+    where: str
+
+    def refuse(self, name: str, value: object, wanted: str) -> UserError:
+        return UserError(f"{self.where}: {name} in ground_truth is {str(value)[:60]!r}. It must be {wanted}.")
+
+    def get(self, name: str, kind: Any) -> Any:
+        value = self.values.get(name)
+        if value is None or isinstance(value, kind):
+            return value
+        wanted = {str: "text", dict: "a JSON object", bool: "true or false"}.get(kind, "a number")
+        raise self.refuse(name, value, wanted)
+
+    def texts(self, name: str) -> list[str]:
+        value = self.values.get(name)
+        items = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(isinstance(item, str | int | float) for item in items):
+            raise self.refuse(name, value, "text or a list of texts")
+        return [str(item) for item in items if str(item).strip()]
+
+    def direction(self, value: object, name: str) -> str:
+        direction = str(value).strip().lower().removesuffix("regulated").rstrip("-")
+        if direction not in ("up", "down"):
+            raise self.refuse(name, value, "UP or DOWN")
+        return direction
 
 
-def _kind_and_label(fields: GroundTruth, row: Row) -> tuple[str, str | None]:
-    question_type = str(row.get("question_type", "")).strip().lower()
-    if fields.tables:
-        for kind, options in EVIDENCE_OPTIONS.items():
-            if fields.answer in options:
-                return kind, fields.answer
-        raise UserError(
-            f"{row.where}: answer in ground_truth is {fields.answer!r:.60}. "
-            "It must be up, down, disagree, none, same or opposite."
-        )
-    if fields.tissue_directions:
-        consistent = len(set(fields.tissue_directions.values())) == 1
-        if fields.is_consistent not in (None, consistent):
-            raise UserError(f"{row.where}: is_consistent must be {consistent}, given tissue_directions.")
+def _kind_and_label(fields: _Fields, by_tissue: dict[str, str], question_type: str) -> tuple[str, str | None]:
+    behaviour = fields.get("correct_behavior", str)
+    if _tables(fields):
+        label = fields.get("answer", str)
+        kinds = [kind for kind, options in EVIDENCE_OPTIONS.items() if label in options]
+        if not kinds:
+            raise fields.refuse("answer", label, "up, down, disagree, none, same or opposite")
+        return kinds[0], label
+    if by_tissue:
+        consistent = len(set(by_tissue.values())) == 1
+        if fields.get("is_consistent", bool) not in (None, consistent):
+            raise fields.refuse("is_consistent", not consistent, f"{consistent}, given tissue_directions")
         return "comparison", "consistent" if consistent else "tissue-specific"
-    if fields.direction:
-        if fields.asks_agreement or question_type == "uncertainty":
-            return "uncertainty", fields.direction
-        return "mechanism" if fields.requires_mechanism else "direction", fields.direction
-    if fields.conservation_level:
-        return "conservation", fields.conservation_level
-    if fields.correct_behavior == "acknowledge_unknown":
+    if (direction := fields.values.get("direction")) is not None:
+        kind = "mechanism" if fields.get("requires_mechanism", bool) else "direction"
+        kind = "uncertainty" if fields.get("asks_agreement", bool) or question_type == "uncertainty" else kind
+        return kind, fields.direction(direction, "direction")
+    if level := fields.get("conservation_level", str):
+        word = level.strip().lower().removesuffix("conserved").strip(" _-")
+        if word not in LEVELS:
+            raise fields.refuse("conservation_level", level, "highly, moderately or poorly conserved")
+        return "conservation", word
+    if behaviour == "acknowledge_unknown":
         return "direction", UNKNOWN
-    if fields.contexts:
+    if fields.values.get("contexts"):
         return "open", None
-    if question_type == "uncertainty" or "context_dependent" in (question_type, fields.correct_behavior):
+    if behaviour == "context_dependent" or question_type in ("uncertainty", "context_dependent"):
         return "uncertainty", "disagree"
     return "open", None
+
+
+def _tables(fields: _Fields) -> list[Block]:
+    tables = fields.get("tables", dict) or {}
+    try:
+        return read_blocks(tables)
+    except (AttributeError, TypeError, ValueError):
+        raise fields.refuse("tables", tables, "{tissue: {pathway: {mission: [NES, padj, genes]}}}") from None
 
 
 def _parsed(row: Row, name: str, kind: type, example: str) -> Any:

@@ -61,11 +61,14 @@ def stored_blocks(blocks: Sequence[Block]) -> dict[str, Any]:
     return tables
 
 
-def read_blocks(tables: Tables) -> list[Block]:
-    """Returns what `stored_blocks` was given."""
+def read_blocks(tables: Any) -> list[Block]:
+    """Returns what `stored_blocks` was given. Another shape raises AttributeError, TypeError, ValueError."""
     blocks = []
     for tissue, pathways in tables.items():
         for pathway, missions in pathways.items():
-            enrichments = {mission: Enrichment(*row) for mission, row in missions.items()}
+            enrichments = {
+                mission: Enrichment(float(nes), float(padj), tuple(map(str, genes)))
+                for mission, (nes, padj, genes) in missions.items()
+            }
             blocks.append(Block(pathway, tissue, enrichments))
     return blocks

@@ -73,9 +73,10 @@ def _read_up_to(file: io.BufferedIOBase, limit: int) -> bytes | None:
     return buffer.getvalue()
 
 
-def suggest_neighbour(path: AnyPath) -> str:
+def suggest_neighbour(path: AnyPath, only_folders: bool = False) -> str:
     """A sentence that names the likeliest match in a mistyped path's folder; empty if nothing is near."""
-    return suggest(Path(path).name, (other.name for other in Path(path).parent.glob("*")))
+    others = Path(path).parent.glob("*")
+    return suggest(Path(path).name, (other.name for other in others if other.is_dir() or not only_folders))
 
 
 def decode_text(data: bytes, path: AnyPath) -> str:

@@ -12,7 +12,7 @@ from minirlhf.config.data import EpisodeConfig, TaskConfig
 from minirlhf.config.defaults import LEAST_COMPLETIONS, usual_completions
 from minirlhf.config.model import MAX_GROUP_SIZE, ToolConfig
 from minirlhf.config.peers import takes_peer_keys
-from minirlhf.config.run import MAX_STEP_SIZE, Passes, Sizes, StepSize, TrainConfig
+from minirlhf.config.run import MAX_STEP_SIZE, Advice, Passes, Sizes, StepSize, TrainConfig
 from minirlhf.config.types import Function
 from minirlhf.errors import UserError
 from minirlhf.seeds import rollout_rows
@@ -165,6 +165,18 @@ class GRPOConfig(RolloutConfig):
             rollouts_ahead=self.max_staleness if self.overlap_rollouts else 0,
             resamplings=self.max_resample_times if self.dynamic_sampling else 0,
         )
+
+    def advice(self, sizes: Sizes) -> list[Advice]:
+        stale = "More steps then learn from samples of an older policy."
+        return [
+            *super().advice(sizes),
+            Advice("draft_tokens", None, "The maths stays the same."),
+            Advice("overlap_rollouts", True, stale),
+            Advice("generation_batch_size", 4 * sizes.rollout, stale),
+            Advice("use_sampler_logprobs", True, "The ratio then has the sampler's rounding noise."),
+            Advice("beta", 0.0, "Nothing then holds the policy near its reference."),
+            Advice("num_iterations", 1, "Each rollout is then learnt from once."),
+        ]
 
     @property
     def share_of_usual_step(self) -> float:

@@ -120,6 +120,14 @@ class Passes(NamedTuple):
     resamplings: int = 0  # the most times that a group is replaced
 
 
+class Advice(NamedTuple):
+    """A setting that may shorten a run."""
+
+    key: str
+    value: Any
+    price: str  # what it changes beside the time
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(RunConfig, AdapterConfig, DataConfig):
     """What the methods share. Each says here what the rest of the package needs to know of it."""
@@ -156,3 +164,14 @@ class TrainConfig(RunConfig, AdapterConfig, DataConfig):
     def caution(self, sizes: Sizes) -> str | None:
         """Returns a warning if a run of these sizes is unlikely to learn."""
         return None
+
+    def advice(self, sizes: Sizes) -> list[Advice]:
+        same = "The maths stays the same."
+        return [
+            Advice("kernels", "auto", same),
+            Advice("cuda_graphs", True, same),
+            Advice("share_prefixes", True, same),
+            Advice("micro_batch_tokens", None, same),
+            Advice("bf16", True, "It then computes in 16 bits."),
+            Advice("use_4bit", True, "The base is then rounded to NF4."),
+        ]

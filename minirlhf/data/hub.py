@@ -137,7 +137,7 @@ def model_folder(name: str, weights: bool = True) -> Path:
     try:
         validate_repo_id(name)
     except ValueError:
-        raise UserError(f"{name}: no such folder.{suggest_neighbour(path)}") from None
+        raise UserError(f"{name}: no such folder.{suggest_neighbour(path, only_folders=True)}") from None
     with Repository(name, "model") as repository:
         folder = repository.folder
         if repository.offered is None and is_usable(folder, weights) and _has_settings(folder):

@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from minirlhf.config import RolloutConfig
+from minirlhf.config.run import Advice
 from minirlhf.errors import UserError, muted
 from minirlhf.jobs.job import Job, token_parts
 from minirlhf.jobs.lengths import fitted
@@ -39,14 +40,6 @@ class Hours(NamedTuple):
     low: float
     likely: float
     high: float
-
-
-class Advice(NamedTuple):
-    """A setting that may shorten a run."""
-
-    key: str
-    value: Any
-    price: str = "The maths stays the same."  # what it changes beside the time
 
 
 class Outcome(NamedTuple):
@@ -180,29 +173,14 @@ class Estimate:
 
     def best_advice(self) -> tuple[Advice, float] | None:
         """Returns the one setting that shortens the likely case most, and the hours with it."""
-        stale = "More steps then learn from samples of an older policy."
-        candidates = [
-            Advice("kernels", "auto"),
-            Advice("cuda_graphs", True),
-            Advice("share_prefixes", True),
-            Advice("micro_batch_tokens", None),
-            Advice("bf16", True, "It then computes in 16 bits."),
-            Advice("use_4bit", True, "The base is then rounded to NF4."),
-            Advice("draft_tokens", None),
-            Advice("overlap_rollouts", True, stale),
-            Advice("generation_batch_size", 4 * self.job.sizes(self.processes).rollout, stale),
-            Advice("use_sampler_logprobs", True, "The ratio then has the sampler's rounding noise."),
-            Advice("beta", 0.0, "Nothing then holds the policy near its reference."),
-            Advice("num_iterations", 1, "Each rollout is then learnt from once."),
-        ]
         tried = []
-        for advice in candidates:
+        for advice in self.job.config.advice(self.job.sizes(self.processes)):
             try:
                 config = replace(self.job.config, **{advice.key: advice.value})
                 source = replace(self.job.source, nf4=self.job.source.nf4 or advice.key == "use_4bit")
                 job = replace(self.job, config=config, source=source)
                 tried.append((advice, replace(self, job=job).outcome().hours))
-            except UserError:  # the method lacks the key, or it clashes with another, or does not fit
+            except UserError:  # it clashes with another key, or does not fit
                 continue
         best = min(tried, key=lambda pair: pair[1], default=None)
         return best if best and best[1] < (1 - WORTH_SAYING) * self.outcome().hours else None

@@ -1,5 +1,6 @@
 """Turns the names in reward_funcs into one weighted reward."""
 
+import re
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -103,10 +104,11 @@ def _scorer(
 
 
 def _may_be_reward(entry: object, task: Task) -> bool:
-    """A name with a dot is that of a file's or a module's function, and loading it says what is wrong."""
+    """Of a file's or a module's function, loading it says what is wrong."""
     if not isinstance(entry, str):
         return callable(entry)
-    return entry in (*task.built_in_rewards, "action", "judge") or "." in entry or is_model_name(entry)
+    is_function = bool(re.fullmatch(r".*\.py(:[^:]+)?|\w+(\.\w+)+", entry))
+    return entry in (*task.built_in_rewards, "action", "judge") or is_function or is_model_name(entry)
 
 
 def _hint(entry: str) -> str:

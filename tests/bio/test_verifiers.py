@@ -196,9 +196,12 @@ def test_bad_settings(active, weights, message):
         ({"ground_truth": "DOWN"}, "must be JSON"),
         (
             {"ground_truth": '{"direction": "sideways"}'},
-            "direction in ground_truth is 'sideways'.*'up' or 'down'",
+            "direction in ground_truth is 'sideways'.*UP or DOWN",
         ),
-        ({"ground_truth": '{"tissue_directions": ["eye"]}'}, "tissue_directions in ground_truth.*dictionary"),
+        (
+            {"ground_truth": '{"tissue_directions": ["eye"]}'},
+            "tissue_directions in ground_truth.*a JSON object",
+        ),
         ({"applicable_verifiers": '["V9"]'}, "has 'V9'"),
     ],
 )
@@ -231,3 +234,8 @@ def test_any_text_gets_a_reward_from_0_to_1(row, pieces, glue):
 def test_no_model_labelled_pair_is_reversed(shared, name):
     for pair in map(json.loads, (shared / name).read_text().splitlines()):
         assert reward(pair["better"], pair["row"]) >= reward(pair["worse"], pair["row"]), pair["better"]
+
+
+def test_a_field_that_the_rows_kind_does_not_read_may_hold_anything():
+    truth = {"pathway": "P", "direction": "UP", "conservation_level": "unknown", "is_consistent": "mostly"}
+    assert read_truth({"prompt": "Which way?", "ground_truth": truth}).label == "up"

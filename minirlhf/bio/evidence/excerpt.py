@@ -10,9 +10,6 @@ from minirlhf.bio.names import display_name, spoken
 
 COLUMNS = "mission NES padj genes"
 
-# As ground_truth holds them: by tissue, pathway and mission, a row's NES, padj and genes.
-Tables = dict[str, dict[str, dict[str, tuple[float, float, tuple[str, ...]]]]]
-
 
 @dataclass(frozen=True)
 class Block:
@@ -53,7 +50,7 @@ def table_text(blocks: Sequence[Block]) -> str:
 
 
 def stored_blocks(blocks: Sequence[Block]) -> dict[str, Any]:
-    """Returns the blocks in the shape of `Tables`."""
+    """Returns the blocks as ground_truth holds them: tissue, pathway, mission, then [NES, padj, genes]."""
     tables: dict[str, Any] = {}
     for block in blocks:
         missions = {name: (found.nes, found.padj, found.genes) for name, found in block.missions.items()}

@@ -19,8 +19,8 @@ from torch import Tensor
 
 from .. import __version__
 from ..errors import UserError
+from ..files import cache_home
 from .backend import PRODUCTS, Backend
-from .cpu.build import cache_folder
 from .trials import DELTA_TRIALS, TRIALS, Inputs, Shape
 
 # The error allowed in an element, as a share of its size plus that of its neighbours.
@@ -118,7 +118,7 @@ def _crash_note(name: str, device: Device) -> Path | None:
     if torch.device(device).type != "cuda":
         return None
     what = f"{name} {torch.cuda.get_device_name(device)} {__version__} torch {torch.__version__}"
-    return cache_folder() / "crashes" / re.sub(r"\W+", "-", what)
+    return cache_home() / "crashes" / re.sub(r"\W+", "-", what)
 
 
 def _has_crashed(device: Device) -> bool:

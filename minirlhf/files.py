@@ -187,6 +187,11 @@ def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.is_file() else {}
 
 
+def cache_home() -> Path:
+    """The folder of what can be made again, such as compiled kernels and a video's frames."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "minirlhf")
+
+
 def file_digest(path: AnyPath) -> str:
     digest = hashlib.sha256()
     with open(path, "rb") as file:

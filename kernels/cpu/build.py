@@ -10,6 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from ...files import cache_home
+
 SOURCES = Path(__file__).with_name("csrc")
 FLAGS = "-O3 -std=gnu++17 -fopenmp -fno-math-errno -Wno-ignored-attributes -Wl,-Bsymbolic"
 NEEDS = {"AVX-512": "avx512f avx512bw avx512vl avx512dq fma bmi2", "AVX2": "avx2 fma"}  # the best first
@@ -77,17 +79,13 @@ def _argument_type(declaration: str) -> Any:
     return NUMBER_TYPES[declaration.split()[0]]
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "minirlhf")
-
-
 def compiled(units: list[str], flags: list[str]) -> ctypes.CDLL:
     """Returns the library that these files make. It is built once for each content and set of flags."""
     sources = [SOURCES / name for name in units]
     digest = hashlib.sha256(repr(flags).encode())
     for path in [*sources, *sorted(SOURCES.glob("*.h"))]:
         digest.update(path.read_bytes())
-    cache = cache_folder()
+    cache = cache_home()
     target = cache / f"kernels-{digest.hexdigest()[:16]}.so"
     if not _is_whole(target):
         cache.mkdir(parents=True, exist_ok=True)

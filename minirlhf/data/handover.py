@@ -95,7 +95,7 @@ def _body(format: PromptFormat, yields_to_requests: bool) -> str:
 def _with_opening(format: PromptFormat) -> str:
     """A rendered chat is tokenized with nothing added, so the template must supply the BOS."""
     tokenizer, body = format.tokenizer, _body(format, yields_to_requests=True)
-    bos = "" if tokenizer.bos_id is None else tokenizer.special_tokens["bos_token"]
+    bos = tokenizer.bos_text
     chat = [{"role": "user", "content": QUESTION}]
     text = ChatTemplate(body, tokenizer.special_tokens).prompt(chat, "a test question")
     wanted = format.encode(QUESTION, "a test question")

@@ -148,7 +148,7 @@ def model_folder(name: str, weights: bool = True) -> Path:
         _check_offer(name, offered, weights)
         wanted = [file for file in (_SETTINGS + _WEIGHTS if weights else _SETTINGS) if file in offered]
         if weights and _INDEX in offered and "model.safetensors" not in offered:
-            wanted += _shards(repository.fetch(_INDEX))
+            wanted += shard_names(repository.fetch(_INDEX))
         if missing := [file for file in wanted if not (repository.folder / file).is_file()]:
             notice(f"Fetching {name}{'' if weights else ' without its weights'}.")
         for file in missing:
@@ -160,7 +160,7 @@ def model_files(folder: Path, weights: bool = True) -> list[Path]:
     """Returns the files that are read of a model's or an adapter's folder."""
     names = [*_SETTINGS, *(_WEIGHTS if weights else ())]
     if weights and (folder / _INDEX).is_file():
-        names += [_INDEX, *_shards(folder / _INDEX)]
+        names += [_INDEX, *shard_names(folder / _INDEX)]
     return [folder / name for name in names if (folder / name).is_file()]
 
 
@@ -172,7 +172,7 @@ def is_usable(folder: Path, weights: bool) -> bool:
         return False
     if not weights or "model.safetensors" in present:
         return True
-    return _INDEX in present and present.issuperset(_shards(folder / _INDEX))
+    return _INDEX in present and present.issuperset(shard_names(folder / _INDEX))
 
 
 def _has_settings(folder: Path) -> bool:
@@ -198,7 +198,7 @@ def _check_offer(name: str, offered: Collection[str], weights: bool) -> None:
         )
 
 
-def _shards(index: Path) -> list[str]:
+def shard_names(index: Path) -> list[str]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise UserError(f"{index} has no weight_map. Delete it and download the model again.")

@@ -311,7 +311,7 @@ class PromptFormat:
         return text.startswith(head) and tail in text[len(head) :]
 
     def _without_bos(self, text: str) -> str:
-        bos = "" if self.tokenizer.bos_id is None else self.tokenizer.special_tokens["bos_token"]
+        bos = self.tokenizer.bos_text
         return text.lstrip().removeprefix(bos).lstrip()
 
     @functools.cached_property

@@ -49,6 +49,11 @@ class Tokenizer:
     imaging: Imaging | None = field(default=None, repr=False)  # of a vision-language model
 
     @property
+    def bos_text(self) -> str:
+        """Empty if no BOS is put in front of a text."""
+        return "" if self.bos_id is None else self.special_tokens["bos_token"]
+
+    @property
     def vocab_size(self) -> int:
         return self.vocabulary.size
 

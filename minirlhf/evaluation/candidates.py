@@ -15,7 +15,7 @@ from minirlhf.data.source import Source, find_source
 from minirlhf.errors import UserError, notice, warn
 from minirlhf.evaluation.findings import BASE, RESERVED
 from minirlhf.evaluation.runs import has_checksum, run_settings, starting_adapter
-from minirlhf.files import read_json
+from minirlhf.files import read_optional_json
 from minirlhf.records.folder import trained_adapter
 from minirlhf.spec import trained_stops
 from minirlhf.turns.episodes import Turns
@@ -124,7 +124,7 @@ def named_adapters(config: EvalConfig) -> dict[str, str]:
 def _stage(folder: str) -> str:
     """sft, dpo or grpo if the folder is one of our runs, else its name."""
     path = Path(folder).expanduser().absolute()
-    stage = read_json(path / "run.json").get("stage") if (path / "run.json").is_file() else None
+    stage = read_optional_json(path / "run.json").get("stage")
     return str(stage or path.name)
 
 

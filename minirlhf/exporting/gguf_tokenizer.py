@@ -87,7 +87,7 @@ class GgufTokenizer:
         if format.sends_chat:
             wanted[template.prompt(_CHAT, "a test chat")] = format.encode(_CHAT, "a test chat")
 
-        bos = "" if self.tokenizer.bos_id is None else self.tokenizer.special_tokens["bos_token"]
+        bos = self.tokenizer.bos_text
         # Where both rules fit, the space is better: a raw prompt, which no template wraps, needs it too.
         space_rules = [False] if self.split else [True, False]
         for adds_space, opening in itertools.product(space_rules, ("", bos, f"{bos} ")):

@@ -73,7 +73,7 @@ class _GoTemplate:
         ]
         jinja = replace(self.jinja, variables={**self.jinja.variables, "tools": [_TOOL] * tools or None})
         tokenizer = self.served.format.tokenizer
-        bos = "" if tokenizer.bos_id is None else tokenizer.special_tokens["bos_token"]  # Ollama adds it
+        bos = tokenizer.bos_text  # Ollama adds it
         text = (self.opening + jinja.prompt(chat, "a test chat")).removeprefix(bos)
         text = text.replace(json.dumps(_CALL.arguments), _PLACEHOLDER.format("G"))
         for number, listing in enumerate(_LISTINGS):

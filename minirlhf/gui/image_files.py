@@ -7,14 +7,13 @@ from pathlib import Path
 
 from minirlhf.data.images import Picture
 from minirlhf.errors import UserError, require
-from minirlhf.files import write_atomically
+from minirlhf.files import cache_home, write_atomically
 
 _SUFFIXES = {b"\x89PNG": ".png", b"\xff\xd8": ".jpg", b"RIFF": ".webp"}
 
 
 def cache_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(home, "minirlhf", "screenshots").resolve()
+    return (cache_home() / "screenshots").resolve()
 
 
 def store(data: bytes, folder: Path | None = None) -> Path:

@@ -11,13 +11,14 @@ from itertools import groupby, pairwise
 
 from torch import Tensor
 
+from minirlhf.data.forms import common_length
 from minirlhf.errors import UserError
 from minirlhf.kernels.head import Head, TokenScores, token_logprobs
 from minirlhf.kernels.linear import Linear, Recompute, Update
 from minirlhf.kernels.rowwise import Rotation
 from minirlhf.model.decoder import Decoder
 from minirlhf.model.dropout import Dropout
-from minirlhf.model.layout import Entry, Packed, Past, common_length, cost, fill
+from minirlhf.model.layout import Entry, Packed, Past, cost, fill
 from minirlhf.model.lora import Adapter, Masks, apply_experts, rows_of
 from minirlhf.model.prefix_pass import Branch, PrefixPass, SendBack
 from minirlhf.model.projection import Projection, Routed

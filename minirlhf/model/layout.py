@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from minirlhf.data.forms import common_length
 from minirlhf.data.image_tokens import Place, places
 from minirlhf.kernels.attention import Segment
 from minirlhf.kernels.rowwise import Rotation
@@ -130,12 +131,6 @@ class Packed:
         if self.keep_states:
             self.keep_states(layer, states)
         return mixed
-
-
-def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """Returns the length of the prefix that two lists share."""
-    differences = (at for at, (one, other) in enumerate(zip(first, second)) if one != other)
-    return next(differences, min(len(first), len(second)))
 
 
 def fill(items: Sequence[T], sizes: Sequence[int], budget: int) -> Iterator[list[T]]:

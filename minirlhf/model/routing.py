@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from minirlhf.data.forms import common_length
 from minirlhf.model.decoder import Choose, own_choice
-from minirlhf.model.layout import Packed, common_length
+from minirlhf.model.layout import Packed
 
 MOST_BYTES = 2**30  # past which the oldest choices go
 UNKNOWN = -1

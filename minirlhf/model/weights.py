@@ -11,8 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from minirlhf.data.hub import shard_names
 from minirlhf.errors import UserError
-from minirlhf.files import read_json
 from minirlhf.kernels.nf4 import BLOCK, GROUP, Quantised, bitsandbytes
 from minirlhf.plan.architecture import EMBEDDING, HEAD, Architecture
 from minirlhf.plan.experts import separate_matrices
@@ -170,14 +170,7 @@ def shard_files(folder: Path) -> list[Path]:
         if not (folder / "model.safetensors").exists():
             raise UserError(f"{folder} has no model.safetensors or {INDEX}. Save the model as safetensors.")
         return [folder / "model.safetensors"]
-    weight_map = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise UserError(f"{folder / INDEX} has no weight_map. Fetch the model again.")
-    names = sorted(set(map(str, weight_map.values())))
-    for name in names:
-        if Path(name).name != name or not name.endswith(".safetensors"):
-            raise UserError(f"{folder / INDEX} names {name!r}, which is no safetensors file in its folder.")
-    return [folder / name for name in names]
+    return [folder / name for name in shard_names(folder / INDEX)]
 
 
 def read_header(path: Path) -> dict[str, Entry]:

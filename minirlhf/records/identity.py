@@ -67,6 +67,11 @@ def require_same(
         )
 
 
+def has_all_steps(run: Mapping[str, Any], total_steps: int) -> bool:
+    """True if a finished run has nothing left to do. More steps extend it, unless it ended early."""
+    return total_steps <= run["step"] or bool(run.get("ended_early"))
+
+
 def differences(job: "Outline", now: Mapping[str, Any], run: Stored, processes: int = 1) -> list[str]:
     """Returns a phrase for each. More steps are none, and neither is mending a function that failed."""
     if not run:
@@ -75,7 +80,7 @@ def differences(job: "Outline", now: Mapping[str, Any], run: Stored, processes: 
     if before["stage"] != now["stage"]:
         return [f"stage was {before['stage']!r}, is now {now['stage']!r}"]
     total = job.total_steps(step_size)
-    is_done = run.get("status") == "finished" and (total <= run["step"] or run.get("ended_early"))
+    is_done = run.get("status") == "finished" and has_all_steps(run, total)
     if is_done:  # a key that is newer than the run was unset in it
         fields = dataclasses.fields(job.config)
         before = {field.name: field.default for field in fields if field.default in (None, False)} | before

@@ -11,7 +11,14 @@ from minirlhf.model.distributed import ProcessGroup
 from minirlhf.policy import Policy
 from minirlhf.records import checkpoints
 from minirlhf.records.folder import RunFolder, has_adapter, stored_run
-from minirlhf.records.identity import FUNCTIONS, STAMP, changed_functions, identity, require_same
+from minirlhf.records.identity import (
+    FUNCTIONS,
+    STAMP,
+    changed_functions,
+    has_all_steps,
+    identity,
+    require_same,
+)
 from minirlhf.records.progress import Progress
 from minirlhf.records.unnamed import weights_stamp
 from minirlhf.run.outline import Outline, read_progress
@@ -44,9 +51,9 @@ def find_start(job: Outline, folder: RunFolder, processes: int, restart: bool) -
     step_size, rollout_size = job.sizes(processes)
     if folder.finished:
         require_same(job, now, stored, folder.path, processes)
-        has_all_steps = job.total_steps(status["step_size"]) <= status["step"] or status.get("ended_early")
-        folder.mend_result(job.source.tokenizer_folder, must_succeed=bool(has_all_steps))
-        if has_all_steps:
+        is_done = has_all_steps(status, job.total_steps(status["step_size"]))
+        folder.mend_result(job.source.tokenizer_folder, must_succeed=is_done)
+        if is_done:
             notice(
                 f"{folder.path} holds this run, already finished at step {status['step']}, and is left as it "
                 "is. Raise max_steps or num_epochs to train on, with that folder as output_dir."

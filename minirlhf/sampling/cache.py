@@ -14,10 +14,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from minirlhf.data.forms import common_length
 from minirlhf.kernels.attention import LayerCache
 from minirlhf.model.decoder import Decoder
 from minirlhf.model.forward import ForwardPass
-from minirlhf.model.layout import Packed, Path, common_length, fill
+from minirlhf.model.layout import Packed, Path, fill
 from minirlhf.model.routing import Choices
 
 KvSlots = NDArray[numpy.int32]

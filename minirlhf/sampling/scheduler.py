@@ -11,9 +11,9 @@ from collections.abc import Callable
 import numpy
 import torch
 
+from minirlhf.data.forms import common_length
 from minirlhf.model.decoder import Decoder
 from minirlhf.model.forward import ForwardPass
-from minirlhf.model.layout import common_length
 from minirlhf.model.lora import Adapter
 from minirlhf.plan.memory import MOST_DRAFTS, Plan
 from minirlhf.sampling.batch import Feed

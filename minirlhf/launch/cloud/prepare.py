@@ -28,7 +28,7 @@ from minirlhf.launch.remote.forecast import forecast
 from minirlhf.launch.remote.staging import CONFIG, Bundle, as_placed, stage_job
 from minirlhf.plan.memory import gpu_hardware
 from minirlhf.records.folder import read_status, require_nothing_to_lose, stored_run
-from minirlhf.records.identity import identity, require_same
+from minirlhf.records.identity import has_all_steps, identity, require_same
 from minirlhf.rewards.served_judge import key_variable
 
 MARKER = ".cloud.json"  # in output_dir: the run's id in cloud storage, its base, and its save_total_limit
@@ -89,8 +89,7 @@ class Prepared:
         require_same(self.job, identity(self.job), stored_run(self.output_dir), self.output_dir, gpus)
         run = read_status(self.output_dir)
         steps = self.job.total_steps(run.get("step_size") or self.job.sizes(gpus).step)
-        done = results.is_finished(self.output_dir) and (steps <= run["step"] or bool(run.get("ended_early")))
-        if done:
+        if done := results.is_finished(self.output_dir) and has_all_steps(run, steps):
             kept = results.describe(self.output_dir)
             notice(f"This run has finished, so nothing was rented. {kept} For a new run, change output_dir.")
         return done

@@ -96,7 +96,7 @@ class Guard:
         """A thread ticks for code that waits, and the CPU-time timer for code that holds the GIL."""
         ticker = _ticker()
         outer = ticker.check  # calls nest: a reward calls each environment's
-        signal.signal(_TICK, ticker.on_tick)  # it stays, since by default a late tick would kill the process
+        earlier = signal.signal(_TICK, ticker.on_tick)
         timer = signal.setitimer(signal.ITIMER_VIRTUAL, TICK_SECONDS, TICK_SECONDS)
         try:
             ticker.check = partial(self._check, time.monotonic() + self.seconds)
@@ -104,6 +104,8 @@ class Guard:
         finally:
             ticker.check = outer
             signal.setitimer(signal.ITIMER_VIRTUAL, *timer)
+            if callable(earlier):  # otherwise ours stays, since by default a late tick would kill the process
+                signal.signal(_TICK, earlier)
 
     def _wait(self, future: Future[Any]) -> Any:
         deadline = time.monotonic() + self.seconds
